@@ -1,0 +1,1 @@
+"""Runs cells on a world's ranks: which variables to send, what went wrong, and how to mend it."""

@@ -1,0 +1,235 @@
+"""A world's processes and the channel to them. One thread uses it, and `poll` is the only place that waits."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import zmq
+
+from .._launchers.base import Exited, Launcher, Wrote
+from .._wire import messages as m
+from .._wire import output, pickling, progress
+from .._wire.channel import Hub, Peer
+from .._wire.traffic import Stack, Traffic
+from .job import Job
+from .logs import Logs
+
+_TAIL = 4000  # characters of output kept for the report of a crash
+
+
+@dataclass
+class Member:
+    """One life of one rank."""
+
+    life: int
+    readers: dict[str, output.Reader]
+    pid: int = 0
+    host: str = ""
+    connected: set[str] = field(default_factory=set)
+    ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
+    traffic: Traffic = field(default_factory=Traffic)
+    stack: Stack = ()  # when last seen, in this cell
+    tail: str = ""
+    last_words: str = ""
+    killed: str | None = None  # why we killed it
+    died: float | None = None
+    code: int | None = None
+
+
+class Died(Exception):
+    """A rank died before it answered."""
+
+
+class Alarm:
+    """Lets another thread end a `poll`."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._sink = os.pipe()
+        self._closed = False
+        os.set_blocking(self._sink, False)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):
+            if not self._closed:
+                os.write(self._sink, b".")
+
+    def wait(self) -> None:
+        os.read(self.descriptor, 4096)
+
+    def close(self) -> None:
+        self._closed = True
+        os.close(self.descriptor)
+        os.close(self._sink)
+
+
+class Crew:
+    def __init__(self, launcher: Launcher, size: int, alarm: Alarm, job: Job) -> None:
+        self.launcher, self.job, self._alarm = launcher, job, alarm
+        self.address = f"ipc://{launcher.socket_folder}/control"
+        self.logs = Logs(launcher.folder, size)
+        self.on_widget: Callable[[int, output.Comm], None] = lambda rank, message: None
+        self.marker = output.new_marker()
+        self.members: dict[int, Member] = {}
+        self.listeners: set[tuple[str, int]] = set()
+        self.intents: list[tuple[int, int, m.Intent]] = []
+        self.replies: dict[int, Any] = {}
+        self.on_poll: Callable[[], None] = lambda: None
+        self._hub = Hub(self.address)
+        self._numbers, self._lives = count(1), count(1)
+        self._awaited: set[int] = set()
+
+    def start(self, rank: int, boot: Callable[[int], m.Boot]) -> None:
+        """`boot` takes the new process's life."""
+        readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
+        member = self.members[rank] = Member(next(self._lives), readers)
+        self.launcher.start(boot(member.life))
+
+    def dead(self, ranks: Iterable[int] | None = None) -> list[int]:
+        return [rank for rank in (self.members if ranks is None else ranks) if self.members[rank].died is not None]
+
+    def alive(self) -> list[int]:
+        return [rank for rank, member in self.members.items() if member.died is None]
+
+    def occupied(self) -> bool:
+        return bool(self._awaited)
+
+    def kill(self, rank: int, why: str) -> None:
+        self.members[rank].killed = self.members[rank].killed or why
+        self.launcher.signal(rank, signal.SIGKILL)
+
+    def tell(self, rank: int, message: object, role: str = m.MAIN, number: int = 0) -> None:
+        """Send a message whose reply, if any, is of no interest."""
+        self._hub.send(Peer(rank, self.members[rank].life, role), number, message)
+
+    def send(self, rank: int, message: object, role: str = m.MAIN) -> int:
+        """The reply will stand in `replies` under the number returned, unless that is forgotten first."""
+        self._awaited.add(number := next(self._numbers))
+        self.tell(rank, message, role, number)
+        return number
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._awaited.discard(number)
+            self.replies.pop(number, None)
+
+    def poll(self, timeout: float | None) -> None:
+        descriptors = [self._alarm.descriptor, *self.launcher.descriptors()]
+        watched = [(source, zmq.POLLIN) for source in (self._hub.socket, *descriptors)]
+        ready = zmq.zmq_poll(watched, -1 if timeout is None else max(0, round(timeout * 1000 + 0.5)))
+        for source, _ in ready:
+            if source is self._hub.socket:
+                for arrival in self._hub.receive():
+                    self._receive(*arrival)
+            elif source == self._alarm.descriptor:
+                self._alarm.wait()
+            else:
+                for news in self.launcher.read(source):
+                    self._observe(news)
+        self.on_poll()
+
+    def _receive(self, peer: Peer, number: int, message: object) -> None:
+        member = self.members[peer.rank]
+        if peer.life != member.life:
+            return
+        if isinstance(message, m.Hello):
+            member.pid, member.host = message.pid, message.host
+            member.connected.add(peer.role)
+        elif isinstance(message, m.Listeners):
+            self.listeners |= message.addresses
+        elif isinstance(message, m.Intent):
+            self.intents.append((peer.rank, number, message))
+        elif number in self._awaited:
+            self._awaited.remove(number)
+            self.replies[number] = pickling.take(message.parcel) if isinstance(message, m.Failed) else message
+
+    def _observe(self, news: Wrote | Exited) -> None:
+        member = self.members[news.rank]
+        if isinstance(news, Exited):
+            member.died, member.code = time.time(), news.code
+        elif news.stream == "last words":
+            member.last_words = (member.last_words + news.data.decode(errors="replace"))[-100_000:]
+        else:
+            for event in member.readers[news.stream].feed(news.data):
+                if isinstance(event, output.End):
+                    member.ended[news.stream] = event.serial
+                    continue
+                if isinstance(event, output.Comm):
+                    self.on_widget(news.rank, event)
+                    continue
+                if isinstance(event, output.Text):
+                    self.logs.add(news.rank, event.text)
+                    member.tail = (member.tail + event.text[-_TAIL:])[-_TAIL:]
+                self.job.sink(news.rank, event)
+
+    def wait(self, done: Callable[[], object], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            self.poll(left)
+        return bool(done())
+
+    def ask(
+        self, requests: Mapping[int, object], tick: Callable[[list[int], bool], None] | None = None
+    ) -> dict[int, Any]:
+        """Wait for each rank's main thread to answer, and return the answers of those that lived to.
+
+        An interrupt is passed on, and one more kills the ranks that still have not answered. `tick` is called
+        now and then, with those ranks and whether any other has failed or died.
+        """
+        numbers = {rank: self.send(rank, request) for rank, request in requests.items()}
+        seen, asked_at = self.job.interrupts, None
+        while late := [r for r, n in numbers.items() if n not in self.replies and self.members[r].died is None]:
+            if self.job.interrupts > seen:
+                seen = self.job.interrupts
+                for rank in late:
+                    if asked_at is None:
+                        self.tell(rank, m.Interrupt(numbers[rank]), m.CONTROL)
+                    elif time.monotonic() - asked_at > 1:
+                        self.kill(rank, "on a second interrupt")
+                asked_at = asked_at or time.monotonic()
+            if tick is not None:
+                failed = any(isinstance(self.replies.get(number), m.Failure) for number in numbers.values())
+                tick(late, failed or bool(self.dead(numbers)))
+            self.poll(0.1 if tick else None)
+        answers = {rank: self.replies[number] for rank, number in numbers.items() if number in self.replies}
+        self.forget(numbers.values())
+        return answers
+
+    def ask_all(self, requests: Mapping[int, object]) -> dict[int, Any]:
+        """`ask`, for requests that fail only if they are interrupted or a rank dies."""
+        answers = self.ask(requests)
+        if len(answers) < len(requests):
+            raise Died
+        for rank, answer in answers.items():
+            if isinstance(answer, m.Failure):
+                self.job.check()
+                raise RuntimeError(f"rank {rank} could not handle {type(requests[rank]).__name__}:\n{answer.traceback}")
+        return answers
+
+    def consult(self, ranks: Iterable[int], request: object, seconds: float = 1) -> dict[int, Any]:
+        """Ask the control threads. A rank that holds the GIL is left out of the answer."""
+        numbers = {rank: self.send(rank, request, m.CONTROL) for rank in ranks}
+        self.wait(lambda: all(n in self.replies or self.dead([rank]) for rank, n in numbers.items()), seconds)
+        answers = {rank: self.replies[n] for rank, n in numbers.items() if self.replies.get(n) is not None}
+        self.forget(numbers.values())
+        return answers
+
+    def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
+        self.job.sink(rank, progress.State(phase, detail, memory))
+
+    def close(self, grace: float) -> None:
+        """Ask, wait, kill, and see each process end."""
+        for rank in self.alive():
+            self.tell(rank, m.Exit())
+        self.wait(lambda: not self.alive(), grace)
+        for rank in self.alive():
+            self.kill(rank, "to stop it")
+        self.wait(lambda: not self.alive(), 10)
+        self._hub.close()
+        self.launcher.close()

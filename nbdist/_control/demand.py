@@ -1,0 +1,163 @@
+"""Works out which of the notebook's values a cell can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from .._wire import definitions, memory
+from .._wire import messages as m
+from . import objects
+from .crew import Crew
+from .ledger import RANK_NAMES, Ledger, Origin
+from .objects import Namespace, Scan
+
+
+class Stance(Enum):
+    """What a rank needs for a name that the cell reads."""
+
+    SEND = auto()
+    REFRESH = auto()  # it has the notebook's value, which may have changed in place
+    KEEP = auto()  # it has its own, or there is nothing to send
+
+
+@dataclass
+class Value:
+    """A variable, or objects that the cell reaches without naming their variable."""
+
+    label: str
+    roots: tuple[int, ...]
+    tokens: set[int]
+    named: bool
+
+
+class Demand:
+    def __init__(self, ledger: Ledger, crew: Crew, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
+        self._ledger, self._crew, self._ranks, self._namespace = ledger, crew, ranks, namespace
+        self.pushed = frozenset(pushed)
+        self.scan = Scan(namespace.quiet)
+        self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
+        self.variables: dict[str, Value] = {}
+        self.unnamed: list[Value] = []
+        self.attributes: set[str] = set()
+        self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
+        self.covered: set[int] = set()
+        self._unsurveyed: set[str] = set()
+        self._unsurveyed_tokens: set[int] = set()
+
+    def stance(self, rank: int, name: str) -> Stance:
+        if name not in self._namespace.values or name in RANK_NAMES:
+            return Stance.KEEP
+        slot = self._ledger.ranks[rank].slots.get(name)
+        if slot is None or name in self.pushed or self._ledger.is_outdated(name, slot):
+            return Stance.SEND
+        theirs = slot.origin in (Origin.OWN, Origin.LOST) or (
+            slot.origin is Origin.EDITED and self._ledger.is_snapshot(name)
+        )
+        return Stance.KEEP if theirs else Stance.REFRESH
+
+    def read(self, names: Mapping[str, frozenset[str]]) -> None:
+        pending = list(names.items())
+        while pending:
+            name, known = pending.pop()
+            if name in self.names and self.names[name] <= known:
+                continue
+            known = self.names[name] = self.names.get(name, known) & known
+            stances = {self.stance(rank, name) for rank in self._ranks}
+            if stances != {Stance.SEND}:
+                self._unsurveyed.add(name)
+            if stances != {Stance.KEEP}:
+                if name not in self.variables:
+                    self.variables[name] = self._value(name, self.scan.roots(self._namespace.values[name]), True)
+                    self._unsurveyed_tokens |= self.variables[name].tokens if Stance.SEND in stances else set()
+                pending += [(other, known) for other in self._follow(self.variables[name]) - known]
+
+    def need(self, values: Iterable[Any]) -> tuple[int, ...]:
+        """Functions and classes that a call refers to. Return their tokens."""
+        tokens = tuple(token for value in values for token in self.scan.roots(value))
+        for token in tokens:
+            self._add_unnamed(getattr(self.scan.objects[token], "__name__", "the function"), [token], frozenset())
+        self._unsurveyed_tokens |= self.covered
+        return tokens
+
+    def complete(self) -> None:
+        """Ask the ranks where their own objects lead, until nothing new turns up."""
+        while True:
+            requests = {rank: self._survey(rank) for rank in self._ranks}
+            assigned = [self.names[name] for name in self._unsurveyed]
+            known = frozenset.intersection(*assigned) if assigned and not self._unsurveyed_tokens else frozenset()
+            self._unsurveyed, self._unsurveyed_tokens = set(), set()
+            if not (answers := self._crew.ask_all({rank: one for rank, one in requests.items() if one}).values()):
+                break
+            names = {name for answer in answers for name in answer.names} - self.names.keys() - known
+            self.attributes.update(*(answer.attributes for answer in answers))
+            self.read(dict.fromkeys(names, known))
+            self._unsurveyed -= names  # the ranks have followed these already
+            self._reach({token for answer in answers for token in answer.tokens}, known)
+        self._find_neighbours()
+
+    def _survey(self, rank: int) -> m.Survey | None:
+        slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
+        names = {name for name in self._unsurveyed if name in slots and not (slots[name].inert or slots[name].hidden)}
+        names = {name for name in names if self.stance(rank, name) is not Stance.SEND}
+        tokens = self._unsurveyed_tokens & twins.keys()
+        return m.Survey(frozenset(names), frozenset(tokens)) if names or tokens else None
+
+    def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
+        by_label: dict[str, list[int]] = {}
+        for token in tokens - self.covered:
+            if (value := objects.registry.get(token)) is not None:
+                self.scan.objects[token] = value
+                by_label.setdefault(self._ledger.labels.get(token, "a value"), []).append(token)
+        for label, group in by_label.items():
+            self._add_unnamed(label, group, known)
+
+    def _add_unnamed(self, label: str, roots: Iterable[int], known: frozenset[str]) -> None:
+        self.unnamed.append(value := self._value(label, tuple(roots), False))
+        self.read(dict.fromkeys(self._follow(value) - known, known))
+
+    def _value(self, label: str, roots: tuple[int, ...], named: bool) -> Value:
+        tokens, classes = self.scan.graph(roots)
+        self.covered |= tokens
+        for token in classes:
+            if token not in self.covered:
+                self.unnamed.append(self._value(self.scan.objects[token].__name__, (token,), False))
+        return Value(label, roots, tokens, named)
+
+    def _follow(self, value: Value) -> set[str]:
+        """The globals that the notebook's functions in a value read, those of its classes included."""
+        tokens, classes = self.scan.graph(value.roots)
+        while classes:
+            more, classes = self.scan.graph(classes)
+            tokens |= more
+            classes -= tokens
+        names: set[str] = set()
+        for scope in self.scan.scopes(tokens):
+            names |= scope.names
+            self.attributes |= scope.attributes
+        return names
+
+    def _find_neighbours(self) -> None:
+        holdings = [self._ledger.ranks[rank].twins for rank in self._ranks]
+        new = [
+            token
+            for token in self.covered
+            if memory.is_array(self.scan.objects[token])
+            and not all(token in one and one[token].held for one in holdings)
+        ]
+        sent = (
+            [token for token in set().union(*holdings) if memory.is_array(objects.registry.get(token))] if new else []
+        )
+        tokens = [*new, *sent]
+        layouts = [memory.Layout.of(objects.registry.get(token)) for token in tokens] if sent else []
+        for cluster in memory.clusters(layouts):
+            if min(cluster) < len(new):
+                self.neighbours |= {tokens[index] for index in cluster if index >= len(new)}
+        self._reach(self.neighbours, frozenset())
+
+    def imports(self) -> set[str]:
+        """`import a.b` binds only `a`, so the ranks are told which submodules the cell may use."""
+        values = [self._namespace.values[name] for name in self.variables]
+        return set(definitions.submodules(values, self.attributes))

@@ -1,0 +1,162 @@
+"""A world's own thread. It does all the work, so the caller's Ctrl-C never lands in the middle of any."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from .._wire.output import Comm
+from .crew import Alarm
+from .job import Job
+from .options import Options
+from .placement import Placement
+from .runner import Runner
+
+T = TypeVar("T")
+_EXIT_GRACE = 2.0  # for the ranks' atexit handlers
+
+
+class Driver:
+    def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
+        self.placement, self.options, self._on_widget = placement, options, on_widget
+        self.runner: Runner | None = None
+        self._alarm = Alarm()
+        self._lock = threading.RLock()  # a signal handler takes it too
+        self._queue: deque[tuple[Job, Callable[[Runner], Any] | None, Future[Any]]] = deque()
+        self._asides: deque[tuple[Callable[[Runner], Any], Future[Any]]] = deque()
+        self._current: Job | None = None
+        self._doomed: Job | None = None
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, name="nbdist-world", daemon=True)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._closing
+
+    @property
+    def busy(self) -> bool:
+        return self._current is not None or bool(self._queue)
+
+    def submit(self, job: Job, work: Callable[[Runner], T] | None) -> Future[T]:
+        """Queue work, for which the ranks are started if need be. None ends the ranks instead."""
+        future: Future[T] = Future()
+        with self._lock:
+            if self._closing:
+                raise RuntimeError("this world is closed")
+            self._queue.append((job, work, future))
+            self._alarm.ring()
+        return future
+
+    def aside(self, work: Callable[[Runner], T]) -> Future[T]:
+        """Ask the control threads something, even while a cell runs."""
+        future: Future[T] = Future()
+        with self._lock:
+            if self._closing:
+                raise RuntimeError("this world is closed")
+            self._asides.append((work, future))
+            self._alarm.ring()
+        return future
+
+    def interrupt(self, job: Job | None = None) -> None:
+        """One job, or the running one and all that wait."""
+        with self._lock:
+            for one in [job] if job else [*filter(None, [self._current]), *(queued for queued, _, _ in self._queue)]:
+                one.interrupts += 1
+            self._alarm.ring()
+
+    def abandon(self) -> None:
+        """End the ranks, even in the middle of a cell. The next work starts new ones."""
+        self._doomed = self._current
+        self.submit(Job(), None)
+
+    def close_soon(self) -> None:
+        with self._lock:
+            self._closing = True
+            self._alarm.ring()
+
+    def close(self) -> None:
+        self.close_soon()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if self._closing:
+                    break
+                queued = self._queue.popleft() if self._queue else None
+                self._current = queued and queued[0]
+            if queued:
+                self._work(*queued)
+                queued = None
+            elif self.runner is not None:
+                self.runner.crew.poll(None)
+            else:
+                self._between_polls()
+                self._alarm.wait()
+        self._stop_ranks()
+        with self._lock:
+            for future in [queued[2] for queued in self._queue] + [aside[1] for aside in self._asides]:
+                if future.set_running_or_notify_cancel():
+                    future.set_exception(RuntimeError("the world was closed"))
+            self._queue.clear()
+            self._current = None
+            self._alarm.close()
+
+    def _work(self, job: Job, work: Callable[[Runner], Any] | None, future: Future[Any]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            if work is None:
+                self._stop_ranks()
+                result = None
+            else:
+                job.check()
+                result = work(self._ready(job))
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or it would pin the notebook's values
+            self._rest()
+            future.set_exception(error)
+        else:
+            self._rest()
+            future.set_result(result)
+
+    def _ready(self, job: Job) -> Runner:
+        if self.runner is None:
+            self.runner = Runner(self.placement, self.options, self._alarm, job)
+            self.runner.crew.on_poll, self.runner.crew.on_widget = self._between_polls, self._on_widget
+        self.runner.options, self.runner.crew.job = self.options, job
+        return self.runner
+
+    def _rest(self) -> None:
+        self._current = None
+        if self.runner is not None:
+            self.runner.crew.job = Job(self.runner.keep_for_later)
+            if not self.runner.usable:
+                self._stop_ranks()
+
+    def _between_polls(self) -> None:
+        if self._current is not None and (self._closing or self._current is self._doomed):
+            raise RuntimeError("the ranks were stopped while this was running")
+        with suppress(IndexError):
+            work, future = self._asides.popleft()
+            if self.runner is None:
+                future.set_exception(RuntimeError("the ranks are not running"))
+                return
+            try:
+                future.set_result(work(self.runner))
+            except Exception as error:
+                future.set_exception(error)
+        if self._asides:
+            self._alarm.ring()
+
+    def _stop_ranks(self) -> None:
+        runner, self.runner = self.runner, None
+        if runner is not None:
+            runner.crew.on_poll = lambda: None
+            runner.crew.close(0 if runner.crew.occupied() else _EXIT_GRACE)

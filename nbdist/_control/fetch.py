@@ -1,0 +1,93 @@
+"""Brings values from the ranks into the notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from .._wire import blame, pickling, shards, text
+from .._wire import messages as m
+from .._wire.errors import TransferError
+from .crew import Crew, Died
+
+
+class _Unloadable(Exception):
+    def __init__(self, rank: int, error: Exception) -> None:
+        self.rank, self.reason = rank, text.summary(error)
+
+
+class Missing(Exception):
+    def __init__(self, rank: int, name: str) -> None:
+        self.rank, self.name = rank, name
+
+
+def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
+    """Each rank's result, from what came with the end of its cell."""
+    try:
+        return {rank: one["result"] for rank, one in _load(values, values).items()}
+    except _Unloadable as failure:
+        raise TransferError(
+            f"rank {failure.rank}'s result cannot be unpickled in the notebook ({failure.reason})."
+        ) from None
+
+
+def variables(crew: Crew, names: tuple[str, ...], ranks: tuple[int, ...]) -> dict[int, dict[str, Any]]:
+    values: dict[int, Any] = {}
+    try:
+        values |= crew.ask(dict.fromkeys(ranks, m.Fetch(names)))
+        if any(getattr(value, "pieces", None) for value in values.values()):
+            values |= crew.ask(dict.fromkeys(crew.members.keys() - ranks, m.Fetch(names, shards_only=True)))
+        if crew.dead():
+            raise Died
+        for rank, value in values.items():
+            if isinstance(value, m.Failure):
+                crew.job.check()
+                raise TransferError(f"rank {rank} could not send {text.names(names)}: {value.kind}: {value.message}")
+            if value.missing:
+                raise Missing(rank, value.missing[0])
+        return _load(values, ranks)
+    except _Unloadable as failure:
+        found = blame.locate(partial(_labels, crew, failure.rank, names), partial(_trial, crew, failure.rank, names))
+        raise TransferError(blame.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
+    finally:
+        discard(values.values())
+
+
+def discard(values: Iterable[object]) -> None:
+    for value in values:
+        if isinstance(value, m.Value):
+            value.discard()
+
+
+def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dict[str, Any]]:
+    for rank in (wanted := sorted(wanted)):
+        if values[rank].error is not None:
+            raise TransferError(f"on rank {rank}, {values[rank].error}")
+    assembly = shards.Assembly({rank: pickling.take(value.pieces) for rank, value in values.items() if value.pieces})
+    loaded = {}
+    for rank in wanted:
+        parcel = values[rank].parcel
+        assert parcel is not None
+        try:
+            loaded[rank] = pickling.take(parcel, shard=partial(assembly.tensor, rank))
+        except TransferError:
+            raise
+        except Exception as error:
+            raise _Unloadable(rank, error) from None
+    return loaded
+
+
+def _labels(crew: Crew, rank: int, names: tuple[str, ...], path: tuple[int, ...]) -> list[str]:
+    labels: list[str] = crew.ask_all({rank: m.FetchPart(names, path, None)})[rank]
+    return labels
+
+
+def _trial(crew: Crew, rank: int, names: tuple[str, ...], path: tuple[int, ...], start: int, stop: int) -> str | None:
+    parcel = crew.ask({rank: m.FetchPart(names, path, (start, stop))}).get(rank)
+    try:
+        if parcel is not None and not isinstance(parcel, m.Failure):
+            pickling.take(parcel)
+    except Exception as error:
+        return text.summary(error)
+    return None

@@ -1,0 +1,64 @@
+"""One thing for a world to do, shared between the thread that asked for it and the one that does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._wire import progress, reads
+from .._wire.errors import interruption
+from .objects import Namespace
+
+
+@dataclass(frozen=True)
+class Code:
+    python: str
+    label: str
+    cell: reads.Cell
+    display: bool
+
+
+@dataclass(frozen=True)
+class Function:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Values:
+    by_rank: Mapping[int, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    task: Code | Function | Values
+    ranks: tuple[int, ...]
+    namespace: Namespace
+    keep: bool = False
+    push: tuple[str, ...] = ()
+    pull: tuple[str, ...] = ()
+    pull_from: tuple[int, ...] = ()
+    timeout: float | None = None
+    check: bool = False
+
+
+@dataclass
+class Outcome:
+    source: object  # marks the snapshots of these ranks
+    values: dict[int, Any] = field(default_factory=dict)
+    pulled: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
+class Job:
+    sink: progress.Sink = lambda rank, event: None
+    interrupts: int = 0
+
+    def note(self, text: str) -> None:
+        self.sink(None, progress.Note(text))
+
+    def check(self) -> None:
+        if self.interrupts:
+            raise interruption("stopped between cells. All variables are intact.")

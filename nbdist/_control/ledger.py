@@ -1,0 +1,192 @@
+"""What each rank holds, and whose assignment to each name came last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from .._wire import definitions
+from .._wire import messages as m
+from .._wire.fingerprint import ATOMS, Node
+from . import objects
+from .objects import Namespace
+
+RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
+_ABSENT = object()
+
+
+class Origin(Enum):
+    COPY = auto()  # the notebook's value
+    EDITED = auto()  # the notebook's value, which the rank has changed in place
+    OWN = auto()  # the rank bound or deleted the name
+    LOST = auto()  # a dead rank had written it
+
+
+@dataclass
+class Slot:
+    """One name on one rank."""
+
+    origin: Origin
+    since: int  # the notebook's assignments up to this time are superseded, or delivered
+    inert: bool = False  # an atom or an import, which leads to nothing else
+    hidden: bool = False  # out of date, and so taken from the rank's namespace
+    shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
+
+
+@dataclass(slots=True)
+class Twin:
+    """One of the notebook's objects on one rank."""
+
+    node: Node  # as it was when last sent
+    synced: int
+    replaced: int = 0  # when it last became another object there
+    held: bool = True
+    diverged: bool = False  # a change of the notebook's was turned down
+
+
+@dataclass
+class Holdings:
+    slots: dict[str, Slot] = field(default_factory=dict)
+    twins: dict[int, Twin] = field(default_factory=dict)
+    to_hide: set[str] = field(default_factory=set)
+    deaths_seen: int = 0
+
+
+@dataclass
+class _Binding:
+    """One name in the notebook."""
+
+    identity: object
+    assignments: int
+    changed: int = 0
+    assigned: int = 0  # like `changed`, but a snapshot of the ranks' work does not count
+    snapshot: bool = False
+
+
+class Ledger:
+    def __init__(self, size: int) -> None:
+        self.ranks = [Holdings() for _ in range(size)]
+        self.labels: dict[int, str] = {}  # the variable in which each object was first sent
+        self.imported: list[set[str]] = [set() for _ in range(size)]
+        self.now = 0
+        self.source = object()  # marks the snapshots that came from these ranks
+        self._bindings: dict[str, _Binding] = {}
+
+    def observe(self, namespace: Namespace) -> None:
+        """Notice what the notebook has assigned since the last cell."""
+        self.now += 1
+        for name, binding in self._bindings.items():
+            key, assignments = _identity(namespace, name), namespace.assignments[name]
+            if (key, assignments) == (binding.identity, binding.assignments):
+                continue
+            source = objects.snapshot_source(name, key)
+            binding.identity, binding.assignments, binding.changed = key, assignments, self.now
+            binding.snapshot = source is not None
+            if source is self.source:
+                self._disown(name)
+            elif source is None and key is not _ABSENT:
+                binding.assigned = self.now
+
+    def _disown(self, name: str) -> None:
+        """The notebook's value came from these ranks, so whatever they have stands."""
+        for holdings in self.ranks:
+            slot = holdings.slots.setdefault(name, Slot(Origin.OWN, self.now))
+            if slot.origin in (Origin.COPY, Origin.EDITED) and slot.since < self._bindings[name].assigned:
+                holdings.to_hide.add(name)
+            slot.origin = Origin.LOST if slot.origin is Origin.LOST else Origin.OWN
+            slot.since, slot.shadow = self.now, None
+
+    def is_outdated(self, name: str, slot: Slot) -> bool:
+        binding = self._bindings[name]
+        if slot.origin is Origin.COPY or (slot.origin is Origin.EDITED and not binding.snapshot):
+            return slot.since < binding.changed
+        return slot.since < binding.assigned and binding.identity is not _ABSENT
+
+    def is_written(self, name: str, ranks: Iterable[int]) -> bool:
+        slots = [self.ranks[rank].slots.get(name) for rank in ranks]
+        return any(
+            slot and (slot.origin is Origin.LOST or (slot.origin is Origin.OWN and not slot.hidden and not slot.inert))
+            for slot in slots
+        )
+
+    def is_snapshot(self, name: str) -> bool:
+        return name in self._bindings and self._bindings[name].snapshot
+
+    def set_slot(self, rank: int, name: str, slot: Slot, namespace: Namespace) -> None:
+        self.ranks[rank].slots[name] = slot
+        self.ranks[rank].to_hide.discard(name)
+        if name not in self._bindings:
+            key = _identity(namespace, name)
+            snapshot = objects.snapshot_source(name, key) is not None
+            self._bindings[name] = _Binding(key, namespace.assignments[name], snapshot=snapshot)
+
+    def take_hidden(self, rank: int) -> tuple[str, ...]:
+        """The names to take from a rank, so that `eval` finds no outdated value and any assignment shows.
+
+        An object that the rank made stays until a cell reads the name, so that it can still be pulled.
+        """
+        holdings = self.ranks[rank]
+        hidden, holdings.to_hide = holdings.to_hide, set()
+        for name, slot in holdings.slots.items():
+            if not slot.hidden and (slot.origin is not Origin.OWN or slot.inert) and self.is_outdated(name, slot):
+                slot.hidden = True
+                hidden.add(name)
+        return tuple(hidden)
+
+    def take_released(self, rank: int) -> tuple[int, ...]:
+        """The objects that have died in the notebook."""
+        holdings = self.ranks[rank]
+        if holdings.deaths_seen == objects.deaths:
+            return ()
+        holdings.deaths_seen = objects.deaths
+        released = tuple(token for token in holdings.twins if objects.registry.get(token) is None)
+        for token in released:
+            del holdings.twins[token]
+            self.labels.pop(token, None)
+        return released
+
+    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str], namespace: Namespace) -> list[str]:
+        """Enter what a cell did on a rank, and return the names that it made its own."""
+        slots, own = self.ranks[rank].slots, []
+        for name in {*writes.bound, *writes.deleted, *assigned} - RANK_NAMES:
+            path = writes.bound.get(name)
+            if name not in writes.bound and name not in writes.deleted and name in slots:
+                old = slots[name]  # assigned the object that it had
+                if old.inert and old.origin is Origin.COPY and type(namespace.values.get(name)) not in ATOMS:
+                    continue
+                slot = Slot(Origin.OWN, self.now, old.inert)
+            elif path is not None and path == definitions.import_path(namespace.values.get(name)):
+                slot = Slot(Origin.COPY, self.now, inert=True)  # both sides imported the same thing
+            else:
+                slot = Slot(Origin.OWN, self.now, inert=path is not None or name in writes.atoms)
+            self.set_slot(rank, name, slot, namespace)
+            own += [name] if slot.origin is Origin.OWN else []
+        for name in writes.edited:
+            if slots[name].origin is Origin.COPY:
+                slots[name].origin = Origin.EDITED
+        return own
+
+    def lose(self, rank: int) -> list[str]:
+        """Start a rank over, and return the names that it had written."""
+        old, self.ranks[rank], self.imported[rank] = self.ranks[rank], Holdings(), set()
+        for name, slot in old.slots.items():
+            if slot.origin is not Origin.COPY and not self.is_outdated(name, slot):
+                self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)
+        return [name for name in self.ranks[rank].slots if not name.startswith("_")]
+
+    def explain_missing(self, rank: int, name: str, namespace: Namespace) -> str | None:
+        slot = self.ranks[rank].slots.get(name)
+        if slot is not None and slot.origin is Origin.LOST and not self.is_outdated(name, slot):
+            push = f", or send the notebook's with --push {name}" if name in namespace.values else ""
+            return f"`{name}` was lost when rank {rank} was replaced. Assign it again{push}."
+        if name not in namespace.values:
+            return None
+        if slot is not None and slot.origin is Origin.OWN and not self.is_outdated(name, slot):
+            why = "is a snapshot from the ranks" if self.is_snapshot(name) else "is older than the rank's `del`"
+            return f"The notebook's `{name}` {why}, and is sent only with --push {name}."
+        return f"The notebook has `{name}`, but the cell does not read it by name. Send it with --push {name}."
+
+
+def _identity(namespace: Namespace, name: str) -> object:
+    return objects.identity(namespace.values[name]) if name in namespace.values else _ABSENT

@@ -1,0 +1,40 @@
+"""Each rank's whole text output, on disk."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+TOTAL = 512 << 20  # bytes for one world
+MOST = 64 << 20  # and for one rank
+
+
+class Logs:
+    """A log is two files. When the newer is full, it takes the older one's place."""
+
+    def __init__(self, folder: str, size: int) -> None:
+        self._folder, self._half = folder, min(MOST, TOTAL // size) // 2
+        self._written: dict[int, int] = {}
+        self._lost: set[int] = set()
+
+    def _path(self, rank: int) -> str:
+        return os.path.join(self._folder, f"log-{rank}")
+
+    def add(self, rank: int, text: str) -> None:
+        path = self._path(rank)
+        try:
+            if self._written.get(rank, 0) >= self._half:
+                self._lost |= {rank} if os.path.exists(f"{path}.old") else set()
+                os.replace(path, f"{path}.old")
+                self._written[rank] = 0
+            with open(path, "ab", buffering=0) as file:
+                self._written[rank] = self._written.get(rank, 0) + file.write(text.encode(errors="replace"))
+        except OSError:  # the disk is full, which must not fail the cell
+            self._lost.add(rank)
+
+    def read(self, rank: int) -> str:
+        parts = ["[... some earlier output is no longer kept ...]\n"] * (rank in self._lost)
+        for path in (f"{self._path(rank)}.old", self._path(rank)):
+            with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace", newline="") as file:
+                parts.append(file.read())
+        return "".join(parts)

@@ -1,0 +1,186 @@
+"""The notebook's objects as every world sees them: their tokens, fingerprints and origins."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from .._wire import definitions, memory, reads, torch_private
+from .._wire.fingerprint import ATOMS, Node, Printer
+from .._wire.registry import Registry
+
+# One registry serves all worlds: two would each keep the other's lists and dicts alive.
+registry = Registry()
+lock = threading.RLock()
+_tokens = count(1)
+runs = 0
+deaths = 0  # grows whenever objects have died
+
+_assignments: Counter[str] = Counter()
+_snapshots: dict[str, dict[object, object]] = {}  # by name and identity: who gave the value
+_digests: dict[int, tuple[object, int]] = {}  # of large arrays, by token
+_quiet = False
+
+
+def token_of(value: object) -> int:
+    if not (tokens := registry.tokens(value)):
+        registry.add(token := next(_tokens), value)
+        return token
+    return tokens[0]
+
+
+@dataclass(frozen=True)
+class _Atom:
+    address: int
+    value: object = field(compare=False)  # held, so that its address is not used again
+
+
+def identity(value: object) -> object:
+    """Equal for one object, and never for two."""
+    return _Atom(id(value), value) if type(value) in ATOMS else token_of(value)
+
+
+def sweep() -> None:
+    global deaths
+    registry.sweep()
+    if dropped := registry.take_dropped():
+        deaths += 1
+        for token in dropped:
+            _digests.pop(token, None)
+
+
+def note_assignments(names: Iterable[str]) -> None:
+    """The notebook assigned these names, though perhaps the objects that they had before, as in `step = 0`."""
+    for name in names:
+        _assignments[name] += 1
+        _snapshots[name] = {key: source for key, source in _snapshots.get(name, {}).items() if isinstance(key, int)}
+
+
+def note_snapshot(name: str, value: object, source: object, *, atoms: bool = True) -> None:
+    """If the notebook binds `name` to `value`, it keeps a copy of the ranks' work, and assigns nothing new."""
+    if not atoms and type(value) in ATOMS:  # `step = 0` may well be meant, though 0 was pulled
+        return
+    with lock:
+        known = _snapshots.get(name, {}).items()
+        _snapshots[name] = {key: old for key, old in known if isinstance(key, int) and registry.get(key) is not None}
+        _snapshots[name][identity(value)] = source
+
+
+def snapshot_source(name: str, key: object) -> object | None:
+    return _snapshots.get(name, {}).get(key)
+
+
+def count_run() -> None:
+    global runs
+    runs += 1
+
+
+def suspend_quiet() -> None:
+    """Trust no earlier hash for now, but keep them in case a distributed cell comes next."""
+    global _quiet
+    _quiet = False
+
+
+def set_quiet(quiet: bool) -> None:
+    """While no code of the user's runs in the notebook, a large array is hashed only once."""
+    global _quiet
+    _quiet = quiet
+    if not quiet:
+        _digests.clear()
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """The notebook's bindings at the moment a cell was asked for."""
+
+    values: dict[str, Any]
+    assignments: Counter[str]
+    quiet: bool
+
+    @classmethod
+    def empty(cls) -> Namespace:
+        return cls({}, Counter(), False)
+
+    @classmethod
+    def capture(cls) -> Namespace:
+        values = dict(definitions.main_namespace())
+        for name, value in getattr(get_ipython(), "user_ns_hidden", {}).items():  # In, Out, exit and the like
+            if name in values and values[name] is value:
+                del values[name]
+        for name in ("__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__", "__annotations__"):
+            values.pop(name, None)
+        return cls(values, _assignments.copy(), _quiet)
+
+
+class TooLarge(BaseException):
+    """Not an Exception, so that it passes through code that forgives unpicklable objects."""
+
+
+class Scan:
+    """The notebook's objects that one cell can reach, each fingerprinted once."""
+
+    def __init__(self, quiet: bool, budget: float = float("inf")) -> None:
+        self.nodes: dict[int, Node] = {}
+        self.objects: dict[int, Any] = {}
+        self._quiet, self._budget = quiet, budget
+
+    def _printer(self) -> Printer:
+        """Not kept: the cycle would hold the notebook's objects until the next garbage collection."""
+        return Printer(self._token, self._digest)
+
+    def _spend(self, cost: int) -> None:
+        self._budget -= cost
+        if self._budget < 0:
+            raise TooLarge
+
+    def _token(self, value: object) -> int:
+        self._spend(1000 + 10 * len(value) if type(value) is list or type(value) is dict else 1000)
+        self.objects[token := token_of(value)] = value
+        return token
+
+    def _digest(self, array: Any) -> int:
+        self._spend(array.nbytes)
+        if not (self._quiet and array.nbytes >= memory.LARGE and (tokens := registry.tokens(array))):
+            return memory.digest(array)
+        state = (memory.Layout.of(array), memory.is_tensor(array) and torch_private.version(array))
+        if _digests.get(tokens[0], (None,))[0] != state:
+            _digests[tokens[0]] = (state, memory.digest(array))
+        return _digests[tokens[0]][1]
+
+    def roots(self, value: object) -> tuple[int, ...]:
+        return self._printer().roots(value)
+
+    def graph(self, roots: Iterable[int]) -> tuple[set[int], set[int]]:
+        """All that the roots hold, short of other classes; and those classes, which are values of their own."""
+        inside, classes = set(roots), set()
+        pending = list(inside)
+        while pending:
+            if (token := pending.pop()) not in self.nodes:
+                self.nodes[token] = self._printer().node(self.objects[token])
+            node = self.nodes[token]
+            for child in (*node.in_frame, *node.in_state):
+                if child in inside:
+                    continue
+                if issubclass(type(self.objects[child]), type):
+                    classes.add(child)
+                else:
+                    inside.add(child)
+                    pending.append(child)
+        return inside, classes
+
+    def digest(self, tokens: Iterable[int]) -> int:
+        return hash(frozenset((token, self.nodes[token].print) for token in tokens))
+
+    def scopes(self, tokens: Iterable[int]) -> Iterator[reads.Scope]:
+        """What the notebook's functions among these objects read."""
+        for token in tokens:
+            value = self.objects[token]
+            if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
+                yield reads.of_code(value.__code__)

@@ -1,0 +1,115 @@
+"""The options of a world, checked."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from .._wire import ambient, text
+from .._wire.errors import BadOption
+
+MAX_LOCAL_RANKS = 256
+SHAPING = ("n", "device", "gpus", "backend")
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to `placement`."""
+
+    n: int | None = None
+    device: str | None = None
+    gpus: tuple[int | str, ...] | None = None
+    backend: str | None = None
+    threads: int | None = None
+    collective_timeout: float = 1800
+    spill_threshold: int = 1_000_000
+    env: dict[str, str] = field(default_factory=dict)
+
+    def updated(self, given: Mapping[str, Any]) -> Options:
+        """These options, with those that are given and not None in their place."""
+        known = [one.name for one in fields(self)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            raise BadOption(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        changes = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
+        if changes.get("device", self.device) != self.device:  # what suited the old device may not suit this one
+            changes = {"gpus": None, "backend": None} | changes
+        return replace(self, **changes | {"env": self.env | changes.get("env", {})})
+
+    def shape(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in SHAPING)
+
+
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise BadOption(f"{name} must be a whole number {allowed}, not {value!r}")
+    return int(value)
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
+        raise BadOption(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def choice(name: str, value: object, allowed: Iterable[str]) -> str:
+    if str(value) not in allowed:
+        raise BadOption(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    return str(value)
+
+
+def rank_list(given: object, size: int) -> tuple[int, ...]:
+    """None is every rank."""
+    if given is None:
+        return tuple(range(size))
+    chosen = set()
+    for rank in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if isinstance(rank, Integral) and not 0 <= int(rank) < size:
+            raise BadOption(f"there is no rank {rank}: the world has {text.count(size, 'rank')}, counted from 0")
+        chosen.add(whole_number("a rank", rank, 0))
+    if not chosen:
+        raise BadOption("ranks must name at least one rank")
+    return tuple(sorted(chosen))
+
+
+def _gpus(value: Any) -> tuple[int | str, ...]:
+    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    words = [str(item).strip() for item in items]
+    if (
+        not words
+        or len(set(words)) < len(words)
+        or not all(w.isdecimal() or w.startswith(("GPU-", "MIG-")) for w in words)
+    ):
+        raise BadOption(f"gpus must list distinct GPU numbers or UUIDs, not {value!r}")
+    return tuple(int(word) if word.isdecimal() else word for word in words)
+
+
+def _environment(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise BadOption(f"env must map names to values, not {value!r}")
+    checked = {str(name): str(item) for name, item in value.items()}
+    for name, item in checked.items():
+        if not name or "=" in name or "\0" in name + item:
+            raise BadOption(f"{name!r} cannot be set as an environment variable")
+        if name in ambient.GPU_VISIBILITY:
+            raise BadOption(f"choose GPUs with the gpus option, not with {name}")
+        if ambient.is_ranks_own(name):
+            raise BadOption(f"{name} is set by nbdist for each rank, and cannot be given")
+    return checked
+
+
+_CHECKS: dict[str, Any] = {
+    "n": lambda value: whole_number("the number of ranks", value, 1, MAX_LOCAL_RANKS),
+    "device": lambda value: choice("device", value, ("cpu", "cuda")),
+    "gpus": _gpus,
+    "backend": lambda value: choice("backend", value, ("gloo", "nccl")),
+    "threads": lambda value: whole_number("threads", value, 1, 4096),
+    "collective_timeout": lambda value: seconds("the collective timeout", value),
+    "spill_threshold": lambda value: whole_number("the spill threshold", value, 0),
+    "env": _environment,
+}

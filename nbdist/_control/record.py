@@ -1,0 +1,31 @@
+"""All that happened in one cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._wire import messages as m
+from .._wire.traffic import Stack
+from .diagnosis import Clash, Need
+
+
+@dataclass
+class Record:
+    ranks: tuple[int, ...]
+    finished: dict[int, m.Finished] = field(default_factory=dict)
+    failures: dict[int, m.Failure] = field(default_factory=dict)
+    cut: dict[int, float] = field(default_factory=dict)  # when each rank was cut off or refused
+    stuck: dict[int, Need] = field(default_factory=dict)
+    stuck_over: frozenset[int] = frozenset()  # the ranks that were not running by then
+    stacks: dict[int, Stack] = field(default_factory=dict)  # when stuck, interrupted or out of time
+    clash: Clash | None = None
+    stopped: float | None = None
+    timed_out: bool = False
+    severed: bool = False  # some group's connections are gone
+
+    def is_cause(self, rank: int) -> bool:
+        """Whether a rank's error is its own, and not the echo of another's, of a cut or of an interrupt."""
+        failure = self.failures[rank]
+        if failure.from_group or failure.time >= self.cut.get(rank, float("inf")):
+            return False
+        return self.stopped is None or not (failure.interrupted or failure.time >= self.stopped)

@@ -1,0 +1,219 @@
+"""Puts a world back in working order after a fault, and says what that cost."""
+
+from __future__ import annotations
+
+import glob
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from .._wire import messages as m
+from .._wire import text
+from .._wire.errors import RankCrashed
+from .._wire.traffic import GroupSpec, Replica
+from . import crashes
+from .crew import Crew
+from .ledger import Ledger
+
+START_TIMEOUT = 300.0
+STEP_TIMEOUT = 120.0
+
+
+class _Failed(Exception):
+    """The ranks that are left cannot be mended."""
+
+
+class Mechanic:
+    def __init__(
+        self, crew: Crew, ledger: Ledger, launch: Callable[[int], None], default: Callable[[], GroupSpec]
+    ) -> None:
+        """`launch` starts a rank's process, and `default` describes the default group."""
+        self._crew, self._ledger, self._launch, self._default = crew, ledger, launch, default
+        self._epochs = count()
+
+    def start(self) -> None:
+        """Raises RankCrashed, or KeyboardInterrupt."""
+        try:
+            self._start(range(len(self._ledger.ranks)), self._crew.job.check)
+            self._join((self._default(),), 1)
+        except _Failed as failure:
+            raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._crew.dead()), 0)) from None
+
+    def mend(self, rebuild: bool) -> list[str]:
+        """Return the sentences that end the error's message. Raises RankCrashed if no world is left."""
+        lost: dict[int, list[str]] = {}
+        try:
+            advice = self._mend(rebuild or bool(self._crew.dead()), lost)
+        except _Failed as failure:
+            for rank in self._crew.alive():
+                self._crew.kill(rank, "to restart it")
+            self._crew.wait(lambda: not self._crew.alive(), STEP_TIMEOUT)
+            names = frozenset(name for rank in self._crew.members for name in self._ledger.lose(rank))
+            self._crew.job.interrupts = 0
+            self.start()
+            gone = f"{text.names(names)} {'was' if len(names) == 1 else 'were'}" if names else "Nothing of theirs was"
+            return [
+                f"The ranks could not be repaired: {failure}",
+                f"All were restarted. {gone} lost; see `%distributed restart --replay`.",
+            ]
+        if not lost:
+            return [("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice]
+        lines = []
+        for names, ranks in text.alike({rank: frozenset(names) for rank, names in lost.items()}).items():
+            verb = "was" if len(ranks) == 1 else "were"
+            lines.append(
+                f"{text.who(ranks).capitalize()} {verb} replaced"
+                + (f", and lost {text.names(names)}." if names else ".")
+            )
+        if kept := self._crew.members.keys() - lost.keys():
+            lines.append(f"The variables on {text.who(kept)} are intact.")
+        return [" ".join(lines), *advice]
+
+    def _mend(self, rebuild: bool, lost: dict[int, list[str]]) -> list[str]:
+        crew = self._crew
+        if rebuild:
+            self._cut()
+        inventories: dict[int, m.Inventory] = self._ask(dict.fromkeys(crew.alive(), m.Inspect()))
+        if broken := next((one.broken for one in inventories.values() if one.broken), None):
+            raise _Failed(broken)
+        if rebuild := rebuild or bool(crew.dead()):
+            groups = merge_groups(self._default(), [one.groups for one in inventories.values()])
+            for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
+                lost |= {rank: self._ledger.lose(rank) for rank in crew.dead()}
+                try:
+                    self._start(crew.dead(), lambda: None)
+                    self._cut()
+                    self._join(groups, max([1, *(one.names_used for one in inventories.values())]))
+                    break
+                except _Failed:
+                    if not attempts_left or not crew.dead():
+                        raise
+            self._remove_strays()
+        return self._reset_models({rank: one for rank, one in inventories.items() if rank not in lost}, rebuild)
+
+    def _reset_models(self, inventories: Mapping[int, m.Inventory], rebuilt: bool) -> list[str]:
+        models: dict[Any, dict[int, Replica]] = {}
+        for rank, inventory in inventories.items():
+            for replica in inventory.replicas:
+                models.setdefault(replica.key, {})[rank] = replica
+        unfinished = frozenset(
+            key for key, replicas in models.items() if step_is_unfinished(replicas.values(), rebuilt)
+        )
+        uneven = {key for key, replicas in models.items() if len({one.syncs_buffers for one in replicas.values()}) > 1}
+        renewed = frozenset(models) if rebuilt else unfinished | uneven
+        plans = self._ask(dict.fromkeys(inventories, m.Plan(renewed))) if renewed else {}
+        layouts = {
+            key: choose_buckets([plan.layouts[key] for plan in plans.values() if key in plan.layouts])
+            for key in renewed
+        }
+        fsdp = rebuilt or any(one.fsdp_busy for one in inventories.values())
+        backward = any(one.fsdp_mid_backward for one in inventories.values())
+        if renewed or fsdp:
+            self._ask(dict.fromkeys(inventories, m.Reset(layouts, unfinished, fsdp, backward)))
+        if self._crew.dead():
+            raise _Failed(self._obituary())
+        advice = ["The gradients of the unfinished step were cleared."] if unfinished or backward else []
+        return advice + [line for replicas in models.values() for line in divergence(replicas, len(self._crew.members))]
+
+    def _cut(self) -> None:
+        self._crew.consult(self._crew.alive(), m.Cut(frozenset(self._crew.listeners)), 5)
+
+    def _start(self, ranks: Iterable[int], check: Callable[[], None]) -> None:
+        crew, deadline = self._crew, time.monotonic() + START_TIMEOUT
+        for rank in (ranks := list(ranks)):
+            self._launch(rank)
+        while late := [rank for rank in ranks if not crew.members[rank].connected >= {m.MAIN, m.CONTROL}]:
+            check()
+            if crew.dead(ranks):
+                raise _Failed(self._obituary())
+            if time.monotonic() > deadline:
+                raise _Failed(f"{text.who(late)} did not answer within {START_TIMEOUT:.0f} s.")
+            crew.poll(1)
+
+    def _join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
+        crew, folder = self._crew, self._crew.launcher.folder
+        old = glob.glob(os.path.join(glob.escape(folder), "store-*"))
+        crew.listeners.clear()
+        request = m.Join(os.path.join(folder, f"store-{next(self._epochs)}"), groups, names_used)
+        answers = self._ask(dict.fromkeys(crew.members, request))
+        if crew.dead():
+            raise _Failed(self._obituary())
+        for rank, joined in answers.items():
+            crew.members[rank].traffic = joined.traffic
+        for path in old:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _ask(self, requests: Mapping[int, object]) -> dict[int, Any]:
+        """Ask for a step that must not hang, even if it is a collective and a rank fails in it."""
+        crew, deadline = self._crew, time.monotonic() + STEP_TIMEOUT + len(requests)
+
+        def tick(late: list[int], others_failed: bool) -> None:
+            nonlocal deadline
+            if others_failed and isinstance(requests[late[0]], m.Join):
+                deadline = min(deadline, time.monotonic() + 5)
+                for rank in late:
+                    crew.tell(rank, m.Cut(frozenset(crew.listeners)), m.CONTROL)
+            for rank in late if time.monotonic() > deadline else ():
+                crew.kill(rank, "because it was stuck in the repair")
+
+        answers = crew.ask(requests, tick)
+        failures = {rank: answer for rank, answer in answers.items() if isinstance(answer, m.Failure)}
+        if failures:
+            rank = min(failures, key=lambda rank: failures[rank].time)
+            own = f"rank {rank} raised {failures[rank].kind}: {text.shorten(failures[rank].message, 2000)}"
+            raise _Failed(self._obituary() if any(not crew.members[one].killed for one in crew.dead()) else own)
+        return answers
+
+    def _obituary(self) -> str:
+        rank = min(self._crew.dead(), key=lambda rank: self._crew.members[rank].died or 0)
+        member = self._crew.members[rank]
+        return "\n".join([f"{crashes.headline(rank, member)}.", *crashes.last_output(member, 30)])
+
+    def _remove_strays(self) -> None:
+        """A rank that died may have been writing a value."""
+        for folder in filter(None, (self._crew.launcher.folder, self._crew.launcher.shared_memory)):
+            for path in glob.glob(os.path.join(glob.escape(folder), "spill-*")):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+
+
+def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:
+    """Every group that any rank has, in one order for all."""
+    merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
+    return (default, *merged.values())
+
+
+def step_is_unfinished(replicas: Iterable[Replica], rebuilt: bool) -> bool:
+    """Gradients left by half a step would be added to the next one's."""
+    replicas = list(replicas)
+    return any(one.mid_backward for one in replicas) or (rebuilt and len({one.gradients for one in replicas}) > 1)
+
+
+def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> list[list[int]]:
+    """DDP changes its buckets once all ranks have finished an iteration, which shows in their all being ready to."""
+    if not layouts:
+        return []
+    return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
+
+
+def divergence(replicas: Mapping[int, Replica], world_size: int) -> list[str]:
+    sides = list(text.alike({rank: replica.weights for rank, replica in replicas.items()}).values())
+    source = replicas[min(replicas)]
+    if len(sides) < 2 or len({replica.name for replica in replicas.values()}) > 1 or source.name is None:
+        return [] if len(sides) < 2 else [_differ("a DDP model", sides) + " Broadcast its parameters from one rank."]
+    group = f", group={source.name}.process_group" if len(source.members) < world_size else ""
+    return [
+        _differ(f"`{source.name}`", sides) + " To bring them back in step, run this on the ranks:",
+        f"  for p in {source.name}.parameters(): dist.broadcast(p.data, src={min(replicas)}{group})",
+        "An optimizer with state (momentum, Adam) differs too: make it anew, or load a checkpoint.",
+    ]
+
+
+def _differ(model: str, sides: list[list[int]]) -> str:
+    return (
+        f"The replicas of {model} now differ ({' against '.join(map(text.who, sides))}): only some ranks took a step."
+    )

@@ -1,0 +1,240 @@
+"""One set of ranks, and the course of a cell on them: send, run, watch, mend, fetch."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import uuid
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+from .._launchers import hardware, warm
+from .._launchers.local import LocalLauncher
+from .._wire import ambient, definitions, progress
+from .._wire import messages as m
+from .._wire.ambient import Ambient
+from .._wire.errors import RankCrashed, TransferError
+from .._wire.spill import Spill
+from .._wire.traffic import GroupSpec
+from . import diagnosis, fetch, objects, placement, reports, shipment, tasks
+from .crew import Alarm, Crew, Died
+from .job import Code, Job, Outcome, Request, Values
+from .ledger import RANK_NAMES, Ledger
+from .options import Options
+from .placement import Placement
+from .record import Record
+from .repair import Mechanic
+from .sync import Sync
+from .watch import Watch
+
+_serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
+
+
+class Runner:
+    def __init__(self, where: Placement, options: Options, alarm: Alarm, job: Job) -> None:
+        placement.check_memory(where.size, hardware.available_memory(), warm.forks())
+        self.placement, self.options = where, options
+        self.usable = True
+        self._cpus, self._run_id, self._port = hardware.allowed_cpus(), uuid.uuid4().hex, _free_port()
+        self._ambients: dict[int, Ambient] = {}
+        self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
+        self._noted: set[object] = set()
+        self.ledger = Ledger(where.size)
+        launcher = LocalLauncher(options.env, job.check)
+        try:
+            self.crew = Crew(launcher, where.size, alarm, job)
+        except BaseException:
+            launcher.close()
+            raise
+        if where.shares_gpus:
+            job.note(f"{where.reason}, so gloo is used.")
+        self._mechanic = Mechanic(self.crew, self.ledger, self._launch, self._default_group)
+        try:
+            self._mechanic.start()
+        except BaseException:
+            self.crew.close(grace=0)
+            raise
+
+    @property
+    def threads(self) -> int:
+        return placement.threads(self.options, self.placement.size, self._cpus, os.environ)
+
+    def _spill(self) -> Spill:
+        return Spill(self.crew.launcher.folder, self.crew.launcher.shared_memory, self.options.spill_threshold)
+
+    def _ambient(self) -> Ambient:
+        return Ambient.capture(self.options.env, self.threads, self.options.collective_timeout)
+
+    def _default_group(self) -> GroupSpec:
+        members = tuple(range(self.placement.size))
+        return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
+
+    def _launch(self, rank: int) -> None:
+        where, crew, now = self.placement, self.crew, self._ambient()
+        environ = placement.environment(
+            where, rank, self._run_id, self._port, "lo0" if sys.platform == "darwin" else "lo"
+        )
+        environ = (
+            {name: os.environ[name] for name in ambient.GPU_VISIBILITY if name in os.environ}
+            | environ
+            | self.options.env
+        )
+        self._ambients[rank] = now
+        device = where.device_of(rank)
+        crew.start(
+            rank,
+            lambda life: m.Boot(rank, where.size, life, crew.address, crew.marker, device, environ, now, self._spill()),
+        )
+
+    def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
+        """What the ranks' threads print between cells shows with the next one."""
+        self._late.append((rank, event))
+
+    def run(self, request: Request) -> Outcome:
+        crew = self.crew
+        crew.job.sink(None, progress.Began({rank: self.placement.device_of(rank) for rank in request.ranks}))
+        while self._late:
+            crew.job.sink(*self._late.popleft())
+        crew.poll(0)
+        record, moment = None, "before the cell ran"
+        try:
+            if crew.dead():
+                raise Died
+            record, moment = self._execute(request), "after the cell ran"
+            outcome = Outcome(
+                self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
+            )
+            if request.pull:
+                outcome.pulled = fetch.variables(crew, request.pull, request.pull_from)
+            return outcome
+        except Died:
+            pass
+        except fetch.Missing as missing:
+            hint = self.ledger.explain_missing(missing.rank, missing.name, request.namespace)
+            raise TransferError(f"rank {missing.rank} has no variable `{missing.name}`. {hint or ''}".strip()) from None
+        finally:
+            fetch.discard(one.value for one in (record.finished.values() if record else ()))
+        raise self._fail(Record(request.ranks), request, [f"That happened {moment}."])
+
+    def _execute(self, request: Request) -> Record:
+        """Raises the cell's error, if it has one."""
+        crew, spill, serial = self.crew, self._spill(), next(_serials)
+        self._follow(request.ranks)
+        packed = tasks.pack(request, spill)
+        try:
+            with objects.lock:
+                sync, preambles = self._send_variables(request, packed, spill)
+            if isinstance(request.task, Code):
+                definitions.remember_source(definitions.cell_filename(serial), request.task.label, request.task.python)
+            runs = {
+                rank: m.Run(serial, packed.by_rank[rank], preambles[rank], spill, request.keep, request.check)
+                for rank in request.ranks
+            }
+            record = Watch(crew, runs, request.timeout).run()
+        finally:
+            packed.discard()
+        with objects.lock:
+            for rank, finished in record.finished.items():
+                sync.record(rank, finished.writes, frozenset() if rank in record.failures else _assigned(request, rank))
+        for note in dict.fromkeys(note for finished in record.finished.values() for note in finished.notes):
+            crew.job.note(note)
+        record.clash = record.clash or self._find_clash(record)
+        if record.failures or record.clash or record.stuck or record.stopped or crew.dead():
+            fetch.discard(one.value for one in record.finished.values())
+            raise self._fail(record, request, [])
+        return record
+
+    def _follow(self, ranks: tuple[int, ...]) -> None:
+        now = self._ambient()
+        if behind := [rank for rank in ranks if self._ambients[rank] != now]:
+            self.crew.ask_all(dict.fromkeys(behind, m.Follow(now)))
+            self._ambients |= dict.fromkeys(behind, now)
+
+    def _send_variables(
+        self, request: Request, packed: tasks.Tasks, spill: Spill
+    ) -> tuple[Sync, dict[int, m.Preamble]]:
+        if not request.namespace.quiet:
+            objects.sweep()
+        self.ledger.observe(request.namespace)
+        sync = Sync(self.ledger, self.crew, request, spill)
+        demand, reads = sync.demand, dict.fromkeys(request.push, frozenset[str]())
+        assigned: frozenset[str] = frozenset()
+        if isinstance(request.task, Code):
+            reads, assigned = request.task.cell.reads | reads, request.task.cell.assigned
+            demand.attributes |= request.task.cell.attributes
+        # What is pulled must be current too, but what the ranks made is never overwritten on its way home.
+        pulled = {name for name in set(request.pull) - assigned if not self.ledger.is_written(name, request.pull_from)}
+        demand.read(dict.fromkeys(pulled, frozenset[str]()) | reads)
+        needed = demand.need(packed.definitions)
+        demand.complete()
+        self._note_surprises(request, demand.names.keys() & RANK_NAMES)
+        return sync, sync.prepare(needed)
+
+    def _note_surprises(self, request: Request, rank_names: set[str]) -> None:
+        """Say once what the notebook has, and the ranks do not take from it."""
+        values, rank = request.namespace.values, request.ranks[0]
+        own = {
+            "rank": rank,
+            "local_rank": rank,
+            "world_size": self.placement.size,
+            "device": self.placement.device_of(rank),
+        }
+        for name in sorted((rank_names & values.keys()) - self._noted):
+            if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.placement.size > 1):
+                self._noted.add(name)
+                self.crew.job.note(f"The notebook's `{name}` is not sent: each rank has its own.")
+        seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)()
+        if seed < 1 << 32 and "seed" not in self._noted:  # a seed from the system has 64 bits
+            self._noted.add("seed")
+            self.crew.job.note(
+                "The notebook's torch seed does not reach the ranks. To seed them, call torch.manual_seed there."
+            )
+
+    def _find_clash(self, record: Record) -> diagnosis.Clash | None:
+        crew = self.crew
+        if record.stuck:
+            return None
+        clash = diagnosis.out_of_step({rank: member.traffic for rank, member in crew.members.items()})
+        if clash is None or (crew.dead() and None in clash.calls.values()):  # a dead rank's counts are old
+            return None
+        record.severed = True
+        detailed = crew.consult(crew.alive(), m.Probe(traces=True)) if not record.failures else {}
+        traffic = {rank: member.traffic for rank, member in crew.members.items()}
+        traffic |= {rank: replace(traffic[rank], recent=one.traffic.recent) for rank, one in detailed.items()}
+        return diagnosis.out_of_step(traffic) or clash
+
+    def _fail(self, record: Record, request: Request, aftermath: list[str]) -> BaseException:
+        crew = self.crew
+        dead = {rank: crew.members[rank] for rank in crew.dead()}
+        for rank, failure in record.failures.items():
+            if failure.unloadable and not dead and not record.severed:
+                return shipment.cannot_unpickle(
+                    tasks.named_parts(request, rank), failure.message, crew, rank, self._spill()
+                )
+        missing = {rank: failure.missing_name for rank, failure in record.failures.items() if failure.missing_name}
+        hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
+        traffic = {rank: member.traffic for rank, member in crew.members.items()}
+        damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
+        try:
+            aftermath += self._mechanic.mend(record.severed or damaged or diagnosis.out_of_step(traffic) is not None)
+        except (RankCrashed, KeyboardInterrupt) as failure:
+            self.usable = False
+            aftermath += [f"The ranks are gone, and the next cell starts new ones: {failure}"]
+        return reports.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
+
+
+def _assigned(request: Request, rank: int) -> frozenset[str]:
+    if isinstance(request.task, Values):
+        return frozenset(request.task.by_rank[rank])
+    return request.task.cell.assigned if isinstance(request.task, Code) else frozenset()
+
+
+def _free_port() -> int:
+    """For MASTER_PORT. Nothing of ours listens on it, but a library may."""
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+    return 29500

@@ -1,0 +1,112 @@
+"""Pickles what one or more ranks lack, referring by token to what they have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .._wire import anatomy, blame, memory, text
+from .._wire import messages as m
+from .._wire.errors import TransferError
+from .._wire.pickling import Dumper, Later
+from .._wire.spill import Spill
+from .changes import Updates
+from .crew import Crew
+from .objects import Scan
+
+
+@dataclass(frozen=True)
+class Order:
+    """Ranks with equal orders share one pickle and one file."""
+
+    names: frozenset[str]
+    unnamed: frozenset[int]
+    updates: Updates
+    held: frozenset[int]
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.unnamed or self.updates.patched)
+
+
+class _Shipper(Dumper):
+    def __init__(self, scan: Scan, held: frozenset[int]) -> None:
+        self._tokens = {id(value): token for token, value in scan.objects.items() if token in scan.nodes}
+        self._held = held
+        self.needs: set[int] = set()
+        self.arrivals: dict[int, Any] = {}
+        super().__init__()
+
+    def persistent_id(self, value: object) -> int | None:
+        token = self._tokens.get(id(value))
+        if token in self._held:
+            self.needs.add(token)
+            return token
+        if token is not None:
+            self.arrivals[token] = value
+        return None
+
+
+def pack(
+    order: Order, values: dict[str, Any], scan: Scan, neighbours: set[int], spill: Spill
+) -> tuple[m.Stage, set[int]]:
+    """Return the request, and the tokens of the objects that are new to these ranks."""
+    shipper = _Shipper(scan, order.held)
+    # An object's parts are patched before it, for a __setstate__ that looks into them.
+    patches = [
+        (token, scan.objects[token], _state(scan.objects[token]))
+        for token in sorted(order.updates.patched, reverse=True)
+    ]
+    unnamed = [scan.objects[token] for token in order.unnamed]
+    arrivals = Later(partial(list, shipper.arrivals.items()))
+    shipper.dump(({name: values[name] for name in sorted(order.names)}, patches, unnamed, arrivals))
+    earlier = {token: scan.objects[token] for token in neighbours & order.held}
+    prints = {
+        token: scan.nodes[token].print
+        for token, value in shipper.arrivals.items()
+        if memory.is_array(value) and value.nbytes >= memory.LARGE and _arrives_alike(value, scan, token)
+    }
+    return m.Stage(shipper.pack(spill, earlier), frozenset(shipper.needs | earlier.keys()), prints), set(
+        shipper.arrivals
+    )
+
+
+def _arrives_alike(array: Any, scan: Scan, token: int) -> bool:
+    return memory.Layout.of(array).dense and not scan.nodes[token].in_state and not scan.nodes[token].in_frame
+
+
+def _state(value: object) -> tuple[Any, ...]:
+    state = anatomy.dissect(value).state
+    if memory.is_array(value):  # a copy, or it would be pickled as a reference to itself
+        return (anatomy.Contents(memory.compact(state[0].array)), *state[1:])
+    return state
+
+
+def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> TransferError:
+    if isinstance(error, TransferError):
+        return error
+    explorer = blame.Explorer(values, homeward=False)
+    found = blame.locate(explorer.labels, explorer.try_dump)
+    return TransferError(blame.explain(found, text.summary(error), verb="pickled", to="the ranks"))
+
+
+def cannot_unpickle(
+    values: Iterable[tuple[str, Any]], error: str, crew: Crew, rank: int, spill: Spill
+) -> TransferError:
+    """Find the part at fault by having the rank try smaller and smaller ones."""
+    explorer = blame.Explorer(values, homeward=False)
+
+    def trial(path: tuple[int, ...], start: int, stop: int) -> str | None:
+        crew.job.check()
+        try:
+            parcel = explorer.dump(path, start, stop).pack(spill)
+        except Exception:  # a part that its owner leaves out of its pickle
+            return None
+        answer = crew.ask({rank: m.Try(parcel)}).get(rank)
+        parcel.discard()
+        return f"{answer.kind}: {answer.message}" if isinstance(answer, m.Failure) else None
+
+    return TransferError(
+        blame.explain(blame.locate(explorer.labels, trial), error, verb="unpickled", to=f"rank {rank}")
+    )

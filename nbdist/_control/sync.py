@@ -1,0 +1,254 @@
+"""Brings the ranks' variables up to date for one cell, and enters what the cell wrote.
+
+    what the cell reads (demand) -> what is out of date (changes) -> conflicts -> one pickle per order (shipment)
+
+The ranks only stage a shipment. It takes effect with the cell itself, so a failure here changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from .._wire import definitions, text
+from .._wire import messages as m
+from .._wire.errors import TransferError
+from .._wire.fingerprint import ATOMS
+from .._wire.spill import Spill
+from . import changes, objects, shipment
+from .crew import Crew, Died
+from .demand import Demand, Stance, Value
+from .job import Request
+from .ledger import Ledger, Origin, Slot, Twin
+from .shipment import Order
+
+_WORTH_A_NOTE = 32 << 20
+# A notebook value that no cell has read is fingerprinted only if it is this cheap, in bytes or their like.
+_SHADOW_BUDGET = 2 << 20
+
+
+class Sync:
+    def __init__(self, ledger: Ledger, crew: Crew, request: Request, spill: Spill) -> None:
+        self._ledger, self._crew, self._spill = ledger, crew, spill
+        self._ranks, self._namespace = request.ranks, request.namespace
+        self.demand = Demand(ledger, crew, request.ranks, request.namespace, request.push)
+        self._digests: dict[str, int | None] = {}
+
+    def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
+        """`needed` are the tokens of definitions that the task refers to. Call this once the demand is complete."""
+        while (
+            staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
+        ) is None:
+            pass  # the ranks had dropped objects that the shipment referred to
+        self._announce(staged)
+        return {rank: self._commit(rank, *staged[rank]) for rank in self._ranks}
+
+    def _values(self, rank: int) -> list[Value]:
+        named = [
+            value for name, value in self.demand.variables.items() if self.demand.stance(rank, name) is not Stance.KEEP
+        ]
+        return named + self.demand.unnamed
+
+    def _compare(self) -> dict[int, tuple[set[int], frozenset[int]]]:
+        """For each rank, the objects that are due an update and those that it reframed. Raises on a conflict."""
+        nodes, variables = self.demand.scan.nodes, self.demand.variables
+        forced = set().union(*(variables[name].tokens for name in self.demand.pushed & variables.keys()))
+        due, suspects = {}, {}
+        for rank in self._ranks:
+            twins = self._ledger.ranks[rank].twins
+            values = self._values(rank)
+            due[rank] = changes.outdated(set().union(*(value.tokens for value in values)), nodes, twins)
+            touched = (
+                [value for value in values if not (due[rank] - forced).isdisjoint(value.tokens)] if due[rank] else []
+            )
+            suspects[rank] = [(value, changes.as_sent(value.tokens - forced, twins) - forced) for value in touched]
+        asked = {
+            rank: (forced & self._ledger.ranks[rank].twins.keys()).union(*(tokens for _, tokens in suspects[rank]))
+            for rank in self._ranks
+        }
+        answers = self._crew.ask_all({rank: m.Compare(frozenset(tokens)) for rank, tokens in asked.items() if tokens})
+        conflicts: dict[str, tuple[set[int], set[int]]] = {}
+        news = {}
+        for rank in self._ranks:
+            answer, twins = answers.get(rank, m.Compared(frozenset(), frozenset(), [])), self._ledger.ranks[rank].twins
+            self._note_dropped(rank, answer.dropped)
+            clashing = [value for value, tokens in suspects[rank] if not answer.changed.isdisjoint(tokens)]
+            for value in clashing + self._shadowed(rank):
+                ranks, tokens = conflicts.setdefault(value.label, (set(), set()))
+                ranks.add(rank)
+                tokens |= value.tokens
+            pushed = {token for token in forced & twins.keys() if token in answer.changed or twins[token].diverged}
+            news[rank] = (due[rank] | pushed, answer.reframed)
+        if conflicts:
+            self._refuse(conflicts)
+        return news
+
+    def _shadowed(self, rank: int) -> list[Value]:
+        """The variables that the rank has rebound, and that the notebook has since changed in place."""
+        found = []
+        for name in self.demand.names:
+            slot = self._ledger.ranks[rank].slots.get(name)
+            if slot is None or slot.shadow is None or self.demand.stance(rank, name) is not Stance.KEEP:
+                continue
+            if (
+                name in self._namespace.values
+                and not self._ledger.is_snapshot(name)
+                and self._digest(name) != slot.shadow
+            ):
+                roots = self.demand.scan.roots(self._namespace.values[name])
+                found.append(Value(name, roots, self.demand.scan.graph(roots)[0], True))
+        return found
+
+    def _digest(self, name: str, scan: objects.Scan | None = None) -> int | None:
+        if name not in self._digests:
+            scan, self._digests[name] = scan or self.demand.scan, None
+            with suppress(objects.TooLarge):
+                tokens, _ = scan.graph(scan.roots(self._namespace.values[name]))
+                self._digests[name] = scan.digest(tokens) if tokens else None
+        return self._digests[name]
+
+    def _refuse(self, conflicts: Mapping[str, tuple[set[int], set[int]]]) -> None:
+        """Take the notebook's changes as seen, so that running the cell again keeps the ranks' values."""
+        for rank in self._ranks:
+            holdings = self._ledger.ranks[rank]
+            for label, (_, tokens) in conflicts.items():
+                if (slot := holdings.slots.get(label)) is not None and slot.shadow is not None:
+                    slot.shadow = self._digest(label) if label in self._namespace.values else None
+                for token in changes.outdated(tokens, self.demand.scan.nodes, holdings.twins):
+                    twin = holdings.twins[token]
+                    twin.node, twin.synced, twin.diverged = self.demand.scan.nodes[token], self._ledger.now, True
+                self._enter_unsent(rank, tokens)
+        ranks = set().union(*(ranks for ranks, _ in conflicts.values()))
+        raise TransferError(
+            f"{text.names(conflicts)} changed in place in the notebook, and {text.who(ranks)} also changed or rebound "
+            f"{'it' if len(conflicts) == 1 else 'them'}. The cell did not run.\n"
+            f"Add --push {','.join(sorted(conflicts))} to take the notebook's, "
+            "or run the cell again to keep the ranks'."
+        )
+
+    def _note_dropped(self, rank: int, tokens: list[int]) -> None:
+        for twin in filter(None, map(self._ledger.ranks[rank].twins.get, tokens)):
+            twin.held = False
+
+    def _order(self, rank: int, needed: tuple[int, ...], due: set[int], reframed: frozenset[int]) -> Order:
+        holdings, scan = self._ledger.ranks[rank], self.demand.scan
+        twins, nodes = holdings.twins, {token: scan.nodes[token] for token in self.demand.covered} if due else {}
+        updates = changes.updates(due, reframed, nodes, twins)
+        held = (
+            frozenset(token for token in self.demand.covered if token in twins and twins[token].held) - updates.replaced
+        )
+
+        def superseded(name: str) -> bool:
+            since = holdings.slots[name].since
+            roots = self.demand.variables[name].roots
+            return any(root in updates.replaced or (root in twins and twins[root].replaced > since) for root in roots)
+
+        stances = {name: self.demand.stance(rank, name) for name in self.demand.variables}
+        names = {
+            name for name, one in stances.items() if one is Stance.SEND or (one is Stance.REFRESH and superseded(name))
+        }
+        # What the ranks have is named too, so that they cannot drop it before the task is unpickled.
+        return Order(frozenset(names), frozenset(needed), updates, held)
+
+    def _stage(self, orders: Mapping[int, Order]) -> dict[int, tuple[Order, set[int], int]] | None:
+        packed: dict[Order, tuple[m.Stage, set[int]]] = {}
+        try:
+            for order in filter(None, set(orders.values())):
+                self._crew.job.check()
+                try:
+                    packed[order] = shipment.pack(
+                        order, self._namespace.values, self.demand.scan, self.demand.neighbours, self._spill
+                    )
+                except Exception as error:
+                    raise shipment.cannot_pickle(self._cargo(order), error) from None
+            self._crew.job.check()
+            answers = self._crew.ask({rank: packed[order][0] for rank, order in orders.items() if order})
+        finally:
+            for stage, _ in packed.values():
+                stage.parcel.discard()
+        if self._crew.dead():
+            raise Died
+        for rank, answer in answers.items():
+            if isinstance(answer, m.Staged):
+                self._note_dropped(rank, answer.dropped)
+        self._crew.job.check()
+        for rank, answer in answers.items():
+            if isinstance(answer, m.Failure):
+                reason = f"{answer.kind}: {answer.message}"
+                raise shipment.cannot_unpickle(self._cargo(orders[rank]), reason, self._crew, rank, self._spill)
+        if not all(answer.ok for answer in answers.values()):
+            return None
+        return {
+            rank: (order, packed[order][1], sum(packed[order][0].parcel.sizes)) if order else (order, set(), 0)
+            for rank, order in orders.items()
+        }
+
+    def _cargo(self, order: Order) -> list[tuple[str, Any]]:
+        due = order.updates.patched | order.unnamed
+        names = [name for name, value in self.demand.variables.items() if name in order.names or due & value.tokens]
+        cargo = [(name, self._namespace.values[name]) for name in names]
+        unnamed = [value for value in self.demand.unnamed if due & value.tokens]
+        return cargo + [(value.label, self.demand.scan.objects[root]) for value in unnamed for root in value.roots]
+
+    def _announce(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
+        overwritten: dict[int, frozenset[str]] = {}
+        stranded: set[str] = set()
+        for rank, (order, arrivals, _) in staged.items():
+            slots = self._ledger.ranks[rank].slots
+            written = {name for name in order.names & slots.keys() if slots[name].origin in (Origin.OWN, Origin.EDITED)}
+            imports = {
+                name for name in written if slots[name].inert and definitions.import_path(self._namespace.values[name])
+            }
+            overwritten[rank] = frozenset(written - imports)
+            left = order.updates.replaced - arrivals
+            stranded |= {value.label for value in self.demand.unnamed if left.intersection(value.roots)}
+        for names, ranks in text.alike(overwritten).items():
+            if names:
+                self._crew.job.note(f"The notebook's {text.names(names)} replaced what {text.who(ranks)} had written.")
+        if stranded:
+            self._crew.job.note(
+                f"{text.names(stranded)} changed in the notebook, but cannot be updated in place. "
+                "Objects that hold it on the ranks keep the old value."
+            )
+        order, _, size = max(staged.values(), key=lambda one: one[2])
+        if size >= _WORTH_A_NOTE:
+            labels = {label for label, value in self._cargo(order) if not definitions.import_path(value)}
+            self._crew.job.note(f"Sent {text.names(labels)} from the notebook ({text.size(size)}).")
+
+    def _commit(self, rank: int, order: Order, arrivals: set[int], _size: int) -> m.Preamble:
+        ledger, nodes = self._ledger, self.demand.scan.nodes
+        holdings = ledger.ranks[rank]
+        for token in arrivals | order.updates.patched | order.updates.replaced:
+            old = holdings.twins.get(token)
+            replaced = ledger.now if token in order.updates.replaced else old.replaced if old else 0
+            holdings.twins[token] = Twin(nodes[token], ledger.now, replaced, token in arrivals or token in order.held)
+        for value in self._values(rank) if order else ():
+            self._enter_unsent(rank, value.tokens)
+            for token in value.tokens:
+                if token not in ledger.labels or ledger.labels[token] not in self._namespace.values:
+                    ledger.labels[token] = value.label
+        for name in order.names:
+            value = self._namespace.values[name]
+            inert = type(value) in ATOMS or definitions.import_path(value) is not None
+            ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
+        hide = ledger.take_hidden(rank)
+        labels = {value.label for value in self._values(rank)} & holdings.slots.keys()
+        watch = [name for name in labels if (slot := holdings.slots[name]).origin is Origin.COPY and not slot.inert]
+        imports = self.demand.imports() - ledger.imported[rank]
+        ledger.imported[rank] |= imports
+        return m.Preamble(bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), tuple(watch))
+
+    def _enter_unsent(self, rank: int, tokens: set[int]) -> None:
+        """Should the notebook change one of these, what holds it must be sent again."""
+        twins = self._ledger.ranks[rank].twins
+        for token in tokens - twins.keys():
+            twins[token] = Twin(self.demand.scan.nodes[token], self._ledger.now, held=False)
+
+    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str]) -> None:
+        slots = self._ledger.ranks[rank].slots
+        shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
+        for name in self._ledger.record(rank, writes, assigned, self._namespace):
+            if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_snapshot(name):
+                unread = name not in shared and name not in self.demand.variables
+                slots[name].shadow = self._digest(name, objects.Scan(False, _SHADOW_BUDGET) if unread else None)

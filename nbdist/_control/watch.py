@@ -1,0 +1,271 @@
+"""Follows one cell until every rank has finished it or died, freeing those that get stuck on the way."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .._wire import messages as m
+from .._wire import pickling, progress, text
+from .._wire.traffic import Activity, Lane, Stack
+from . import crashes, diagnosis, reports
+from .arbiter import Arbiter
+from .crew import Crew
+from .diagnosis import Clash, Need, Position
+from .record import Record
+
+PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02
+DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
+SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
+SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
+TIMEOUT_GRACE = 10.0
+
+
+class Watch:
+    def __init__(self, crew: Crew, runs: Mapping[int, m.Run], timeout: float | None) -> None:
+        self._crew, self._serial = crew, next(iter(runs.values())).serial
+        self.record = Record(tuple(runs))
+        self._arbiter = Arbiter()
+        self._probes: dict[int, int] = {}
+        self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
+        self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
+        self._shown: set[int] = set()
+        self._mourned: set[int] = set()
+        self._interrupts, self._noticed = 0, False
+        self._trouble: float | None = None
+        crew.intents.clear()
+        for member in crew.members.values():
+            member.traffic = replace(member.traffic, sent={}, received={})
+            member.stack, member.tail, member.last_words = (), "", ""
+        self._numbers = {rank: crew.send(rank, run) for rank, run in runs.items()}
+        self._next_probe = time.monotonic() + 0.1
+        self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
+
+    def run(self) -> Record:
+        while self._collect():
+            now = time.monotonic()
+            self._referee()
+            self._enforce(now)
+            if now >= self._next_probe:
+                self._probe(now)
+            limit = self._next_probe if self.record.stopped else min(self._next_probe, self._deadline)
+            self._crew.poll(limit - now)
+        self._crew.forget([*self._probes.values(), *self._numbers.values()])
+        self.record.clash = self.record.clash or self._arbiter.clash
+        return self.record
+
+    def _running(self) -> list[int]:
+        members = self._crew.members
+        return [rank for rank in self._numbers if rank not in self.record.finished and members[rank].died is None]
+
+    def _collect(self) -> bool:
+        """Take in the ranks that have finished. Return whether any is left."""
+        crew = self._crew
+        for rank in self._running():
+            member, reply = crew.members[rank], crew.replies.get(self._numbers[rank])
+            if isinstance(reply, m.Failure):  # our own code failed, so the rank's state is unknown
+                crew.job.note(f"nbdist failed on rank {rank}:\n{reply.traceback}")
+                crew.forget([self._numbers[rank]])
+                crew.kill(rank, "after an internal error")
+            elif reply is not None and all(member.ended.get(stream) == self._serial for stream in member.readers):
+                self.record.finished[rank], member.traffic = reply, reply.traffic
+                self._arbiter.refuse([rank])
+                if reply.failure is not None:
+                    self.record.failures[rank] = pickling.take(reply.failure.parcel)
+                    self._hurry()
+                crew.set_state(rank, self._final_phase(rank), memory=reply.memory)
+        for rank in set(crew.dead()) - self._mourned:
+            self._mourned.add(rank)
+            self._hurry()
+            crew.set_state(rank, "failed", "crashed")
+        return bool(self._running())
+
+    def _final_phase(self, rank: int) -> progress.Phase:
+        if rank not in self.record.failures:
+            return "done"
+        return "failed" if self.record.is_cause(rank) else "stopped"
+
+    def _hurry(self) -> None:
+        if self._trouble is None:
+            self._next_probe = time.monotonic() + 0.002
+        self._trouble = time.monotonic()
+
+    def _referee(self) -> None:
+        intents, self._crew.intents = self._crew.intents, []
+        for rank, number, intent in intents:
+            self._deliver(self._arbiter.hear(rank, number, intent))
+        if intents and self._arbiter.clash is not None:
+            self._hurry()
+
+    def _deliver(self, verdicts: list[tuple[int, int, bool]]) -> None:
+        for rank, number, go in verdicts:
+            self._crew.tell(rank, m.Verdict(go), number=number)
+
+    def _enforce(self, now: float) -> None:
+        """Pass on interrupts and the timeout, and deal with ranks that ignore them."""
+        crew, record = self._crew, self.record
+        fresh, self._interrupts = crew.job.interrupts > self._interrupts, crew.job.interrupts
+        if record.stopped is None:
+            if fresh or now >= self._deadline:
+                record.stopped, record.timed_out = time.time(), not fresh
+                self._stop()
+            return
+        waited = time.time() - record.stopped
+        if self._noticed and (fresh or (record.timed_out and waited > TIMEOUT_GRACE)):
+            for rank in self._running():
+                crew.kill(rank, "on a second interrupt" if fresh else "because it ran on after the timeout")
+        elif not self._noticed and waited > NOTICE_AFTER:
+            self._noticed = True
+            then = (
+                f"It is killed in {TIMEOUT_GRACE - NOTICE_AFTER:.0f} s"
+                if record.timed_out
+                else "Interrupt again to kill it"
+            )
+            crew.job.note(
+                f"Waiting for {text.who(self._running())} to stop: the code there is native, or caught the interrupt. "
+                f"{then}, which loses its variables."
+            )
+        elif fresh:  # an impatient double tap should not cost anybody's variables
+            self._stop()
+
+    def _stop(self) -> None:
+        crew, running = self._crew, self._running()
+        numbers = {rank: crew.send(rank, m.Interrupt(self._numbers[rank]), m.CONTROL) for rank in running}
+        crew.wait(lambda: all(number in crew.replies for number in numbers.values()), 0.5)
+        answers = {rank: crew.replies[n].stack for rank, n in numbers.items() if crew.replies.get(n) is not None}
+        crew.forget(numbers.values())
+        self.record.stacks = (
+            silent_stacks(crew, [rank for rank in running if rank not in answers]) | answers | self.record.stacks
+        )
+        self._hurry()
+
+    def _probe(self, now: float) -> None:
+        crew, running = self._crew, self._running()
+        answered = set()
+        for rank, number in list(self._probes.items()):
+            if number in crew.replies:
+                del self._probes[rank]
+                if (activity := crew.replies.pop(number)) is not None and activity.request == self._numbers[rank]:
+                    answered.add(rank)
+                    self._seen[rank] = (self._seen.get(rank, (None, None))[1], activity)
+                    if rank in running:
+                        crew.members[rank].traffic, crew.members[rank].stack = activity.traffic, activity.stack
+        positions = {rank: self._position(rank, rank in running, rank in answered) for rank in crew.members}
+        self._show(positions, [rank for rank in running if rank in answered])
+        self._show_errors()
+        self._free(positions, running, now)
+        for rank in running:
+            if rank not in self._probes:
+                self._probes[rank] = crew.send(rank, m.Probe(), m.CONTROL)
+        hurried = self._trouble is not None and now - self._trouble < 1
+        self._next_probe = now + (HURRIED_PERIOD if hurried else PROBE_PERIOD) * max(1, len(running) / 32)
+
+    def _position(self, rank: int, running: bool, answered: bool) -> Position:
+        traffic = self._crew.members[rank].traffic
+        if rank in self._arbiter.issued:
+            traffic = replace(traffic, issued={**traffic.issued, **self._arbiter.issued[rank]})
+        failure = self.record.failures.get(rank)
+        if self._crew.dead([rank]) or rank in self.record.cut or (failure and failure.from_group):
+            return Position("broken", replace(traffic, background=False))
+        if not running:
+            return Position("over", traffic)
+        if (held := self._arbiter.waiting(rank)) is not None:
+            return Position("waiting", traffic, (held,))
+        if not answered:
+            return Position("running", traffic)
+        activity = self._seen[rank][1]
+        waiting = activity.pending and (activity.blocked or (activity.in_torch and self._load(rank) < 0.2))
+        return Position("waiting" if waiting else "running", traffic, activity.pending)
+
+    def _load(self, rank: int) -> float:
+        before, now = self._seen[rank]
+        return 1.0 if before is None else (now.cpu - before.cpu) / (now.clock - before.clock)
+
+    def _show(self, positions: Mapping[int, Position], answered: list[int]) -> None:
+        for rank in answered:
+            position, detail = positions[rank], ""
+            before, now = self._seen[rank]
+            lasting = (before is not None and before.pending == now.pending) or self._trouble
+            if (
+                position.state == "waiting"
+                and lasting
+                and (need := diagnosis.need(rank, position.pending[0], positions)).ranks
+            ):
+                detail = f"in {need.wait.name} for {text.who(need.ranks)}"
+            self._crew.set_state(rank, "waiting" if detail else "running", detail, now.memory)
+
+    def _show_errors(self) -> None:
+        """Of ranks that have failed while others work on. A cell that ends at once just raises."""
+        due = time.time() - SHOW_AFTER
+        for rank in (self._mourned | self.record.failures.keys()) - self._shown:
+            member, failure = self._crew.members[rank], self.record.failures.get(rank)
+            if failure is not None and self.record.is_cause(rank) and failure.time < due:
+                report = reports.traceback(failure)
+            elif member.died is not None and member.died < due:
+                report = "\n".join([crashes.headline(rank, member), *crashes.details(member)])
+            else:
+                continue
+            self._shown.add(rank)
+            self._crew.job.sink(rank, progress.Raised(report))
+
+    def _free(self, positions: Mapping[int, Position], running: list[int], now: float) -> None:
+        suspects, patience = diagnosis.stuck(positions), 0.0 if self._trouble else DEADLOCK_AFTER
+        if not suspects and self._all_silent(positions, running):
+            suspects = {rank: diagnosis.need(rank, positions[rank].pending[0], positions) for rank in running}
+            patience = SILENCE_AFTER
+        previous, self._suspects, stuck = self._suspects, {}, {}
+        for rank, need in suspects.items():
+            look = (need.wait, positions[rank].traffic.issued, self._crew.members[rank].stack)
+            self._suspects[rank] = previous[rank] if rank in previous and previous[rank][0] == look else (look, now)
+            if now - self._suspects[rank][1] > patience:
+                stuck[rank] = need
+        if stuck and (
+            self._trouble or len(stuck) == len(suspects) or now - min(t for _, t in self._suspects.values()) > 1
+        ):
+            self._cut(stuck, positions, running)
+        for rank in self.record.cut.keys() & set(running):  # it caught the error, and may have made a new group
+            self._crew.tell(rank, m.Cut(frozenset(self._crew.listeners)), m.CONTROL)
+
+    def _all_silent(self, positions: Mapping[int, Position], running: list[int]) -> bool:
+        if any(position.traffic.background for position in positions.values()):
+            return False
+        return all(
+            positions[rank].state == "waiting"
+            and rank in self._seen
+            and self._load(rank) < 0.05
+            and not _on_gpu(positions[rank])
+            for rank in running
+        )
+
+    def _cut(self, stuck: dict[int, Need], positions: Mapping[int, Position], running: list[int]) -> None:
+        crew, record = self._crew, self.record
+        if not record.stuck:
+            record.stuck, record.stuck_over = stuck, frozenset(crew.members.keys() - running)
+            record.stacks = {rank: crew.members[rank].stack for rank in stuck} | record.stacks
+            for rank, need in stuck.items():
+                if need.clash and isinstance(lane := need.wait.on, Lane) and record.clash is None:
+                    calls = {who: positions[who].traffic.recent[lane][need.wait.ordinal] for who in (rank, *need.ranks)}
+                    record.clash = Clash(calls)
+        for rank in stuck:
+            if self._arbiter.waiting(rank) is not None:
+                self._deliver(self._arbiter.refuse([rank]))
+                continue
+            record.cut[rank], record.severed = time.time(), True
+            if _on_gpu(positions[rank]):  # after an abort, NCCL returns garbage and no error
+                crew.tell(rank, m.Interrupt(self._numbers[rank]), m.CONTROL)
+        self._hurry()
+
+
+def _on_gpu(position: Position) -> bool:
+    return any(isinstance(wait.on, Lane) and wait.on.kind == "nccl" for wait in position.pending)
+
+
+def silent_stacks(crew: Crew, ranks: list[int]) -> dict[int, Stack]:
+    """Where ranks are whose control threads cannot answer, because native code holds the GIL."""
+    for rank in ranks:
+        crew.members[rank].last_words = ""
+        crew.launcher.signal(rank, signal.SIGURG)
+    crew.wait(lambda: all(crashes.is_whole(crew.members[rank].last_words) for rank in ranks), 0.3)
+    return {rank: crashes.parse_stack(crew.members[rank].last_words) for rank in ranks}

@@ -1,0 +1,56 @@
+"""What this machine has, and how much of it this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Accelerators:
+    gpus: int = 0  # visible ones, CUDA or ROCm
+    nccl: bool = False
+    mps: bool = False
+
+
+def find_accelerators() -> Accelerators:
+    """May start the GPU driver, so it must not run in the notebook, or in a process that forks ranks."""
+    import torch
+    import torch.distributed as dist
+
+    return Accelerators(torch.cuda.device_count(), dist.is_nccl_available(), torch.backends.mps.is_available())
+
+
+def _limits(*names: str) -> list[list[int]]:
+    """The numbers in these cgroup files, for our own cgroup and each one above it that sets them."""
+    folders = {CGROUPS}
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::"):
+                own = CGROUPS / line[3:].lstrip("/")
+                folders |= {folder for folder in (own, *own.parents) if folder.is_relative_to(CGROUPS)}
+    found = []
+    for folder in folders:
+        with suppress(OSError, ValueError):  # "max" is no limit
+            found.append([int(word) for name in names for word in (folder / name).read_text().split()])
+    return found
+
+
+def allowed_cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _limits("cpu.max") + _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min([count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def available_memory() -> int:
+    # A cgroup's usage counts the page cache, which gives way, so only its limit is taken.
+    limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)])

@@ -1,0 +1,118 @@
+"""Ranks on this machine, as children of a supervisor."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .._wire.messages import Boot
+from . import supervisor, warm
+from .base import Exited, Wrote
+
+SHARED_MEMORY = "/dev/shm"
+_STREAMS = ("stdout", "stderr", "last words")
+_LONGEST_FOLDER = 70  # the path of a Unix socket holds about 100 bytes
+
+
+@dataclass
+class _Process:
+    rank: int
+    key: str
+    pipes: dict[int, str]
+
+
+class LocalLauncher:
+    def __init__(self, overrides: Mapping[str, str], check: Callable[[], None]) -> None:
+        self._overrides = overrides
+        self._processes: dict[int, _Process] = {}
+        self._owners: dict[int, _Process] = {}
+        self._folders: list[str] = []
+        self._supervisor = warm.get(overrides, hold=True)
+        try:
+            self._supervisor.ready(check)
+            self.folder = self._make_folder(None)
+            self.socket_folder = (
+                self.folder if len(os.fsencode(self.folder)) <= _LONGEST_FOLDER else self._make_folder("/tmp")
+            )
+            self.shared_memory = self._make_folder(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+        except BaseException:
+            self.close()
+            raise
+
+    def _make_folder(self, parent: str | None) -> str:
+        self._folders.append(folder := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
+        self._supervisor.send(supervisor.Folders((folder,), keep_track=True))
+        return folder
+
+    def start(self, boot: Boot) -> None:
+        if not self._supervisor.alive():
+            dead, self._supervisor = self._supervisor, warm.get(self._overrides, hold=True)
+            warm.release(dead)
+            self._supervisor.ready()
+            self._supervisor.send(supervisor.Folders(tuple(self._folders), keep_track=True))
+        ours, theirs = zip(*(os.pipe() for _ in _STREAMS), strict=True)
+        process = self._processes[boot.rank] = _Process(
+            boot.rank, uuid.uuid4().hex, dict(zip(ours, _STREAMS, strict=True))
+        )
+        for descriptor in ours:
+            os.set_blocking(descriptor, False)
+            self._owners[descriptor] = process
+        if boot.world_size <= 16:  # pipe memory is rationed
+            with suppress(OSError, AttributeError):
+                fcntl.fcntl(ours[0], fcntl.F_SETPIPE_SZ, 1 << 20)
+        self._supervisor.send(supervisor.Start(process.key, boot, "torch._dynamo" in sys.modules), theirs)
+        for descriptor in theirs:
+            os.close(descriptor)
+
+    def descriptors(self) -> list[int]:
+        return list(self._owners)
+
+    def read(self, descriptor: int) -> list[Wrote | Exited]:
+        if (process := self._owners.get(descriptor)) is None:
+            return []
+        stream = process.pipes[descriptor]
+        try:
+            data = os.read(descriptor, 1 << 20)
+        except BlockingIOError:
+            return []
+        if stream != "last words":
+            if not data:
+                self._close_pipe(descriptor)
+            return [Wrote(process.rank, stream, data)] if data else []
+        words, ended, code = data.partition(supervisor.EXIT_MARK)
+        news: list[Wrote | Exited] = [Wrote(process.rank, stream, words)] if words else []
+        if data and not ended:
+            return news
+        self._close_pipe(descriptor)
+        for other in list(process.pipes):
+            news += self.read(other)
+            if other in process.pipes:
+                self._close_pipe(other)
+        del self._processes[process.rank]
+        return [*news, Exited(process.rank, int(code) if ended else None)]
+
+    def _close_pipe(self, descriptor: int) -> None:
+        del self._owners.pop(descriptor).pipes[descriptor]
+        os.close(descriptor)
+
+    def signal(self, rank: int, number: int) -> None:
+        if rank in self._processes:
+            self._supervisor.send(supervisor.Signal(self._processes[rank].key, number))
+
+    def close(self) -> None:
+        for rank in self._processes:
+            self.signal(rank, signal.SIGKILL)
+        for descriptor in list(self._owners):
+            self._close_pipe(descriptor)
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._supervisor.send(supervisor.Folders(tuple(self._folders), keep_track=False))
+        warm.release(self._supervisor)

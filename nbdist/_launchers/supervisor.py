@@ -1,0 +1,258 @@
+"""The process that imports torch once, forks the ranks, and outlives none of them.
+
+    notebook --- socket: Start, Signal, Folders --->  supervisor  --- fork --->  rank
+        ^---------------- three pipes per rank: stdout, stderr, last words -------'
+
+It has one thread and never touches a GPU, so forking it is safe. When a rank ends, it kills what the rank
+left running and writes the exit code to the rank's third pipe. When the notebook goes away, however that
+happens, it kills every rank and removes their folders.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import psutil
+
+from .._wire.messages import Boot
+from . import hardware
+
+RANK_PROGRAM = "nbdist._rank.main"
+EXIT_MARK = b"\0exit "
+_TAG = "NBDIST_RANK_PID"  # in the environment of all that a rank starts
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+@dataclass(frozen=True)
+class Start:
+    key: str
+    boot: Boot
+    trains: bool  # the notebook has loaded what training needs, so the ranks probably will
+
+
+@dataclass(frozen=True)
+class Signal:
+    key: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Folders:
+    paths: tuple[str, ...]
+    keep_track: bool
+
+
+def command(function: str, *arguments: object) -> list[str]:
+    """Runs a function of this module in a new Python that finds the same packages, and no stray file of the user's."""
+    here = os.getcwd() if os.path.isdir(".") and os.stat(".").st_nlink else ""
+    path = [str(entry) for entry in sys.path if entry not in ("", ".", here)]
+    path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    script = f"import sys; sys.path[:] = {path!r}; from {__name__} import {function}; {function}(*{arguments!r})"
+    return [sys.executable, "-c", script]
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _warm(step: str) -> None:
+    gc.disable()
+    getattr(importlib.import_module(RANK_PROGRAM), step)()
+    gc.freeze()  # or each rank's collector would copy the pages that they share
+    gc.enable()
+
+
+def supervise(descriptor: int, notebook: int, fork: bool) -> NoReturn:
+    if fork:
+        _warm("warm")
+    supervisor = _Supervisor(Connection(descriptor), fork)
+    try:
+        with suppress(EOFError, ConnectionError):
+            supervisor.serve(notebook)
+    except BaseException:
+        traceback.print_exc()
+    supervisor.shut_down()
+    os._exit(0)
+
+
+class _Supervisor:
+    def __init__(self, connection: Connection, fork: bool) -> None:
+        self._connection, self._fork = connection, fork
+        self._ranks: dict[int, tuple[str, int]] = {}  # by pid: the key, and the third pipe
+        self._folders: set[str] = set()
+        self._alarm = os.pipe()
+        self._could_warm = False
+
+    def serve(self, notebook: int) -> None:
+        self._connection.send(found := self._probe())
+        self._could_warm = self._fork and not found.gpus  # nobody has checked that it leaves a GPU's driver alone
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        os.set_blocking(self._alarm[1], False)
+        signal.set_wakeup_fd(self._alarm[1], warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        # A fork of the notebook holds the socket open, so the notebook's death is not always an end of file.
+        while os.getppid() == notebook:
+            ready, _, _ = select.select([self._connection.fileno(), self._alarm[0]], [], [], 1)
+            if not ready:
+                self._warm_further()
+            if self._alarm[0] in ready:
+                os.read(self._alarm[0], 4096)
+                self._reap()
+            if self._connection.fileno() in ready:
+                self._handle(self._connection.recv())
+
+    def _warm_further(self) -> None:
+        if self._could_warm and not self._ranks:  # a rank's death must not wait for an import
+            self._could_warm = False
+            _warm("warm_further")
+
+    def _probe(self) -> hardware.Accelerators:
+        if not self._fork:
+            return hardware.find_accelerators()
+        source, sink = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                os.write(sink, pickle.dumps(hardware.find_accelerators()))
+            finally:
+                os._exit(0)
+        os.close(sink)
+        with open(source, "rb") as answer:
+            found: hardware.Accelerators = pickle.load(answer)
+        os.waitpid(pid, 0)
+        return found
+
+    def _handle(self, request: Start | Signal | Folders) -> None:
+        if isinstance(request, Start):
+            with socket.socket(fileno=os.dup(self._connection.fileno())) as link:
+                _, pipes, _, _ = socket.recv_fds(link, 1, 3)
+            if request.trains:
+                self._warm_further()
+            self._start(request, *pipes)
+        elif isinstance(request, Folders):
+            (self._folders.update if request.keep_track else self._folders.difference_update)(request.paths)
+        else:
+            for pid in [pid for pid, (key, _) in self._ranks.items() if key == request.key]:
+                os.kill(pid, request.number) if request.number != signal.SIGKILL else _kill_family(pid)
+
+    def _start(self, request: Start, out: int, err: int, last_words: int) -> None:
+        try:
+            if not (pid := os.fork()):
+                self._become_rank(request.boot, out, err, last_words)
+            self._ranks[pid] = (request.key, last_words)
+        except OSError as error:
+            os.write(err, f"cannot fork: {error}\n".encode())
+            _report_exit(last_words, 1)
+        os.close(out)
+        os.close(err)
+
+    def _become_rank(self, boot: Boot, out: int, err: int, last_words: int) -> NoReturn:
+        try:
+            os.setsid()  # Jupyter interrupts its kernel's whole process group
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.dup2(out, 1)
+            os.dup2(err, 2)
+            self._connection.close()
+            for descriptor in (out, err, *self._alarm, *(pipe for _, pipe in self._ranks.values())):
+                os.close(descriptor)
+            boot.environ[_TAG] = str(os.getpid())
+            if self._fork:
+                _run_rank(boot, last_words)
+            with tempfile.TemporaryFile() as file:
+                pickle.dump(boot, file)
+                file.seek(0)
+                os.set_inheritable(file.fileno(), True)
+                os.set_inheritable(last_words, True)
+                os.execv(sys.executable, command("spawned", file.fileno(), last_words))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._ranks:
+                    _, last_words = self._ranks.pop(ended[0])
+                    _kill_leftovers(ended[0], spare=self._ranks)
+                    _report_exit(last_words, os.waitstatus_to_exitcode(ended[1]))
+
+    def shut_down(self) -> None:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+        for pid in self._ranks:
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            with suppress(OSError):
+                os.waitpid(pid, 0)
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def spawned(boot: int, last_words: int) -> NoReturn:
+    with open(boot, "rb") as file:
+        loaded = pickle.load(file)
+    _run_rank(loaded, last_words)
+
+
+def _run_rank(boot: Boot, last_words: int) -> NoReturn:
+    leave = os._exit
+    os.set_inheritable(last_words, False)
+    try:
+        importlib.import_module(RANK_PROGRAM).serve(boot, last_words)
+    except BaseException:
+        traceback.print_exc()
+        leave(1)
+    leave(0)
+
+
+def _report_exit(last_words: int, code: int) -> None:
+    with suppress(OSError):
+        os.write(last_words, EXIT_MARK + b"%d\n" % code)
+    os.close(last_words)
+
+
+def _kill_family(pid: int) -> None:
+    with suppress(psutil.Error):
+        top = psutil.Process(pid)
+        for process in (*top.children(recursive=True), top):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _kill_leftovers(rank: int, spare: Container[int]) -> None:
+    """On Linux a dead rank's orphans become our children, even those that left its process group."""
+    with suppress(OSError):
+        os.killpg(rank, signal.SIGKILL)
+    for pid in _children():
+        with suppress(psutil.Error, OSError):
+            if pid not in spare and (os.getsid(pid) == rank or psutil.Process(pid).environ().get(_TAG) == str(rank)):
+                _kill_family(pid)
+
+
+def _children() -> list[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as listing:
+            return [int(pid) for pid in listing.read().split()]
+    except OSError:
+        return [child.pid for child in psutil.Process().children()]

@@ -1,0 +1,175 @@
+"""The magics' command lines."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from .._control.options import MAX_LOCAL_RANKS, Options
+from .._view.views import MODES
+from .._wire.errors import BadOption
+
+# A comment starts with a "#" that begins a word outside quotes.
+_BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#|[^#])*""")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, **options: Any) -> None:
+        options["formatter_class"] = lambda prog: argparse.RawDescriptionHelpFormatter(
+            prog, max_help_position=30, width=100
+        )
+        options.update(add_help=False, allow_abbrev=False)
+        super().__init__(prog, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadOption(f"{message} (see {self.prog.split()[0]}?)")
+
+
+def uncommented(line: str) -> str:
+    match = _BEFORE_COMMENT.match(line)
+    return match[0] if match else line
+
+
+def split(line: str) -> list[str]:
+    try:
+        words = shlex.split(line.replace("\xa0", " "))
+    except ValueError as error:
+        raise BadOption(f"cannot read the options: {str(error).lower()}") from None
+    joined: list[str] = []
+    for word in words:  # "--pull a, b" means "--pull a,b"
+        if joined and (joined[-1].endswith(",") or word.startswith(",")) and not word.startswith("-"):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def ranks(value: str) -> tuple[int, ...]:
+    chosen: list[int] = []
+    for part in value.strip("[]() ").rstrip(",").split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        if match is None or not int(match[1]) <= int(match[2] or match[1]) < 1000 * MAX_LOCAL_RANKS:
+            raise argparse.ArgumentTypeError(f"expected ranks such as 0,2-3, not {value!r}")
+        chosen += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return tuple(chosen)
+
+
+def shown_ranks(value: str) -> tuple[int, ...] | str:
+    return value if value == "all" else ranks(value)
+
+
+def _names(value: str) -> list[str]:
+    return [name.strip() for name in value.rstrip(", ").split(",")]
+
+
+def _number(kind: Callable[[str], Any], what: str) -> Callable[[str], Any]:
+    def convert(value: str) -> Any:
+        try:
+            return kind(value)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {what}, not {value!r}") from None
+
+    return convert
+
+
+def _assignment(value: str) -> tuple[str, str]:
+    name, equals, content = value.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {value!r}")
+    return name, content
+
+
+_whole, _seconds = _number(int, "a whole number"), _number(float, "a number of seconds")
+
+
+def _add_world_options(parser: Parser) -> None:
+    shape = parser.add_argument_group(
+        "options that choose a world (another shape is another world, kept beside the first)"
+    ).add_argument
+    shape("-n", type=_whole, help="how many ranks (default: the current world's; else one per GPU, or 2)")
+    shape("--device", metavar="cpu|cuda", help="where tensors go (default: cuda if there is a GPU, else cpu)")
+    shape("--gpus", metavar="0,2", help="which visible GPUs to use, by number or UUID (default: all)")
+    shape("--backend", metavar="gloo|nccl", help="the process group's backend (default: nccl with a GPU per rank)")
+    adjust = parser.add_argument_group("options that adjust the world, and stay in force").add_argument
+    adjust(
+        "--threads", type=_whole, metavar="N", help="threads per rank (default: the allowed CPUs divided by the ranks)"
+    )
+    adjust("--collective-timeout", type=_seconds, metavar="S", help="how long a collective may take (default: 1800)")
+    adjust(
+        "--spill-threshold",
+        type=_whole,
+        metavar="BYTES",
+        help="larger values go through a temp file (default: 1000000)",
+    )
+    adjust(
+        "--env", type=_assignment, action="append", metavar="KEY=VALUE", help="set an environment variable on the ranks"
+    )
+
+
+def world_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    given = {one.name: getattr(parsed, one.name) for one in fields(Options)}
+    return given | {"env": dict(parsed.env) if parsed.env else None}
+
+
+def cell_parser() -> Parser:
+    parser = Parser(
+        "%%distributed",
+        usage="%(prog)s [options]",
+        description="Run this cell on every rank of a world, whose variables last from cell to cell.\n\n"
+        "The cell sees the notebook's variables that it reads, and `rank`, `local_rank`, `world_size`,\n"
+        "`device`, `torch`, `dist` and `nbdist`. The process group is ready.",
+    )
+    add = parser.add_argument_group("options for this cell").add_argument
+    add("--ranks", type=ranks, metavar="0,2-3", help="run on these ranks only")
+    add("-o", metavar="NAME", help="keep each rank's last expression in the notebook, as Results")
+    add(
+        "--pull",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="a,b",
+        help="afterwards, copy these variables from the lowest rank that ran",
+    )
+    add(
+        "--push",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="a,b",
+        help="send the notebook's values, even over newer ones on the ranks",
+    )
+    add("--timeout", type=_seconds, metavar="S", help="stop the cell after S seconds")
+    add("--fresh", action="store_true", help="run on new ranks that end with the cell")
+    add("--check", action="store_true", help="verify that the ranks agree on each collective before it runs")
+    add("--show", type=shown_ranks, metavar="0,2-3", help="show only these ranks' output, or all; errors always show")
+    add(
+        "--view",
+        choices=MODES,
+        metavar="|".join(MODES),
+        help="widget stays live after the cell; text prints labelled lines",
+    )
+    _add_world_options(parser)
+    return parser
+
+
+def line_parser() -> Parser:
+    parser = Parser("%distributed", usage="%(prog)s VERB", description="Manage the worlds that %%distributed runs on.")
+    verbs = parser.add_subparsers(title="verbs", dest="verb", metavar="VERB", prog="%distributed")
+    _add_world_options(
+        verbs.add_parser("start", help="start a world, or switch to it; takes the world options of %%%%distributed")
+    )
+    verbs.add_parser("status", help="list the current world's ranks, and the other worlds")
+    verbs.add_parser("stop", help="end the current world; with --all, every world").add_argument(
+        "--all", action="store_true"
+    )
+    restart = verbs.add_parser("restart", help="replace the ranks; with --replay, rerun the cells that had succeeded")
+    restart.add_argument("--replay", action="store_true")
+    verbs.add_parser("stacks", help="show where each rank is")
+    verbs.add_parser("log", help="log [RANK]: show all that a rank has printed").add_argument(
+        "rank", type=_whole, nargs="?"
+    )
+    return parser

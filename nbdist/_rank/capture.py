@@ -1,0 +1,78 @@
+"""The rank's `sys.stdout` and `sys.stderr`, and the way out for its other output."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .._wire import output
+from .._wire.output import Clear, Display, Event, Writer
+
+_libc = ctypes.CDLL(None)
+_writer: Writer | None = None
+_streams: list[io.TextIOWrapper] = []
+_flushing = threading.Lock()
+diversions: list[Callable[[Event], None]] = []  # the innermost takes displays, for an Output widget
+running = threading.Event()  # while set, unfinished lines are flushed now and then
+
+
+class _Stderr(io.RawIOBase):
+    """Frames what it gets into the standard output pipe, which keeps the two streams in order."""
+
+    name = "<stderr>"
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 2
+
+    def write(self, data: Any) -> int:
+        assert _writer is not None
+        with suppress(ValueError):
+            _streams[0].flush()
+        _writer.stderr(bytes(data))
+        return len(data)
+
+
+def install(writer: Writer) -> None:
+    global _writer
+    _writer, output.emit = writer, emit
+    for raw in (io.FileIO(1, "w", closefd=False), _Stderr()):
+        _streams.append(io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True))
+    sys.stdout, sys.stderr = _streams
+    line_buffered = 1
+    c_stdout = ctypes.c_void_p.in_dll(_libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+    _libc.setvbuf(c_stdout, None, line_buffered, ctypes.c_size_t(0))
+    # A fork in mid-flush would leave the child with a stream that is locked for good.
+    os.register_at_fork(before=_flushing.acquire, after_in_parent=_flushing.release, after_in_child=_flushing.release)
+    threading.Thread(target=_flush_often, name="nbdist-flush", daemon=True).start()
+
+
+def flush() -> None:
+    for stream in _streams:
+        with suppress(ValueError, OSError):  # the user closed it
+            stream.flush()
+
+
+def emit(event: Event) -> None:
+    if diversions and isinstance(event, Display | Clear):
+        diversions[-1](event)
+    elif _writer is not None:
+        flush()
+        _libc.fflush(None)
+        _writer.event(event)
+
+
+def _flush_often() -> None:
+    while running.wait():
+        time.sleep(0.2)
+        with _flushing:
+            flush()

@@ -1,0 +1,94 @@
+"""Runs one cell or function, and reports all that it did."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import inspect
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from IPython.core.displayhook import DisplayHook
+
+from .._wire import definitions, pickling, text
+from .._wire import messages as m
+from .._wire.channel import Link
+from .._wire.output import End, Writer
+from . import capture, census, check, failures, returns
+from .follow import Follower
+from .groups import Groups
+from .interrupts import Interrupts
+from .replicas import Replicas
+from .shell import RankShell
+from .variables import Variables
+
+
+@dataclass
+class Cells:
+    shell: RankShell
+    variables: Variables
+    follower: Follower
+    groups: Groups
+    replicas: Replicas
+    interrupts: Interrupts
+    writer: Writer
+    link: Link
+    device: str
+
+    def run(self, run: m.Run) -> m.Finished:
+        self.writer.spill, self.replicas.serial = run.spill, run.serial
+        failure = value = None
+        pid = os.getpid()
+        capture.running.set()
+        self.groups.begin_cell()
+        try:
+            self.variables.prepare(run.preamble)
+            with ExitStack() as stack:
+                if run.check:
+                    stack.enter_context(check.checking(self.link, self.groups))
+                with self.interrupts.allowed():
+                    value = self._perform(run)
+        except BaseException as error:
+            if os.getpid() != pid:  # the cell forked, and this is the child
+                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+            failure = failures.pack(error, run.spill)
+        if os.getpid() != pid:
+            os._exit(0)
+        self.groups.end_cell()
+        notes = self.follower.stale_sources()
+        writes = self.variables.account(run.preamble)
+        self._free_gpu_memory()
+        capture.running.clear()
+        capture.emit(End(run.serial))
+        return m.Finished(failure, value, writes, self.groups.census.traffic(), census.resident(), notes)
+
+    def _perform(self, run: m.Run) -> m.Value | None:
+        task, result = run.task, None
+        if isinstance(task, m.Source):
+            result = self.shell.run_source(task.python, definitions.cell_filename(run.serial), task.label)
+            if task.display and result is not None and not DisplayHook.semicolon_at_end_of_expression(task.python):
+                self.shell.show_result(result)
+        elif isinstance(task, m.Invoke):
+            with self.shell.cell():
+                function, args, kwargs = self._load(task)
+                result = function(*args, **kwargs)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run(result)
+        else:
+            self.shell.user_ns.update(self._load(task))
+        self.variables.identify_classes(run.serial)
+        return returns.pack({"result": result}, run.spill) if run.keep else None
+
+    def _load(self, task: m.Invoke | m.Assign) -> Any:
+        try:
+            return pickling.Loader(task.parcel, device=self.device).load()
+        except Exception as error:
+            raise failures.Unloadable(text.summary(error)) from None
+
+    def _free_gpu_memory(self) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > torch.cuda.memory_allocated():
+            gc.collect()
+            torch.cuda.empty_cache()

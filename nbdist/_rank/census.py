@@ -1,0 +1,227 @@
+"""Counts a rank's collectives, and tells which of them it waits for.
+
+Collectives are read from torch's own counters and flight recorder, so they cost nothing extra. The recorder
+omits gloo's sends and receives, so those few methods are wrapped.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from .._wire import stacks
+from .._wire.torch_private import groups
+from .._wire.traffic import Activity, Call, Lane, Route, Traffic, Wait
+
+_SAME_SIZE = {"all_reduce", "broadcast", "reduce"}
+_SAME_SIZE_IN_GLOO = {"all_gather": "input", "gather": "input", "scatter": "output"}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_C10D = dist.distributed_c10d.__file__
+_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
+_DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8"}
+
+
+class Census:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._lock = threading.RLock()
+        self._works: WeakKeyDictionary[Any, Wait] = WeakKeyDictionary()
+        self.members: dict[str, tuple[int, ...]] = {}
+        self.restart()
+        self._wrap_transfer("send", lambda peer, tag: (self._rank, peer, tag))
+        self._wrap_transfer("recv", lambda peer, tag: (peer, self._rank, tag))
+        self._wrap_transfer("recv_anysource", lambda _, tag: (None, self._rank, tag))
+        self._wrap_monitored_barrier()
+        self._wait_code = _wrap_wait()
+
+    def restart(self) -> None:
+        self._issued: dict[Lane, int] = {}  # kept after a group is destroyed, for a slower member to see
+        self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
+        self._recent: dict[Lane, dict[int, Call]] = {}
+        self._pending: list[Wait] = []
+        self._frozen: dict[Lane, int] = {}
+        self._inside: Wait | None = None
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self._sent: Counter[Route] = Counter()
+        self._received: Counter[Route] = Counter()
+
+    @contextmanager
+    def inside(self, name: str, lane: Lane) -> Iterator[None]:
+        """Count an operation that torch does not, and that blocks until all members come."""
+        self._issued[lane] = self._issued.get(lane, 0) + 1
+        self._inside = Wait(name, lane, self._issued[lane])
+        try:
+            yield
+        finally:
+            self._inside = None
+
+    def lanes(self, group: Any) -> dict[Lane, Any]:
+        name = group.group_name
+        known = name in self.members
+        return {Lane(name, self.members[name], kind): one for kind, one in groups.backends(group).items() if known}
+
+    def _wrap_transfer(self, method: str, ends: Callable[[Any, int], tuple[int | None, int, int]]) -> None:
+        original = getattr(dist.ProcessGroup, method)
+
+        @wraps(original)
+        def transfer(group: Any, *args: Any, **kwargs: Any) -> Any:
+            lanes = self.lanes(group)
+            if not lanes:
+                return original(group, *args, **kwargs)
+            name, members = group.group_name, self.members[group.group_name]
+            _, *numbers = (*args, *kwargs.values())
+            peer = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
+            route = Route(name, members, *ends(peer, numbers[-1]))
+            with self._not_counted(lanes):
+                work = original(group, *args, **kwargs)
+            counts = self._sent if method == "send" else self._received
+            counts[route] += 1
+            if work is not None:
+                self._works[work] = Wait("send" if method == "send" else "recv", route, counts[route])
+            return work
+
+        setattr(dist.ProcessGroup, method, groups.hide_from_compiler(transfer))
+
+    def _wrap_monitored_barrier(self) -> None:
+        cls: Any = dist.ProcessGroup
+        original = cls.monitored_barrier
+
+        @wraps(original)
+        def barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
+            lane = Lane(group.group_name, self.members.get(group.group_name, ()), "monitor")
+            with self._not_counted(self.lanes(group)), self.inside("monitored_barrier", lane):
+                return original(group, *args, **kwargs)
+
+        cls.monitored_barrier = barrier
+
+    @contextmanager
+    def _not_counted(self, lanes: dict[Lane, Any]) -> Iterator[None]:
+        before = {lane: groups.issued(backend) for lane, backend in lanes.items()}
+        with self._lock:
+            self._frozen.update(before)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for lane, backend in lanes.items():
+                    self._uncounted[lane] += groups.issued(backend) - before[lane]
+                    self._frozen.pop(lane, None)
+
+    def _counts(self) -> dict[Lane, int]:
+        return {
+            lane: (self._frozen[lane] if lane in self._frozen else groups.issued(backend)) - self._uncounted[lane]
+            for group in groups.by_name().values()
+            for lane, backend in self.lanes(group).items()
+        }
+
+    def traffic(self, traces: bool = False) -> Traffic:
+        with self._lock:
+            counts = self._counts()
+            if traces or self._pending or not counts.items() <= self._issued.items():
+                self._read_recorder(counts, traces)
+            self._issued.update(counts)
+            sent, received = dict(self._sent), dict(self._received)
+            return Traffic(dict(self._issued), self._recent, sent, received, groups.names_used(), _in_background())
+
+    def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
+        """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
+        entries = {kind: groups.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
+        self._recent, self._pending = {}, []
+        if counts != self._counts():  # the main thread is moving, so it is not stuck
+            return
+        for lane, count in counts.items():
+            own = [entry for entry in entries[lane.kind] if entry["process_group"][0] == lane.group]
+            if not own or not count or own[-1]["collective_seq_id"] <= count - 1:
+                continue  # none, or the latest has its number but is not recorded yet
+            for ordinal, entry in zip(range(count, 0, -1), reversed(own), strict=False):
+                call = self._recent.setdefault(lane, {})[ordinal] = _call(entry, lane.kind)
+                if not entry["retired"]:
+                    self._pending = [wait for wait in self._pending if wait.on != lane] + [
+                        Wait(call.name, lane, ordinal)
+                    ]
+
+    def activity(self, request: int, traces: bool) -> Activity:
+        """Called on the control thread."""
+        top = sys._current_frames().get(threading.main_thread().ident or 0)
+        traffic = self.traffic(traces)
+        pending, blocked = tuple(self._pending), top is not None and top.f_code is self._wait_code
+        if self._inside is not None:
+            pending, blocked = (self._inside,), True
+        elif top is not None and blocked and (transfer := self._works.get(top.f_locals["work"])):
+            pending = (transfer,)
+        elif len(pending) == 1 and isinstance(lane := pending[0].on, Lane):
+            traffic = _with_arguments(traffic, lane, top)
+        file = "" if top is None else top.f_code.co_filename
+        in_torch = file.startswith(_TORCH) or "torchinductor" in file or file.startswith("<eval_with_key>")
+        cpu = time.process_time() - time.thread_time()
+        return Activity(request, stacks.of(top), traffic, pending, blocked, in_torch, cpu, time.monotonic(), resident())
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _wrap_wait() -> Any:
+    """Put a frame of ours under `Work.wait`, which shows the control thread what the main one waits for."""
+    original = groups.Work.wait
+
+    @wraps(original)
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(work, *args, **kwargs)
+
+    groups.Work.wait = groups.hide_from_compiler(wait)
+    return groups.Work.wait.__code__
+
+
+def _call(entry: dict[str, Any], backend: str) -> Call:
+    name = entry["profiling_name"].partition(":")[2].removesuffix("_base").lstrip("_")
+    side = "input" if name in _SAME_SIZE else _SAME_SIZE_IN_GLOO.get(name) if backend == "gloo" else None
+    details: tuple[tuple[str, str], ...] = ()
+    if side and entry[f"{side}_sizes"]:
+        dtype = entry[f"{side}_dtypes"][0]
+        elements = sum(map(math.prod, entry[f"{side}_sizes"]))
+        details = (("size", str(elements)), ("dtype", _DTYPES.get(dtype, dtype.lower())))
+    frames = reversed(entry.get("frames", ()))
+    return Call(name, details, stacks.from_lines((one["filename"], one["line"], one["name"]) for one in frames))
+
+
+def _with_arguments(traffic: Traffic, lane: Lane, top: FrameType | None) -> Traffic:
+    """Add the root of the collective that the main thread is in. The recorder lacks it, and a wrong one hangs."""
+    ordinal = traffic.issued[lane]
+    call = traffic.recent.get(lane, {}).get(ordinal)
+    for frame in stacks.walk(top):
+        if call and frame.f_code.co_filename == _C10D and frame.f_code.co_name == call.name:
+            root = getattr(frame.f_locals.get("opts"), "rootRank", None)
+            if root is not None and not any(key == "root" for key, _ in call.details):
+                traffic.recent[lane][ordinal] = call._replace(
+                    details=(*call.details, ("root", str(lane.members[root])))
+                )
+    return traffic
+
+
+def _in_background() -> bool:
+    """Whether a thread of the user's, such as an asynchronous checkpoint, is inside torch.distributed."""
+    main, folder = threading.main_thread().ident, _TORCH + "distributed"
+    started = {thread.ident for thread in threading.enumerate()}  # not autograd's, which work for the main one
+    return any(
+        frame.f_code.co_filename.startswith(folder)
+        for thread, top in sys._current_frames().items()
+        if thread not in (main, threading.get_ident()) and thread in started
+        for frame in stacks.walk(top)
+    )

@@ -1,0 +1,50 @@
+"""The thread that answers the notebook while the main thread is busy or stuck."""
+
+from __future__ import annotations
+
+import os
+import socket
+import traceback
+
+import psutil
+import torch
+
+from .._wire import messages as m
+from .._wire.channel import Link
+from . import capture
+from .groups import Groups
+from .interrupts import Interrupts
+
+
+class Control:
+    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: torch.device) -> None:
+        self._link, self._groups, self._interrupts = link, groups, interrupts
+        self._device, self._process = device, psutil.Process()
+        self._process.cpu_percent()
+        self.threads = torch.get_num_threads()  # the main thread's, which it keeps current
+
+    def serve(self) -> None:
+        self._link.send(0, m.Hello(os.getpid(), socket.gethostname()))
+        while True:
+            number, request = self._link.receive()
+            try:
+                self._link.send(number, self._answer(request))
+            except Exception:
+                traceback.print_exc()
+                self._link.send(number, None)
+
+    def _answer(self, request: m.Probe | m.Pulse | m.Interrupt | m.Cut) -> object:
+        if isinstance(request, m.Pulse):
+            gpu = torch.cuda.memory_reserved(self._device) if torch.cuda.is_initialized() else None
+            cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
+            return m.Vitals(capture.running.is_set(), self.threads, cpu, memory, gpu)
+        if isinstance(request, m.Cut):
+            self._groups.cut(request.listeners)
+            return m.Done()
+        try:
+            return self._groups.census.activity(
+                self._interrupts.request, isinstance(request, m.Probe) and request.traces
+            )
+        finally:
+            if isinstance(request, m.Interrupt):
+                self._interrupts.send(request.request)

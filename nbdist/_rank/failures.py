@@ -1,0 +1,84 @@
+"""Describes an exception with the user's frames and none of ours."""
+
+from __future__ import annotations
+
+import sys
+import time
+import traceback
+from contextlib import suppress
+
+from .._wire import definitions, pickling, stacks, text
+from .._wire import messages as m
+from .._wire.errors import TransferError
+from .._wire.spill import Spill
+
+# How gloo, NCCL and the stores report that another rank is gone.
+_GROUP_ERRORS = (
+    "gloo/transport",
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe [",
+    "communicator was aborted",
+    "Too many levels of symbolic links",
+)
+
+
+class Unloadable(Exception):
+    """The function, its arguments or the pushed values could not be unpickled."""
+
+
+class Refused(RuntimeError):
+    """`--check` stopped a collective."""
+
+
+def pack(error: BaseException, spill: Spill) -> m.Failed:
+    now = time.time()
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    chain = _chain(error)
+    message = text.summary(error).partition(": ")[2]
+    frames = traceback.walk_tb(error.__traceback__)
+    exception = None
+    with suppress(Exception):
+        exception = pickling.dumps(error, Spill("", None, sys.maxsize), homeward=True)
+    failure = m.Failure(
+        kind=type(error).__name__,
+        message=message,
+        traceback=_format(error),
+        exception=exception,
+        time=now,
+        stack=stacks.from_lines((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames),
+        interrupted=any(isinstance(link, KeyboardInterrupt) for link in chain),
+        from_group=any(map(_from_group, chain)),
+        unloadable=isinstance(error, Unloadable),
+        missing_name=getattr(error, "name", None) if isinstance(error, NameError) else None,
+    )
+    try:
+        return m.Failed(pickling.dumps(failure, spill))
+    except TransferError:  # the temp folder is full
+        return m.Failed(pickling.dumps(failure, Spill("", None, sys.maxsize)))
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not any(error is link for link in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _from_group(error: BaseException) -> bool:
+    return isinstance(error, Refused) or (
+        isinstance(error, RuntimeError) and any(sign in text.summary(error)[:2000] for sign in _GROUP_ERRORS)
+    )
+
+
+def _format(error: BaseException) -> str:
+    top = traceback.TracebackException.from_exception(error)
+    pending = [top]
+    while pending:
+        report = pending.pop()
+        report.stack[:] = [frame for frame in report.stack if not stacks.is_hidden(frame.filename)]
+        for frame in report.stack:
+            frame.filename = definitions.label(frame.filename) or frame.filename
+        pending += filter(None, [report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())])
+    return "".join(top.format())

@@ -1,0 +1,114 @@
+"""Applies the notebook's changes to process-wide state, and leaves the rank's own changes alone."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from .._wire import ambient, stacks
+from .._wire import messages as m
+from .._wire.ambient import Ambient
+from .._wire.torch_private import groups
+from .shell import RankShell
+
+
+@cache
+def thread_pools() -> Any:
+    """NumPy's BLAS sized its pool when it loaded, before the rank's share was known."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+class Follower:
+    def __init__(self, first: Ambient, fixed: Iterable[str]) -> None:
+        self._fixed = {name for name in fixed if ambient.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
+        self._sources: dict[str, tuple[str, int, object]] = {}
+        self._modules = set(sys.modules)
+        sys.path[:] = first.path
+        sys.argv[:] = ["nbdist"]
+        defaults = {name: read() for name, (read, _) in ambient.torch_settings().items()}
+        self._last = replace(first, directory=None, autoreload=None, torch=defaults, threads=0)
+        self.follow(first)
+
+    def follow(self, new: Ambient) -> m.Done:
+        old = self._last
+        self._last = replace(new, torch=old.torch | new.torch)
+        for name in old.environ.keys() - new.environ.keys() - self._fixed:
+            os.environ.pop(name, None)
+        os.environ.update({k: v for k, v in new.environ.items() - old.environ.items() if k not in self._fixed})
+        if new.path != old.path:
+            _merge_path(old.path, new.path)
+        if new.directory not in (None, old.directory):
+            with suppress(OSError):
+                os.chdir(str(new.directory))
+        for name, (read, write) in ambient.torch_settings().items():
+            if name in new.torch and new.torch[name] not in (old.torch[name], read()):
+                write(new.torch[name])
+        if new.threads != old.threads:
+            os.environ["OMP_NUM_THREADS"] = str(new.threads)
+            torch.set_num_threads(new.threads)
+            thread_pools().limit(limits=new.threads)
+        if new.timeout != old.timeout:
+            groups.set_timeout(torch.distributed.group.WORLD, timedelta(seconds=new.timeout))
+        if new.autoreload != old.autoreload:
+            _set_autoreload(new.autoreload)
+        importlib.invalidate_caches()
+        return m.Done()
+
+    def stale_sources(self) -> tuple[str, ...]:
+        """A note for each of the user's modules whose file changed after the rank loaded it."""
+        notes = []
+        reloaded = getattr(ambient.reloader(), "enabled", False) and ambient.reloader()
+        for name, (path, loaded, spec) in list(self._sources.items()):
+            if (changed := _modified(path)) != loaded:
+                current = getattr(sys.modules.get(name), "__spec__", None)
+                self._sources[name] = (path, changed, current)
+                follows = (
+                    reloaded and name not in reloaded.skip_modules and (reloaded.check_all or name in reloaded.modules)
+                )
+                if current is spec and not follows:
+                    notes.append(
+                        f"{path} has changed since the ranks imported it, and they ran the old code. "
+                        "Use %autoreload 2, or restart the ranks."
+                    )
+        if len(sys.modules) != len(self._modules):
+            for name in sys.modules.keys() - self._modules:
+                spec = getattr(sys.modules.get(name), "__spec__", None)
+                origin = getattr(spec, "origin", None)
+                if isinstance(origin, str) and origin.endswith(".py") and not origin.startswith(stacks.LIBRARIES):
+                    self._sources[name] = (origin, _modified(origin), spec)
+            self._modules = set(sys.modules)
+        return tuple(notes)
+
+
+def _modified(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _merge_path(old: tuple[str, ...], new: tuple[str, ...]) -> None:
+    """Take the notebook's path, with the rank's own additions at the end where it put them."""
+    first = next((index for index, entry in enumerate(sys.path) if entry in old), 0)
+    after = [entry for entry in sys.path[first:] if entry not in old and entry not in new]
+    sys.path[:] = [*sys.path[:first], *(entry for entry in new if entry in sys.path or entry not in old), *after]
+
+
+def _set_autoreload(setting: tuple[bool, tuple[str, ...], tuple[str, ...]] | None) -> None:
+    if ambient.reloader() is None:
+        RankShell.create().run_line_magic("load_ext", "autoreload")
+    reloader = ambient.reloader()
+    reloader.enabled = setting is not None
+    if setting is not None:
+        reloader.check_all = setting[0]
+        reloader.modules, reloader.skip_modules = dict.fromkeys(setting[1], True), dict.fromkeys(setting[2], True)

@@ -1,0 +1,97 @@
+"""Makes a rank's process groups, cuts them when they are stuck, and makes them again under the same names."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._wire import messages as m
+from .._wire.torch_private import groups
+from .._wire.traffic import GroupSpec, Lane
+from . import repoint, sockets
+from .census import Census
+
+
+class Groups:
+    def __init__(self, boot: m.Boot) -> None:
+        self.rank, self.size = boot.rank, boot.world_size
+        self.census = Census(boot.rank)
+        self.announce: Callable[[int, object], None] = lambda *_: None
+        self._specs: dict[str, GroupSpec] = {}
+        self._outdated: list[tuple[str, Any]] = []
+        self._door: str | None = None
+        self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
+        groups.on_creation(self._creating)
+
+    def begin_cell(self) -> None:
+        self.census.begin_cell()
+
+    def end_cell(self) -> None:
+        pass
+
+    def specs(self) -> tuple[GroupSpec, ...]:
+        live = groups.by_name()
+        return tuple(spec for name, spec in self._specs.items() if name in live)
+
+    @contextmanager
+    def _creating(self, name: str, ranks: list[int], backend: str, timeout: timedelta | None) -> Iterator[None]:
+        members = tuple(ranks or range(self.size))
+        if self.rank not in members:
+            yield
+            return
+        self._specs[name] = GroupSpec(name, members, backend, timeout.total_seconds() if timeout else None)
+        before = sockets.listeners()
+        with self.census.inside("new_group", Lane(name, members, "creation")):
+            yield
+        self.census.members[name] = members
+        self.announce(0, m.Listeners(frozenset(sockets.listeners() - before)))
+
+    def cut(self, listeners: frozenset[tuple[str, int]]) -> None:
+        """Called on the control thread."""
+        sockets.cut(listeners)
+        for group in groups.by_name().values():
+            groups.abort(group)
+        if self._door is not None:
+            # A rank in `new_group` polls the store's file. A link that points at itself makes that fail.
+            with suppress(OSError):
+                os.symlink(self._door, f"{self._door}.cut")
+                os.replace(f"{self._door}.cut", self._door)
+
+    def join(self, request: m.Join) -> m.Joined:
+        self._outdated += groups.by_name().items()  # kept, should this attempt fail half way
+        groups.destroy_all(self._destroy)
+        self._specs = {}
+        self.census.members = {}
+        self.census.restart()
+        hook, (default, *others) = sys.excepthook, request.groups
+        with groups.named(default.name):
+            store = self._store(request.rendezvous)
+            self._init(default.backend, store=store, rank=self.rank, world_size=self.size, timeout=_delta(default))
+        sys.excepthook = hook  # torch wraps it once more each time
+        for spec in others:
+            with groups.named(spec.name):
+                _new_group(spec)
+        groups.set_names_used(request.names_used)
+        new, outdated, self._outdated = groups.by_name(), self._outdated, []
+        repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
+        return m.Joined(self.census.traffic())
+
+    def _store(self, rendezvous: str) -> Any:
+        self._door = f"{rendezvous}.{self.rank}"
+        os.symlink(rendezvous, self._door)
+        return dist.FileStore(self._door, -1)  # type: ignore[attr-defined]
+
+
+def _delta(spec: GroupSpec) -> timedelta | None:
+    return None if spec.timeout is None else timedelta(seconds=spec.timeout)
+
+
+def _new_group(spec: GroupSpec) -> None:
+    order: dict[str, Any] = {} if list(spec.members) == sorted(spec.members) else {"sort_ranks": False}
+    dist.new_group(list(spec.members), _delta(spec), spec.backend, **order)

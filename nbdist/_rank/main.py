@@ -1,0 +1,141 @@
+"""A rank's life: set the process up, then answer the notebook's requests on the main thread."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import gc
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import zmq
+
+import nbdist
+
+from .._wire import messages as m
+from .._wire.channel import Link, Peer
+from .._wire.output import Comm, Writer
+from .._wire.torch_private.groups import import_compiler
+from . import capture, failures, follow, returns, widgets
+from .cell import Cells
+from .control import Control
+from .groups import Groups
+from .interrupts import Interrupts
+from .replicas import Replicas
+from .shell import RankShell
+from .variables import Variables
+
+
+def warm() -> None:
+    """Do once, before any fork, what every rank would otherwise do for itself."""
+    RankShell.create().run_source("pass\n", "<warm-up>")
+    follow.thread_pools()
+
+
+def warm_further() -> None:
+    """What most ranks need, but a first collective does not."""
+    import_compiler()
+
+
+def serve(boot: m.Boot, last_words: int) -> None:
+    """`last_words` is a descriptor that takes the stack of a process that dies or holds the GIL."""
+    _report_deaths(last_words)
+    os.environ.clear()
+    os.environ.update(boot.ambient.environ | boot.environ)
+    writer = Writer(boot.marker, boot.spill)
+    capture.install(writer)
+    widgets.install()
+    follower = follow.Follower(boot.ambient, fixed=boot.environ.keys())
+    # A fork copies its parent's generators.
+    random.seed()
+    np.random.seed()
+    torch.seed()
+    device = torch.device(boot.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    shell = RankShell.create()
+    shell.user_ns.update(rank=boot.rank, local_rank=int(os.environ["LOCAL_RANK"]), world_size=boot.world_size)
+    shell.user_ns.update(device=device, torch=torch, dist=dist, nbdist=nbdist)
+    context: zmq.Context[Any] = zmq.Context()
+    link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
+    interrupts, groups, replicas = Interrupts(), Groups(boot), Replicas(shell.user_ns, device)
+    variables = Variables(shell.user_ns, boot.device)
+    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, link, boot.device)
+    control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device)
+    groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
+    threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
+
+    def inspect(_: m.Inspect) -> m.Inventory:
+        return replicas.inventory(groups.specs())
+
+    interruptible: dict[type, Callable[[Any], object]] = {
+        m.Survey: variables.survey,
+        m.Compare: variables.compare,
+        m.Stage: variables.stage,
+        Comm: widgets.deliver,
+        m.Try: variables.attempt,
+        m.Fetch: lambda request: returns.fetch(request, shell.user_ns, writer.spill),
+        m.FetchPart: lambda request: returns.fetch_part(request, shell.user_ns, writer.spill),
+    }
+    whole: dict[type, Callable[[Any], object]] = {
+        m.Follow: lambda request: follower.follow(request.ambient),
+        m.Run: cells.run,
+        m.Join: groups.join,
+        m.Inspect: inspect,
+        m.Plan: replicas.plan,
+        m.Reset: replicas.reset,
+    }
+    link.send(0, m.Hello(os.getpid(), socket.gethostname()))
+    while True:
+        number, request = link.receive()
+        if isinstance(request, m.Exit):
+            return _leave(shell.user_module)
+        if isinstance(request, m.Verdict):  # for a collective that was interrupted
+            continue
+        interrupts.request = number
+        try:
+            if type(request) in whole:
+                reply = whole[type(request)](request)
+            else:
+                with interrupts.allowed():
+                    reply = interruptible[type(request)](request)
+        except BaseException as error:
+            reply = failures.pack(error, writer.spill)
+        control.threads = torch.get_num_threads()
+        link.send(number, reply)
+        del request, reply
+
+
+def _report_deaths(descriptor: int) -> None:
+    faulthandler.enable(descriptor, all_threads=False)
+    faulthandler.register(signal.SIGURG, descriptor, all_threads=True)
+    pid, original = os.getpid(), os._exit
+
+    def _exit(status: int) -> None:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(descriptor, all_threads=False)
+        original(status)
+
+    os._exit = _exit  # type: ignore[assignment]
+    os.register_at_fork(after_in_child=faulthandler.disable)  # a worker's crash is not the rank's
+
+
+def _leave(module: ModuleType) -> None:
+    """Let the user's files and loggers flush, without the half second that finalizing torch takes."""
+    with suppress(Exception):
+        atexit._run_exitfuncs()
+        vars(module).clear()
+        gc.collect()
+        sys.stdout.flush()

@@ -1,0 +1,66 @@
+"""Follows references from a rank's variables, to learn what a cell can read without naming it.
+
+A model made on the ranks holds the notebook's class, whose methods read the notebook's globals. A trainer
+made there holds the notebook's `cfg`. Both must be up to date before the cell runs.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from .._wire import definitions, memory, reads
+from .._wire import messages as m
+from .._wire.fingerprint import ATOMS
+from .._wire.registry import Registry
+
+# These lead to the whole interpreter.
+_DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, Registry)
+
+
+def survey(start: m.Survey, namespace: dict[str, Any], registry: Registry) -> m.Reached:
+    names = set(start.names)
+    attributes: set[str] = set()
+    tokens: set[int] = set()
+    views: list[Any] = []
+    seen = {id(namespace)}
+    frontier = [namespace[name] for name in names if name in namespace] + list(map(registry.get, start.tokens))
+    while frontier:
+        found: list[Any] = []
+        ordinary = []
+        for value in frontier:
+            kind = type(value)
+            if kind in ATOMS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            tokens.update(own := registry.tokens(value))
+            if kind is FunctionType:
+                found += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
+                if value.__globals__ is namespace:
+                    scope = reads.of_code(value.__code__)
+                    attributes |= scope.attributes
+                    found += [namespace[name] for name in scope.names - names if name in namespace]
+                    names |= scope.names
+            elif issubclass(kind, type):
+                if value.__module__ == "__main__" or own or definitions.is_definition(value):
+                    found += (*vars(value).values(), *value.__bases__)
+            elif not issubclass(kind, _DEAD_ENDS):
+                ordinary.append(value)
+                if not own and memory.is_array(value):
+                    views.append(value)
+        frontier = found + gc.get_referents(*ordinary)
+    return m.Reached(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, registry)))
+
+
+def _viewed(views: list[Any], registry: Registry) -> set[int]:
+    """The notebook's arrays of which these are slices."""
+    known = [(token, value) for token, value in registry if memory.is_array(value)] if views else []
+    if not known:
+        return set()
+    layouts = [memory.Layout.of(array) for array in (*(value for _, value in known), *views)]
+    shared = [cluster for cluster in memory.clusters(layouts) if max(cluster) >= len(known)]
+    return {known[index][0] for cluster in shared for index in cluster if index < len(known)}

@@ -1,0 +1,99 @@
+"""The rank's DDP and FSDP2 models after a fault: what state they are in, and how they start over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from .._wire import memory, text, torch_private
+from .._wire import messages as m
+from .._wire.torch_private import groups, models
+from .._wire.traffic import GroupSpec, Replica
+
+
+class Replicas:
+    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
+        self.serial = 0  # of the cell that is running
+        self._namespace, self._device = namespace, device
+        self._keys: WeakKeyDictionary[Any, tuple[object, ...]] = WeakKeyDictionary()
+        self._made: Counter[tuple[object, ...]] = Counter()
+        models.on_new_ddp(self._record)
+
+    def _record(self, ddp: Any) -> None:
+        """Making a DDP model is a collective, so the n-th of a cell and group is the same model on every member."""
+        if ddp not in self._keys:
+            where = (self.serial, ddp.process_group.group_name, tuple(dist.get_process_group_ranks(ddp.process_group)))
+            self._made[where] += 1
+            self._keys[ddp] = (*where, self._made[where])
+
+    def _live(self) -> dict[tuple[Any, ...], Any]:
+        known = groups.by_name().values()
+        return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}
+
+    def inventory(self, specs: tuple[GroupSpec, ...]) -> m.Inventory:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+        except RuntimeError as error:
+            return m.Inventory(
+                specs, 0, (), False, False, f"CUDA cannot be used after {text.summary(error).splitlines()[0]}"
+            )
+        replicas = []
+        for key, ddp in self._live().items():
+            ignored = models.ignored_parameters(ddp)
+            weights = [weight for name, weight in ddp.module.named_parameters() if name not in ignored]
+            sums = _checksum(weights), _checksum(weight.grad for weight in weights)
+            replicas.append(
+                Replica(key, key[2], self._name(ddp), *sums, models.mid_backward(ddp), ddp.will_sync_module_buffers())
+            )
+        roots = models.fsdp_roots()
+        busy, backward = any(map(models.fsdp_busy, roots)), any(map(models.fsdp_mid_backward, roots))
+        return m.Inventory(specs, groups.names_used(), tuple(replicas), busy, backward, None)
+
+    def _name(self, ddp: Any) -> str | None:
+        """An expression whose `parameters()` are this model's."""
+        variables = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
+        variables += [
+            (f"{name}.{attribute}", item)
+            for name, value in variables
+            if type(value).__dictoffset__ and not isinstance(value, type)
+            for attribute, item in getattr(value, "__dict__", {}).items()
+        ]
+        for wanted in (ddp, ddp.module):
+            for name, value in variables:
+                if value is wanted or (isinstance(value, torch.nn.Module) and torch_private.unwrap(value) is wanted):
+                    return name
+        return None
+
+    def plan(self, request: m.Plan) -> m.Buckets:
+        return m.Buckets({key: models.buckets(ddp) for key, ddp in self._live().items() if key in request.keys})
+
+    def reset(self, request: m.Reset) -> m.Done:
+        for key, ddp in self._live().items():
+            if key in request.clear_gradients:
+                ddp.zero_grad()
+            if key in request.layouts:
+                models.renew_reducer(ddp, request.layouts[key])
+        for root in models.fsdp_roots() if request.fsdp else ():
+            models.reset_fsdp(root, request.clear_fsdp_gradients)
+        return m.Done()
+
+
+def _checksum(tensors: Iterable[Any]) -> int:
+    sums = []
+    for tensor in tensors:
+        if tensor is not None and tensor.is_sparse:
+            tensor = tensor.detach().coalesce().values()
+        if tensor is None or not memory.is_array(tensor):
+            sums.append(0)
+        elif tensor.device.type == "cpu":
+            sums.append(memory.digest(tensor))
+        else:  # copying a large model to the CPU would take seconds
+            raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            sums.append(hash((int(raw.sum()), int(raw[::3].sum()), int(raw[::7].sum()))))
+    return hash(tuple(sums))

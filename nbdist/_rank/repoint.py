@@ -1,0 +1,65 @@
+"""Makes everything that holds an old object hold its successor."""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+
+def everywhere(pairs: list[tuple[Any, Any]]) -> None:
+    """Tuples and bound methods cannot change, so they are copied, and their holders are repointed in turn."""
+    ours = {id(pairs), *map(id, pairs)}
+    while pairs:
+        successors = {id(old): new for old, new in pairs}
+        olds = [old for old, _ in pairs]
+        ours.add(id(olds))
+        copies: list[tuple[Any, Any]] = []
+        ours.add(id(copies))
+        for holder in gc.get_referrers(*olds):
+            if id(holder) not in ours and not isinstance(holder, FrameType):
+                with suppress(Exception):
+                    if (copy := _repoint(holder, successors)) is not None:
+                        copies.append((holder, copy))
+                        ours.add(id(copies[-1]))
+        pairs = copies
+
+
+def _repoint(holder: Any, successors: dict[int, Any]) -> Any:
+    def new(value: Any) -> Any:
+        return successors.get(id(value), value)
+
+    if isinstance(holder, tuple):
+        return tuple.__new__(type(holder), map(new, holder))
+    if isinstance(holder, MethodType):
+        return MethodType(holder.__func__, new(holder.__self__))
+    if isinstance(holder, dict):
+        for key, value in list(holder.items()):
+            if id(key) in successors:
+                del holder[key]
+            if id(key) in successors or id(value) in successors:
+                holder[new(key)] = new(value)
+    elif isinstance(holder, list | deque):
+        for index, value in enumerate(list(holder)):
+            holder[index] = new(value)
+    elif isinstance(holder, set):
+        for value in [value for value in holder if id(value) in successors]:
+            holder.remove(value)
+            holder.add(new(value))
+    elif isinstance(holder, CellType):
+        holder.cell_contents = new(holder.cell_contents)
+    elif isinstance(holder, FunctionType):
+        holder.__defaults__ = new(holder.__defaults__)
+    elif isinstance(holder, partial):
+        holder.__setstate__((new(holder.func), new(holder.args), holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+    if isinstance(attributes := getattr(holder, "__dict__", None), dict):
+        _repoint(attributes, successors)
+    for slot in (item for cls in type(holder).__mro__ for item in vars(cls).values()):
+        if isinstance(slot, MemberDescriptorType):
+            with suppress(AttributeError):
+                if id(slot.__get__(holder)) in successors:
+                    slot.__set__(holder, new(slot.__get__(holder)))
+    return None

@@ -1,0 +1,43 @@
+"""Packs values for their way to the notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._wire import blame, pickling, shards, text
+from .._wire import messages as m
+from .._wire.errors import TransferError
+from .._wire.spill import Spill
+
+
+def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) -> m.Value:
+    dumper = pickling.Dumper(homeward=True)
+    try:
+        dumper.dump(dict(values))
+    except Exception as error:
+        explorer = blame.Explorer(values.items(), homeward=True)
+        found = blame.locate(explorer.labels, explorer.try_dump)
+        return m.Value(error=blame.explain(found, text.summary(error), verb="pickled", to="the notebook"))
+    pieces = None
+    try:
+        if dumper.sharded:
+            pieces = pickling.dumps(shards.split(dumper.sharded, values), spill, homeward=True)
+        return m.Value(None if shards_only else dumper.pack(spill), pieces)
+    except TransferError as error:
+        return m.Value(pieces=pieces, error=str(error))
+
+
+def fetch(request: m.Fetch, namespace: dict[str, Any], spill: Spill) -> m.Value:
+    missing = tuple(name for name in request.names if name not in namespace)
+    if missing and not request.shards_only:
+        return m.Value(missing=missing)
+    values = {name: namespace[name] for name in request.names if name in namespace}
+    return pack(values, spill, shards_only=request.shards_only)
+
+
+def fetch_part(request: m.FetchPart, namespace: dict[str, Any], spill: Spill) -> object:
+    explorer = blame.Explorer([(name, namespace[name]) for name in request.names], homeward=True)
+    if request.span is None:
+        return explorer.labels(request.path)
+    return explorer.dump(request.path, *request.span).pack(spill)

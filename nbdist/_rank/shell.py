@@ -1,0 +1,108 @@
+"""The IPython shell of a rank. It runs cells and sends what they display to the notebook."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+from traitlets import Type
+from traitlets.config import Config
+
+from .._wire import definitions
+from .._wire.output import Clear, Display
+from . import capture
+
+
+def _encoded(data: dict[str, Any]) -> dict[str, Any]:
+    return {kind: base64.b64encode(item).decode() if isinstance(item, bytes) else item for kind, item in data.items()}
+
+
+class _Publisher(DisplayPublisher):
+    def publish(self, data: Any, metadata: Any = None, *_: Any, transient: Any = None, **options: Any) -> None:
+        display_id = (transient or {}).get("display_id")
+        capture.emit(Display(_encoded(data), metadata or {}, display_id, bool(options.get("update"))))
+
+    def clear_output(self, wait: bool = False) -> None:
+        capture.emit(Clear(wait))
+
+
+class RankShell(InteractiveShell):
+    display_pub_class = Type(_Publisher)
+    _swallowed: BaseException | None = None
+
+    @classmethod
+    def create(cls) -> RankShell:
+        if not cls.initialized():
+            config = Config()
+            config.HistoryManager.enabled = False
+            config.InteractiveShell.cache_size = 0  # `Out` would pin every result's tensors
+            cls.instance(config=config)
+            del sys.ps1  # Lightning takes it for a session in which DDP cannot run
+        return cls.instance()
+
+    def init_virtualenv(self) -> None:
+        """The path is the notebook's."""
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """A rank has no window, but `%matplotlib inline` asks for this."""
+
+    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
+        """Magics such as `%run` and `%%time` show an error instead of raising it. It must still fail the cell."""
+        self._swallowed = self._swallowed or (exc_tuple or sys.exc_info())[1]
+
+    def showsyntaxerror(self, *_: Any, **__: Any) -> None:
+        self.showtraceback()
+
+    def run_source(self, python: str, filename: str, label: str = "") -> Any:
+        """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""
+        definitions.remember_source(filename, label, python)
+        with self.cell(python):
+            return self._evaluate(self.transform_ast(self.compile.ast_parse(python, filename)), filename)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def cell(self, source: str = "") -> Iterator[None]:
+        """Fire the events that autoreload and inline plots listen to."""
+        info = ExecutionInfo(source, False, False, True, None)
+        self.events.trigger("pre_execute")
+        self.events.trigger("pre_run_cell", info)
+        try:
+            with self.builtin_trap, self.display_trap:
+                yield
+            if self._swallowed is not None:
+                raise self._swallowed
+        finally:
+            self.events.trigger("post_execute")
+            self.events.trigger("post_run_cell", ExecutionResult(info))
+            self._swallowed = None
+
+    def _evaluate(self, tree: ast.Module, filename: str) -> Any:
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        self._execute(tree, filename, "exec")
+        return self._execute(ast.Expression(last.value), filename, "eval") if isinstance(last, ast.Expr) else None
+
+    def _execute(self, tree: ast.AST, filename: str, mode: str) -> Any:
+        with self.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            code = self.compile(tree, filename, mode)  # type: ignore[arg-type]
+        outcome = eval(code, self.user_ns)
+        if not code.co_flags & inspect.CO_COROUTINE:
+            return outcome
+        loop = get_asyncio_loop()
+        task = loop.create_task(outcome)
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            task.cancel()  # or an interrupted cell would resume during a later one
+
+    def show_result(self, value: object) -> None:
+        assert self.display_formatter is not None
+        data, metadata = self.display_formatter.format(value)
+        if data:
+            capture.emit(Display(_encoded(data), metadata, result=True))

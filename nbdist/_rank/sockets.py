@@ -1,0 +1,43 @@
+"""Frees a blocked gloo collective, which ignores signals and `abort()`, by shutting its sockets down."""
+
+from __future__ import annotations
+
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+Address = tuple[str, int]
+
+
+def _tcp_sockets() -> Iterator[socket.socket]:
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                blocking = os.get_blocking(int(name))
+                with socket.socket(fileno=os.dup(int(name))) as copy:
+                    if socket.getdefaulttimeout() is not None:  # wrapping it has changed the mode
+                        os.set_blocking(copy.fileno(), blocking)
+                    if copy.family in (socket.AF_INET, socket.AF_INET6) and copy.type == socket.SOCK_STREAM:
+                        yield copy
+
+
+def _ends(link: socket.socket) -> list[Address]:
+    ends = []
+    with suppress(OSError):
+        ends.append(link.getsockname()[:2])
+        ends.append(link.getpeername()[:2])
+    return ends
+
+
+def listeners() -> set[Address]:
+    return {ends[0] for link in _tcp_sockets() if len(ends := _ends(link)) == 1 and ends[0][1]}
+
+
+def cut(addresses: frozenset[Address]) -> None:
+    """Shut down the connections made to these listeners, from either end, and no others."""
+    for link in _tcp_sockets():
+        if len(ends := _ends(link)) == 2 and not addresses.isdisjoint(ends):
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,158 @@
+"""The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._wire import anatomy, arrays, definitions, memory, pickling
+from .._wire import messages as m
+from .._wire.fingerprint import ATOMS, Print, Printer
+from .._wire.registry import Registry
+from . import reach
+
+# Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
+_WATCH_LIMIT = 2000
+
+
+class Variables:
+    def __init__(self, namespace: dict[str, Any], device: str) -> None:
+        self._namespace, self._device = namespace, device
+        self._registry = Registry()
+        self._prints: dict[int, Print] = {}  # each object as it arrived
+        self._glimpses: dict[int, Print] = {}  # the same for large arrays, by sampling
+        self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
+        self._staged: tuple[Any, arrays.Unpacker, dict[int, Print]] | None = None
+        self._before: dict[str, tuple[int, object]] = {}
+        self._in_use: Any = None
+        self._printer = Printer(self._token)
+        self._glimpser = Printer(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
+
+    def _token(self, value: object) -> int:
+        tokens = self._registry.tokens(value)
+        return tokens[0] if tokens else -id(value)
+
+    def survey(self, request: m.Survey) -> m.Reached:
+        return reach.survey(request, self._namespace, self._registry)
+
+    def compare(self, request: m.Compare) -> m.Compared:
+        changed, reframed = set(), set()
+        for token in request.tokens:
+            if (value := self._registry.get(token)) is not None:
+                now, then = self._printer.node(value).print, self._prints[token]
+                if now != then:
+                    changed.add(token)
+                if now.frame != then.frame:
+                    reframed.add(token)
+        return m.Compared(frozenset(changed), frozenset(reframed), self._dropped())
+
+    def stage(self, request: m.Stage) -> m.Staged:
+        self._staged = None
+        needed = {token: self._registry.get(token) for token in request.needs}
+        if gone := [token for token, value in needed.items() if value is None]:
+            return m.Staged(self._dropped() + gone, ok=False)
+        loader = pickling.Loader(request.parcel, device=self._device, resolve=needed.__getitem__)
+        try:
+            self._staged = loader.load(), loader.unpacker, request.prints
+        except arrays.Moved as moved:
+            self._registry.remove(moved.args[0])
+            return m.Staged([moved.args[0]], ok=False)
+        return m.Staged([], ok=True)
+
+    def attempt(self, request: m.Try) -> m.Done:
+        pickling.Loader(request.parcel, device=self._device).load()
+        return m.Done()
+
+    def prepare(self, preamble: m.Preamble) -> None:
+        staged, self._staged = self._staged, None
+        try:
+            for name in preamble.hide:
+                self._unbind(name)
+            if preamble.commit:
+                assert staged is not None
+                self._commit(*staged)
+            for token in preamble.release:
+                self._registry.remove(token)
+                self._forget(token)
+            definitions.import_all(preamble.imports)
+        finally:
+            self._before = {name: self._mark(value) for name, value in self._namespace.items()}
+
+    def _mark(self, value: object) -> tuple[int, object]:
+        """Recognises a value after the cell.
+
+        Holding it keeps a new object from taking its id, but also keeps the cell from freeing it. So only what
+        may be the notebook's is held: the ranks' own value, replaced by another, is still their own.
+        """
+        light = type(value) in ATOMS or type(value) is tuple or self._registry.tokens(value)
+        return id(value), value if light else None
+
+    def _commit(self, shipment: Any, unpacker: arrays.Unpacker, prints: dict[int, Print]) -> None:
+        values, patches, self._in_use, arrivals = shipment
+        unpacker.reseat()
+        for _, target, state in patches:
+            anatomy.restate(target, state)
+        for name, value in values.items():
+            self._unbind(name)
+            self._namespace[name] = value
+        for token, value in arrivals:
+            self._registry.add(token, value)
+        for token, value, *_ in (*arrivals, *patches):
+            self._prints[token] = prints.get(token) or self._printer.node(value).print
+            if memory.is_array(value) and _is_large(value):
+                self._glimpses[token] = self._glimpser.node(value).print
+
+    def _unbind(self, name: str) -> None:
+        value = self._namespace.pop(name, None)
+        for item in value if type(value) is tuple else (value,):
+            self._parked.update(dict.fromkeys(self._registry.tokens(item), item))
+
+    def account(self, preamble: m.Preamble) -> m.Writes:
+        bound = {name: self._namespace[name] for name in self._rebound()}
+        deleted = tuple(self._before.keys() - self._namespace.keys())
+        replaced = bool(deleted) or not bound.keys().isdisjoint(self._before)
+        self._before, self._in_use = {}, None
+        if replaced or preamble.commit or preamble.release:
+            self._registry.sweep()
+        edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
+        atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
+        return m.Writes({name: definitions.import_path(value) for name, value in bound.items()}, atoms, deleted, edited)
+
+    def identify_classes(self, serial: int) -> None:
+        """The class that a cell defines on each rank is one class to the notebook."""
+        for name in self._rebound():
+            if issubclass(type(value := self._namespace[name]), type) and definitions.is_definition(value):
+                definitions.identify(value, f"{serial}:{name}")
+
+    def _rebound(self) -> list[str]:
+        marks = self._before
+        return [
+            name for name, value in list(self._namespace.items()) if name not in marks or marks[name][0] != id(value)
+        ]
+
+    def _was_edited(self, name: str) -> bool:
+        value = self._namespace.get(name)
+        pending = [] if type(value) in ATOMS else list(self._printer.roots(value))
+        seen = set(pending)
+        for token in pending:
+            if (value := self._registry.get(token)) is None or len(seen) > _WATCH_LIMIT:
+                continue
+            node = self._glimpser.node(value)
+            if node.print != self._glimpses.get(token, self._prints[token]):
+                return True
+            pending += (fresh := {*node.in_frame, *node.in_state} - seen)
+            seen |= fresh
+        return False
+
+    def _dropped(self) -> list[int]:
+        dropped = [token for token in self._registry.take_dropped() if self._registry.get(token) is None]
+        for token in dropped:
+            self._forget(token)
+        return dropped
+
+    def _forget(self, token: int) -> None:
+        for table in (self._prints, self._glimpses, self._parked):
+            table.pop(token, None)
+
+
+def _is_large(array: Any) -> bool:
+    return bool(array.nbytes >= memory.LARGE)

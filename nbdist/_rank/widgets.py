@@ -1,0 +1,73 @@
+"""Lets ipywidgets work on a rank: its comms go out with the rank's output, and come back as requests."""
+
+from __future__ import annotations
+
+import io
+import sys
+import traceback
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from typing import Any
+
+import comm
+from comm.base_comm import BaseComm
+
+from .._wire.output import Clear, Comm, Display, Event
+from . import capture
+
+
+class _Comm(BaseComm):
+    def publish_msg(self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
+        capture.emit(Comm(msg_type, self.comm_id, data or {}, metadata or {}, list(map(bytes, buffers or ()))))
+
+
+def install() -> None:
+    def create(*args: Any, **kwargs: Any) -> BaseComm:
+        if (output := getattr(sys.modules.get("ipywidgets"), "Output", None)) is not None:
+            output.__enter__, output.__exit__ = _enter, _exit
+        return _Comm(*args, **kwargs)
+
+    comm.create_comm = create
+
+
+def deliver(message: Comm) -> None:
+    content = {"comm_id": message.comm_id, "data": message.data}
+    packet = {"content": content, "buffers": [memoryview(buffer) for buffer in message.buffers], "header": {}}
+    comm.get_comm_manager().comm_msg(None, "", packet)  # type: ignore[arg-type]
+
+
+class _Collector(io.TextIOBase):
+    """An Output widget captures through the front end, which a rank does not have. So it is filled here."""
+
+    def __init__(self, widget: Any, stream: str) -> None:
+        self._widget, self._stream = widget, stream
+
+    def write(self, text: str) -> int:
+        outputs = self._widget.outputs
+        if outputs and outputs[-1].get("name") == self._stream:
+            self._widget.outputs = (*outputs[:-1], {**outputs[-1], "text": outputs[-1]["text"] + text})
+        elif text:
+            self._widget.outputs += ({"output_type": "stream", "name": self._stream, "text": text},)
+        return len(text)
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Clear):
+            self._widget.outputs = ()
+        elif isinstance(event, Display):
+            self._widget.outputs += ({"output_type": "display_data", "data": event.data, "metadata": event.metadata},)
+
+
+_entered: list[ExitStack] = []
+
+
+def _enter(widget: Any) -> None:
+    _entered.append(stack := ExitStack())
+    stack.enter_context(redirect_stdout(collector := _Collector(widget, "stdout")))
+    stack.enter_context(redirect_stderr(_Collector(widget, "stderr")))
+    capture.diversions.append(collector.take)
+    stack.callback(capture.diversions.pop)
+
+
+def _exit(widget: Any, kind: object, error: BaseException | None, _: object) -> None:
+    if error is not None:
+        print("".join(traceback.format_exception_only(error)), file=sys.stderr)
+    _entered.pop().close()

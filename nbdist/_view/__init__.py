@@ -1,0 +1,1 @@
+"""Turns a run's events into a model of each rank's output, and that model into something to look at."""

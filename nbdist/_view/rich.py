@@ -1,0 +1,85 @@
+"""A display as HTML, where HTML can hold it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from functools import lru_cache
+from html import escape
+from html.parser import HTMLParser
+
+from . import ansi, screen
+from .screen import Shown
+from .widgets import WIDGET, Widgets
+
+_IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
+_KNOWN = {*_IMAGES, "text/html", "text/markdown", "text/latex", "text/plain", "application/json", "application/pdf"}
+_MATH = re.compile(r"(`+)[^`]*\1|\$\$.+?\$\$|\$[^$\n]+\$", re.DOTALL)
+_LONGEST = 4 << 20
+
+
+def pre(text: str) -> str:
+    return f"<pre>{ansi.to_html(text)}</pre>"
+
+
+def to_html(shown: Shown, widgets: Widgets) -> str | None:
+    """None for what only the front end can draw: an interactive widget, a script or a type of its own."""
+    data = shown.data
+    if WIDGET in data:
+        return widgets.to_html(data[WIDGET]["model_id"])
+    if any(kind not in _KNOWN and not kind.startswith("application/vnd.dataresource") for kind in data):
+        return None
+    if "text/html" in data:
+        return _contained(str(data["text/html"]))
+    if "text/markdown" in data:
+        return _contained(_markdown(str(data["text/markdown"])))
+    if "text/latex" in data:
+        return f"<div>{escape(str(data['text/latex']))}</div>"
+    for kind in _IMAGES:
+        if kind in data:
+            encoded = base64.b64encode(data[kind].encode()).decode() if kind.endswith("xml") else data[kind]
+            sizes = shown.metadata.get(kind) or shown.metadata
+            size = "".join(f' {side}="{escape(str(sizes[side]))}"' for side in ("width", "height") if side in sizes)
+            alt = escape(screen.plain(shown)[:200])
+            return f'<img class="nbd-image" src="data:{kind};base64,{escape(encoded.strip())}" alt="{alt}"{size}>'
+    if "application/json" in data:
+        return pre(json.dumps(data["application/json"], indent=2, default=str)[:20_000])
+    return None if "application/pdf" in data else pre(screen.plain(shown))
+
+
+class _Inspector(HTMLParser):
+    depth, safe = 0, True
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        self.depth += tag == "div"
+        self.safe &= tag not in ("script", "iframe", "html")
+
+    def handle_endtag(self, tag: str) -> None:
+        self.depth -= tag == "div"
+        self.safe &= self.depth >= 0
+
+
+@lru_cache(maxsize=64)
+def _contained(html: str) -> str | None:
+    """`html`, if it needs no script and cannot break out of its row."""
+    if len(html) > _LONGEST:
+        return None
+    inspector = _Inspector()
+    inspector.feed(html)
+    return html if inspector.safe and not inspector.depth and not inspector.rawdata else None
+
+
+def _markdown(source: str) -> str:
+    from markdown_it import MarkdownIt
+
+    formulas: list[str] = []
+
+    def protect(match: re.Match[str]) -> str:  # Markdown would eat a formula's underscores and backslashes
+        if match[0].startswith("`"):
+            return match[0]
+        formulas.append(escape(match[0]))
+        return f"\ue000{len(formulas) - 1}\ue001"
+
+    html = MarkdownIt().enable(["table", "strikethrough"]).render(_MATH.sub(protect, source.replace("\ue000", "")))
+    return re.sub("\ue000(\\d+)\ue001", lambda match: formulas[int(match[1])], html)

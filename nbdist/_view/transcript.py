@@ -1,0 +1,199 @@
+"""All that a run has shown so far, by rank. The world's thread feeds it, and a view reads it under `lock`."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from .._wire import output, progress, text
+from .screen import Screen, Shown
+from .widgets import Widgets
+
+# The caps of one run. All but the last two are shared evenly between its ranks.
+LINES, KEPT_CHARACTERS, DISPLAY_BYTES, REPORTS = 4000, 128 << 20, 32 << 20, 1_000_000
+DISPLAYS, CHART_POINTS = 200, 400
+
+
+class Kept:
+    """A stream's text, with the middle dropped past a limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._half = limit // 2
+        self._head: list[str] = []
+        self._tail: deque[str] = deque()
+        self._head_size = self._tail_size = self._dropped = 0
+
+    def add(self, more: str) -> None:
+        if self._head_size < self._half:
+            self._head.append(more)
+            self._head_size += len(more)
+            return
+        self._tail.append(more)
+        self._tail_size += len(more)
+        while self._tail_size > self._half and len(self._tail) > 1:
+            self._tail_size -= (size := len(self._tail.popleft()))
+            self._dropped += size
+
+    def __str__(self) -> str:
+        return "".join(
+            [*self._head, f"\n[... {self._dropped:,} characters cut ...]\n" * bool(self._dropped), *self._tail]
+        )
+
+
+@dataclass
+class Pane:
+    """One rank."""
+
+    device: str
+    screen: Screen
+    streams: dict[str, Kept]
+    state: progress.State = field(default_factory=lambda: progress.State("running"))
+    seconds: float | None = None  # once it has ended
+    raised: str | None = None
+    displays: list[Shown] = field(default_factory=list)
+    by_id: dict[str, list[Shown]] = field(default_factory=dict)
+    left_out: int = 0
+    clear_due: bool = False
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    reported: int = 0
+
+
+class Transcript:
+    def __init__(self, widgets: Widgets, show: Collection[int] | None = None) -> None:
+        self.lock = threading.RLock()
+        self.widgets, self._show = widgets, show
+        self.panes: dict[int, Pane] = {}
+        self.notes: list[str] = []
+        self.series: dict[str, dict[int, list[tuple[float, float]]]] = {}
+        self.stepped = False  # whether the reports give their own x
+        self.error: str | None = None  # for a run whose caller is not there to get it
+        self.revision = 0
+        self.listener: Any = None  # a text view, which is told of each finished line and display
+        self._began = time.monotonic()
+        self._seconds: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began if self._seconds is None else self._seconds
+
+    @property
+    def ended(self) -> bool:
+        return self._seconds is not None
+
+    def shown(self) -> dict[int, Pane]:
+        return {rank: pane for rank, pane in self.panes.items() if self._show is None or rank in self._show}
+
+    def end(self) -> None:
+        with self.lock:
+            self._seconds = self.seconds
+            for pane in self.panes.values():
+                if pane.seconds is None:
+                    pane.state = progress.State("stopped")
+            self.revision += 1
+
+    def __call__(self, rank: int | None, event: progress.Event) -> None:
+        with self.lock:
+            self.revision += not isinstance(event, progress.State)
+            if isinstance(event, progress.Began):
+                self._begin(event.devices)
+            elif isinstance(event, progress.Note):
+                self.notes += [event.text] * (event.text not in self.notes)
+            elif rank in self.panes:
+                self._apply(rank, self.panes[rank], event)
+
+    def _begin(self, devices: dict[int, str]) -> None:
+        self._began = time.monotonic()
+        for rank, device in devices.items():
+            streams = {name: Kept(KEPT_CHARACTERS // len(devices) // 2) for name in ("stdout", "stderr")}
+            self.panes[rank] = Pane(device, Screen(min(1000, max(60, LINES // len(devices)))), streams)
+        for rank, pane in self.shown().items() if self.listener else ():
+            pane.screen.finished = partial(self.listener.add, rank)
+
+    def _apply(self, rank: int, pane: Pane, event: progress.Event) -> None:
+        if isinstance(event, progress.State):
+            pane.state = event
+            pane.seconds = None if event.phase in ("running", "waiting") else self.seconds
+        elif isinstance(event, progress.Raised):
+            pane.raised = event.report
+        elif isinstance(event, output.Report):
+            self._report(rank, pane, event.values)
+        elif isinstance(event, output.Display) and event.update:
+            for shown in pane.by_id.get(event.display_id or "", ()):
+                fresh = self._fit(pane, event, shown.size)
+                shown.data, shown.metadata, shown.size, shown.revision = (
+                    fresh.data,
+                    fresh.metadata,
+                    fresh.size,
+                    shown.revision + 1,
+                )
+        elif isinstance(event, output.Clear):
+            pane.clear_due = True
+            if not event.wait:
+                self._clear(pane)
+        elif isinstance(event, output.Text):
+            self._clear(pane)
+            pane.streams[event.stream].add(event.text)
+            pane.screen.write(event.stream, event.text)
+        elif isinstance(event, output.Display):
+            self._clear(pane)
+            self._display(rank, pane, event)
+
+    def _clear(self, pane: Pane) -> None:
+        if pane.clear_due:
+            pane.screen.clear()
+            pane.clear_due, pane.displays, pane.by_id, pane.left_out = False, [], {}, 0
+
+    def _display(self, rank: int, pane: Pane, event: output.Display) -> None:
+        if len(pane.displays) >= DISPLAYS and not event.result:
+            pane.left_out += 1
+            return
+        pane.displays.append(shown := self._fit(pane, event, 0))
+        if event.display_id is not None:
+            pane.by_id.setdefault(event.display_id, []).append(shown)
+        pane.screen.show(shown)
+        if self.listener and rank in self.shown():
+            self.listener.add_display(rank, shown)
+
+    def _fit(self, pane: Pane, event: output.Display, freed: int) -> Shown:
+        size = sum(len(item) if isinstance(item, str) else len(repr(item)) for item in event.data.values())
+        share = DISPLAY_BYTES // (len(self.panes) if self._show is None else max(1, len(self.shown())))
+        if size <= share - sum(shown.size for shown in pane.displays) + freed:
+            return Shown(event.data, event.metadata, event.result, size)
+        summary = text.shorten(str(event.data.get("text/plain", "")), 2000)
+        return Shown({"text/plain": f"{summary}\n[... a display of {text.size(size)} was cut ...]"}, {}, event.result)
+
+    def _report(self, rank: int, pane: Pane, values: dict[str, Any]) -> None:
+        if len(pane.reports) < REPORTS // len(self.panes):
+            pane.reports.append(values)
+        else:
+            self(None, progress.Note(f"Only the first {len(pane.reports):,} reports of a rank are kept as metrics."))
+        step, pane.reported = values.get("step"), pane.reported + 1
+        self.stepped |= isinstance(step, int | float)
+        for name, value in values.items():
+            if name != "step" and isinstance(value, int | float):
+                points = self.series.setdefault(name, {}).setdefault(rank, [])
+                points.append((step if isinstance(step, int | float) else pane.reported - 1, value))
+                if len(points) > 2 * CHART_POINTS:
+                    points[:] = thin(points, CHART_POINTS)
+
+
+def thin(points: list[tuple[float, float]], count: int) -> list[tuple[float, float]]:
+    """About `count` points that keep the ends, every spike and every gap: the extremes of equal stretches of x."""
+    if len(points) <= count:
+        return points
+    finite = [x for x, _ in points if math.isfinite(x)] or [0]
+    low, span = min(finite), (max(finite) - min(finite)) or 1
+    stretches: dict[int, list[int]] = {}
+    for index, (x, _) in enumerate(points):
+        stretches.setdefault(int((x - low) / span * (count // 2 - 1)) if math.isfinite(x) else 0, []).append(index)
+    kept = {0, len(points) - 1}
+    for indices in stretches.values():
+        kept.add(min(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
+        kept.add(max(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
+    return [points[index] for index in sorted(kept)]

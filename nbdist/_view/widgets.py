@@ -1,0 +1,131 @@
+"""The notebook's mirror of the widgets that live on a world's ranks.
+
+Bars and labels are drawn from the mirror as plain HTML, which costs no messages and survives a reload. Only a
+widget that the user can operate is opened in the front end, and then kept in step both ways.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from html import escape, unescape
+from typing import Any
+
+import comm
+
+from .._wire.output import Comm
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+_REFERENCE = "IPY_MODEL_"
+_BOXES = ("BoxModel", "HBoxModel", "VBoxModel")
+_BARS = ("FloatProgressModel", "IntProgressModel")
+_BAR_COLOURS = {"success": "#2ea35a", "danger": "#e5484d", "warning": "#e09112"}
+_MOST = 20_000
+
+
+@dataclass
+class _Model:
+    rank: int
+    opening: Comm
+    state: dict[str, Any]
+    buffers: dict[tuple[Any, ...], bytes]
+    front: Any = None  # its comm to the front end, once it is open there
+
+
+class Widgets:
+    def __init__(self, to_rank: Callable[[int, Comm], None]) -> None:
+        self._to_rank = to_rank
+        self._lock = threading.RLock()
+        self._models: dict[str, _Model] = {}
+        self.revision = 0
+
+    def hear(self, rank: int, message: Comm) -> None:
+        with self._lock:
+            self.revision += 1
+            if message.kind == "comm_open":
+                self._models[message.comm_id] = _Model(rank, message, {}, {})
+                if len(self._models) > _MOST:  # tqdm never closes a finished bar
+                    del self._models[next(key for key, model in self._models.items() if model.front is None)]
+            if (model := self._models.get(message.comm_id)) is None:
+                return
+            if message.kind == "comm_close":
+                del self._models[message.comm_id]
+                if model.front is not None:
+                    model.front.close()
+                return
+            model.state.update(message.data.get("state", {}))
+            model.buffers.update(zip(map(tuple, message.data.get("buffer_paths", ())), message.buffers, strict=False))
+            if model.front is not None:
+                for other in _references(message.data.get("state")):
+                    self.open(other)
+                model.front.send(message.data, message.metadata, message.buffers)
+
+    def open(self, model_id: str) -> None:
+        """Open a widget in the front end, after those that it refers to."""
+        with self._lock:
+            model = self._models.get(model_id)
+            if model is None or model.front is not None:
+                return
+            model.front = False
+            for other in _references(model.state):
+                self.open(other)
+            model.front = comm.create_comm(
+                target_name="jupyter.widget",
+                comm_id=model_id,
+                data={"state": model.state, "buffer_paths": list(model.buffers)},
+                metadata=model.opening.metadata,
+                buffers=list(model.buffers.values()),
+            )
+            model.front.on_msg(lambda message: self._to_rank(model.rank, _inbound(model_id, message)))
+
+    def to_html(self, model_id: str) -> str | None:
+        """None if the widget is interactive."""
+        with self._lock:
+            if (model := self._models.get(model_id)) is None:
+                return ""
+            state, kind = model.state, model.state.get("_model_name")
+            layout = self._models.get(str(state.get("layout")).removeprefix(_REFERENCE))
+            if layout and (layout.state.get("display") == "none" or layout.state.get("visibility") == "hidden"):
+                return ""
+            if kind in _BOXES:
+                parts = [self.to_html(child) for child in _references(state.get("children"))]
+                if None in parts:
+                    return None
+                style = "" if kind == "VBoxModel" else ' style="display:flex;align-items:center"'
+                return f'<div class="nbd-box"{style}>{"".join(map(str, parts))}</div>' if any(parts) else ""
+            label = f"<span>{escape(state['description'])}</span>" if state.get("description") else ""
+            if kind in _BARS:
+                colour = _BAR_COLOURS.get(state["bar_style"], "#3b82f6")
+                fill = f"width:{_fraction(state):.1%};height:8px;background-color:{colour}"
+                return f'{label}<div class="nbd-bar" style="width:200px;margin:0 8px"><div style="{fill}"></div></div>'
+            if kind == "LabelModel" or (kind == "HTMLModel" and "<" not in state["value"]):
+                value = state["value"] if kind == "LabelModel" else unescape(state["value"])
+                return label + (f"<pre>{escape(value)}</pre>" if value else "")
+            return None
+
+    def to_text(self, model_id: str) -> str:
+        with self._lock:
+            state = self._models[model_id].state if model_id in self._models else {"value": ""}
+            if state.get("_model_name") in _BOXES:
+                return " ".join(filter(None, map(self.to_text, _references(state.get("children")))))
+            if state.get("_model_name") in _BARS:
+                return f"|{'█' * round(10 * _fraction(state)):<10}|"
+            return unescape(f"{state.get('description', '')} {state.get('value', '')}").replace("\u2007", " ").strip()
+
+
+def _fraction(state: dict[str, Any]) -> float:
+    span = state["max"] - state["min"]
+    return min(1.0, max(0.0, float((state["value"] - state["min"]) / span))) if span else 0.0
+
+
+def _references(value: object) -> Iterator[str]:
+    if isinstance(value, str) and value.startswith(_REFERENCE):
+        yield value.removeprefix(_REFERENCE)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _references(item)
+
+
+def _inbound(model_id: str, message: dict[str, Any]) -> Comm:
+    return Comm("comm_msg", model_id, message["content"]["data"], {}, list(map(bytes, message.get("buffers") or ())))

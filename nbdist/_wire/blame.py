@@ -1,0 +1,119 @@
+"""Finds the part of a value that keeps it from travelling."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from . import definitions, memory, text
+from .pickling import Dumper
+
+# Given a path of indices into `parts`, the labels of the parts there.
+Labels = Callable[[tuple[int, ...]], Sequence[str]]
+# Given a path and a range of the parts there, the error that those parts cause, if any.
+Trial = Callable[[tuple[int, ...], int, int], str | None]
+
+
+def parts(value: Any) -> list[tuple[str, Any]]:
+    """What `value` holds, each part with the expression suffix that gives it."""
+    if isinstance(value, FunctionType | type) and not definitions.is_definition(value):
+        return []
+    if isinstance(value, FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        held = [(name, item) for name, cell in cells for item in definitions.cell_contents(cell)]
+        held += definitions.function_state(value, value.__globals__ is definitions.main_namespace()).get("globals", ())
+        return [(f" -> {name}", item) for name, item in held] + [(".__defaults__", value.__defaults__)]
+    if isinstance(value, type):
+        return [(f".{name}", item) for name, item in definitions.class_attributes(value).items()]
+    if isinstance(value, MethodType):
+        return [(".__self__", value.__self__)]
+    found: list[tuple[str, Any]] = []
+    if isinstance(value, dict):
+        found += [(f"[{_key(key, index)}]", item) for index, (key, item) in enumerate(value.items())]
+        found += [(" (a key)", key) for key in value if not isinstance(key, str | int)]
+    elif isinstance(value, list | tuple | deque):
+        found += [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif isinstance(value, set | frozenset):
+        found += [(" (a member)", item) for item in value]
+    elif isinstance(value, partial):
+        found += [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if not isinstance(value, ModuleType):
+        slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+        attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+        found += [(f".{name}", item) for name, item in (attributes | getattr(value, "__dict__", {})).items()]
+    return found + ([(".__class__", type(value))] if definitions.is_definition(type(value)) else [])
+
+
+def _key(key: object, index: int) -> str:
+    return repr(key) if isinstance(key, str | int | float | tuple) and not memory.is_tensor(key) else f"<key {index}>"
+
+
+class Explorer:
+    """Pickles chosen parts of some named values."""
+
+    def __init__(self, values: Iterable[tuple[str, Any]], *, homeward: bool) -> None:
+        self._roots, self._homeward = list(values), homeward
+
+    def labels(self, path: tuple[int, ...]) -> list[str]:
+        return [label for label, _ in self._descend(path)[0]]
+
+    def dump(self, path: tuple[int, ...], start: int, stop: int) -> Dumper:
+        here, ancestors = self._descend(path)
+        dumper = _Masked({id(ancestor) for ancestor in ancestors}, self._homeward)
+        dumper.dump([item for _, item in here[start:stop]])
+        return dumper
+
+    def try_dump(self, path: tuple[int, ...], start: int, stop: int) -> str | None:
+        try:
+            self.dump(path, start, stop)
+        except Exception as error:
+            return text.summary(error)
+        return None
+
+    def _descend(self, path: tuple[int, ...]) -> tuple[list[tuple[str, Any]], list[Any]]:
+        here, ancestors = self._roots, []
+        for index in path:
+            ancestors.append(here[index][1])
+            here = parts(ancestors[-1])
+        return here, ancestors
+
+
+class _Masked(Dumper):
+    """Leaves out the objects above the part on trial, or a pointer back up would take the blame."""
+
+    def __init__(self, hidden: set[int], homeward: bool) -> None:
+        self._hidden = hidden
+        super().__init__(homeward=homeward)
+
+    def persistent_id(self, value: object) -> int | None:
+        return 0 if id(value) in self._hidden else None
+
+
+def locate(labels: Labels, trial: Trial) -> tuple[str, str, str] | None:
+    """Bisect down to the innermost part that fails. Return its variable, the expression for it, and its error."""
+    path: tuple[int, ...] = ()
+    trail: list[str] = []
+    reason = ""
+    while len(path) < 30:
+        here = labels(path)
+        start, stop = 0, len(here)
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            start, stop = (start, middle) if trial(path, start, middle) else (middle, stop)
+        if not here or (error := trial(path, start, stop)) is None:
+            break
+        path, reason = (*path, start), error
+        trail.append(here[start])
+    return (trail[0], "".join(trail), reason) if trail else None
+
+
+def explain(found: tuple[str, str, str] | None, error: str, *, verb: str, to: str) -> str:
+    """The message of a TransferError. `verb` is "pickled" or "unpickled"."""
+    if found is None:
+        return f"a value cannot travel to {to}, because it cannot be {verb} ({text.shorten(error, 1000)})."
+    variable, part, reason = found
+    culprit = "it" if part == variable else f"`{part}`"
+    return f"`{variable}` cannot travel to {to}: {culprit} cannot be {verb} ({text.shorten(reason, 1000)})."

@@ -1,0 +1,67 @@
+"""Numbered messages over ZeroMQ. A reply carries the number of its request."""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import zmq
+
+
+class Peer(NamedTuple):
+    rank: int
+    life: int
+    role: str
+
+    def identity(self) -> bytes:
+        return f"{self.rank} {self.life} {self.role}".encode()
+
+
+def _socket(context: zmq.Context[Any], kind: int) -> Any:
+    socket = context.socket(kind)
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    return socket
+
+
+class Hub:
+    """The notebook's end. One thread uses it."""
+
+    def __init__(self, address: str) -> None:
+        self._context: zmq.Context[Any] = zmq.Context()
+        self.socket = _socket(self._context, zmq.ROUTER)
+        self.socket.backlog = 1024
+        self.socket.bind(address)
+
+    def send(self, peer: Peer, number: int, message: object) -> None:
+        self.socket.send(peer.identity(), zmq.SNDMORE)
+        self.socket.send(pickle.dumps((number, message), 5))
+
+    def receive(self) -> list[tuple[Peer, int, Any]]:
+        """All that has arrived."""
+        arrived = []
+        with suppress(zmq.Again):
+            while True:
+                rank, life, role = self.socket.recv(zmq.NOBLOCK).decode().split()
+                number, message = pickle.loads(self.socket.recv())
+                arrived.append((Peer(int(rank), int(life), role), number, message))
+        return arrived
+
+    def close(self) -> None:
+        self._context.destroy()
+
+
+class Link:
+    """A rank's end. One thread at a time uses it."""
+
+    def __init__(self, context: zmq.Context[Any], address: str, peer: Peer) -> None:
+        self._socket = _socket(context, zmq.DEALER)
+        self._socket.identity = peer.identity()
+        self._socket.connect(address)
+
+    def send(self, number: int, message: object) -> None:
+        self._socket.send(pickle.dumps((number, message), 5))
+
+    def receive(self) -> tuple[int, Any]:
+        number, message = pickle.loads(self._socket.recv())
+        return number, message

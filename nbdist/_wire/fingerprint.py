@@ -1,0 +1,105 @@
+"""Fingerprints one object at a time, so that a change is found in the very object where it happened."""
+
+from __future__ import annotations
+
+import marshal
+import pickle
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import xxhash
+
+from . import anatomy, definitions, memory
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+
+
+class Print(NamedTuple):
+    frame: int
+    state: int
+
+
+class Node(NamedTuple):
+    print: Print
+    in_frame: tuple[int, ...]  # the tokens of the objects that it holds
+    in_state: tuple[int, ...]
+
+
+class Printer:
+    """`token_of` names each object that has an identity of its own; `digest` hashes an array's elements."""
+
+    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], int] = memory.digest) -> None:
+        self._token_of, self._digest = token_of, digest
+        self._children: list[int] = []
+        self._open: set[int] = set()
+
+    def node(self, value: Any) -> Node:
+        try:
+            parts, twin = self._dissect(value, value)
+            frame, in_frame = self._hash(parts.frame, twin.frame)
+            state, in_state = self._hash(parts.state, twin.state)
+        except Exception:  # it cannot be pickled either, and that will name the cause
+            return Node(Print(0, 0), (), ())
+        return Node(Print(frame, state), in_frame, in_state)
+
+    def roots(self, value: Any) -> tuple[int, ...]:
+        """The tokens of `value` itself or, if it is a tuple, of what it holds."""
+        return self._hash(value, value)[1]
+
+    def _hash(self, value: Any, twin: Any) -> tuple[int, tuple[int, ...]]:
+        self._children, self._open = [], set()
+        # Version 2 writes equal values alike, however they are shared.
+        return xxhash.xxh3_128_intdigest(marshal.dumps(self._describe(value, twin), 2)), tuple(self._children)
+
+    def _dissect(self, value: Any, twin: Any) -> tuple[anatomy.Parts, anatomy.Parts]:
+        # What __getstate__ or __reduce__ makes anew on each call has no identity to track. A second call shows it.
+        parts = anatomy.dissect(value)
+        return parts, anatomy.dissect(twin) if parts.computed or twin is not value else parts
+
+    def _describe(self, value: Any, twin: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if kind is tuple or kind is frozenset:
+            if ATOMS.issuperset(map(type, value)):
+                return value
+            twins = twin if type(twin) is kind and len(twin) == len(value) else value
+            return tuple(map(self._describe, value, twins))
+        if kind is anatomy.Contents:
+            array = value.array
+            return [str(array.dtype), tuple(array.shape), self._digest(array)]
+        if (constant := _constant(value)) is not None:
+            return [constant]
+        if value is twin:
+            self._children.append(token := self._token_of(value))
+            return [token]
+        if id(value) in self._open:
+            return []
+        self._open.add(id(value))
+        parts, other = self._dissect(value, twin if type(twin) is kind else value)
+        description = self._describe(tuple(parts[:2]), tuple(other[:2]))
+        self._open.discard(id(value))
+        return description
+
+
+def _constant(value: Any) -> object:
+    """A description of what cannot change, or is not ours to follow. None for anything else."""
+    kind = type(value)
+    if kind is list or kind is dict:
+        return None
+    if kind is pickle.PickleBuffer or kind is memoryview:
+        return xxhash.xxh3_128_digest(value.raw() if kind is pickle.PickleBuffer else value.tobytes())
+    if kind is CodeType:
+        return (id(value), hash(value))
+    if issubclass(kind, ModuleType) or (
+        kind is BuiltinFunctionType and type(value.__self__) in (ModuleType, type(None))
+    ):
+        return str(value.__name__)
+    if issubclass(kind, FunctionType | type):
+        return None if definitions.is_definition(value) else f"{value.__module__}:{value.__qualname__}"
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and issubclass(kind, numpy.number | numpy.bool_ | numpy.character):
+        return (kind.__name__, value.tobytes())
+    return None

@@ -1,0 +1,332 @@
+"""The protocol between the notebook and a rank.
+
+A rank has two sockets. On `MAIN`, its main thread answers each request with one reply. On `CONTROL`, a
+second thread answers even while the main one is stuck. Output travels apart from both: see `output`.
+
+    a cell:    [Follow]  [Survey -> Reached]*  [Compare -> Compared]  [Stage -> Staged]
+               Run -> Finished  [Fetch -> Value]
+    meanwhile: Probe -> Activity,  Pulse -> Vitals,  Interrupt -> Activity,  Cut,  Intent <- rank, answered by Verdict
+    a start:   Hello <- rank,  Join -> Joined
+    a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
+
+Any request on `MAIN` may be answered by `Failed`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .ambient import Ambient
+from .fingerprint import Print
+from .spill import Parcel, Spill
+from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
+
+MAIN, CONTROL = "main", "control"
+
+
+@dataclass(frozen=True)
+class Boot:
+    """All that a new process needs to become a rank."""
+
+    rank: int
+    world_size: int
+    life: int  # tells a replacement from the process that it replaces
+    address: str
+    marker: bytes
+    device: str
+    environ: dict[str, str]  # on top of the ambient one
+    ambient: Ambient
+    spill: Spill
+
+
+@dataclass(frozen=True)
+class Hello:
+    pid: int
+    host: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    message: str
+    traceback: str
+    exception: Parcel | None
+    time: float
+    stack: Stack
+    interrupted: bool = False
+    from_group: bool = False  # the process group raised it, probably because of another rank
+    unloadable: bool = False  # the task itself could not be unpickled
+    missing_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Holds a Failure, which may be large."""
+
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+# Variables
+
+
+@dataclass(frozen=True)
+class Follow:
+    ambient: Ambient
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What can code reach from these names and objects of the rank's?"""
+
+    names: frozenset[str]
+    tokens: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Reached:
+    names: frozenset[str]
+    attributes: frozenset[str]
+    tokens: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Which of these objects did the rank change?"""
+
+    tokens: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Compared:
+    changed: frozenset[int]
+    reframed: frozenset[int]
+    dropped: list[int]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Unpickle a shipment and hold it. Nothing changes until a Run commits it."""
+
+    parcel: Parcel
+    needs: frozenset[int]
+    prints: dict[int, Print]  # of large arrays, so that the rank need not read them
+
+
+@dataclass(frozen=True)
+class Staged:
+    dropped: list[int]  # if the shipment needed one of these, it was not staged
+    ok: bool
+
+
+@dataclass(frozen=True)
+class Try:
+    """Unpickle and discard."""
+
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
+class Fetch:
+    names: tuple[str, ...]
+    shards_only: bool = False
+
+
+@dataclass(frozen=True)
+class FetchPart:
+    """Parts of the fetched variables, as `blame` counts them. Without a range, their labels."""
+
+    names: tuple[str, ...]
+    path: tuple[int, ...]
+    span: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Value:
+    parcel: Parcel | None = None
+    pieces: Parcel | None = None
+    error: str | None = None
+    missing: tuple[str, ...] = ()
+
+    def discard(self) -> None:
+        for parcel in (self.parcel, self.pieces):
+            if parcel is not None:
+                parcel.discard()
+
+
+# Cells
+
+
+@dataclass(frozen=True)
+class Source:
+    python: str
+    label: str
+    display: bool  # the last expression
+
+
+@dataclass(frozen=True)
+class Invoke:
+    parcel: Parcel  # (function, args, kwargs)
+
+
+@dataclass(frozen=True)
+class Assign:
+    parcel: Parcel  # {name: value}
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What a rank does about its variables before a cell."""
+
+    commit: bool = False
+    hide: tuple[str, ...] = ()
+    release: tuple[int, ...] = ()
+    imports: tuple[str, ...] = ()
+    watch: tuple[str, ...] = ()  # afterwards, say which of these were changed in place
+
+
+@dataclass(frozen=True)
+class Run:
+    serial: int  # the same on every rank
+    task: Source | Invoke | Assign
+    preamble: Preamble
+    spill: Spill
+    keep: bool
+    check: bool
+
+
+@dataclass(frozen=True)
+class Writes:
+    bound: dict[str, str | None]  # with the import path of the new value, if it has one
+    atoms: frozenset[str]  # those bound to a number, a string or the like
+    deleted: tuple[str, ...]
+    edited: tuple[str, ...]  # in place
+
+
+@dataclass(frozen=True)
+class Finished:
+    failure: Failed | None
+    value: Value | None
+    writes: Writes
+    traffic: Traffic
+    memory: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Exit:
+    pass
+
+
+# While a cell runs
+
+
+@dataclass(frozen=True)
+class Probe:
+    traces: bool = False  # also say where each recent collective was called
+
+
+@dataclass(frozen=True)
+class Pulse:
+    pass
+
+
+@dataclass(frozen=True)
+class Vitals:
+    busy: bool
+    threads: int
+    cpu: float
+    memory: int
+    gpu_memory: int | None
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    request: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Make the rank's collectives fail. `listeners` are the addresses of all ranks' groups."""
+
+    listeners: frozenset[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Listeners:
+    """Sent unasked, whenever a rank has made a group."""
+
+    addresses: frozenset[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Intent:
+    on: Lane | Route
+    ordinal: int
+    call: Call
+    blocking: bool  # hold the verdict until every member has come
+    sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # elements sent to and expected from each peer
+
+
+@dataclass(frozen=True)
+class Verdict:
+    go: bool
+
+
+# Process groups
+
+
+@dataclass(frozen=True)
+class Join:
+    """Leave all groups, and make these. The first is the default group."""
+
+    rendezvous: str
+    groups: tuple[GroupSpec, ...]
+    names_used: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
+class Inspect:
+    pass
+
+
+@dataclass(frozen=True)
+class Inventory:
+    groups: tuple[GroupSpec, ...]
+    names_used: int
+    replicas: tuple[Replica, ...]
+    fsdp_busy: bool
+    fsdp_mid_backward: bool
+    broken: str | None  # why this process cannot go on
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which gradient buckets would these DDP models use next?"""
+
+    keys: frozenset[Any]
+
+
+@dataclass(frozen=True)
+class Buckets:
+    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Bring the models back to the start of an iteration."""
+
+    layouts: dict[Any, list[list[int]]]
+    clear_gradients: frozenset[Any]
+    fsdp: bool
+    clear_fsdp_gradients: bool

@@ -1,0 +1,162 @@
+"""What a rank shows, as events, and how they share its standard output.
+
+Text goes down the rank's pipes as it is, so native code and subprocesses need no help, and nothing that was
+written is lost in a crash. Other events are framed into the same stream, which keeps them in order with the
+text. A frame starts with the world's secret marker, and is small enough to be written atomically.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+import pickle
+import select
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .spill import Parcel, Spill
+
+
+@dataclass(frozen=True)
+class Text:
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Display:
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+    result: bool = False  # the cell's last expression
+
+
+@dataclass(frozen=True)
+class Clear:
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Comm:
+    """A widget's message, in either direction."""
+
+    kind: str
+    comm_id: str
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    buffers: list[bytes]
+
+
+@dataclass(frozen=True)
+class End:
+    """Written to both pipes after a cell's last output."""
+
+    serial: int
+
+
+Event = Text | Display | Clear | Report | Comm | End
+
+_HEADER = struct.Struct("<cIH")  # kind, writer, length
+_STDERR, _MORE, _LAST = b"e", b"m", b"l"
+
+
+emit: Callable[[Event], None] | None = None  # set on a rank
+
+
+def new_marker() -> bytes:
+    return b"\xff" + os.urandom(7)  # no UTF-8 text holds 0xff
+
+
+class Writer:
+    def __init__(self, marker: bytes, spill: Spill) -> None:
+        # Private copies, in case the user's code redirects descriptors 1 and 2.
+        self._out, self._err = os.dup(1), os.dup(2)
+        self._marker, self.spill = marker, spill
+        self._room = select.PIPE_BUF - len(marker) - _HEADER.size
+
+    def stderr(self, data: bytes) -> None:
+        for start in range(0, len(data), self._room):
+            self._frame(self._out, _STDERR, data[start : start + self._room])
+
+    def event(self, event: Event) -> None:
+        data = pickle.dumps(event, 5)
+        if len(data) > self.spill.threshold and not isinstance(event, End):
+            data = pickle.dumps(self.spill.pack([memoryview(data)]))
+        for descriptor in (self._out, self._err) if isinstance(event, End) else (self._out,):
+            for start in range(0, len(data), self._room):
+                piece = data[start : start + self._room]
+                self._frame(descriptor, _MORE if start + self._room < len(data) else _LAST, piece, first=not start)
+
+    def _frame(self, descriptor: int, kind: bytes, piece: bytes, first: bool = False) -> None:
+        # A capital letter starts an event, and so drops what an interrupt left of the one before.
+        header = _HEADER.pack(kind.upper() if first else kind, threading.get_native_id() & 0xFFFFFFFF, len(piece))
+        os.write(descriptor, self._marker + header + piece)
+
+
+class Reader:
+    """Turns the bytes of one pipe back into events."""
+
+    def __init__(self, marker: bytes, stream: str) -> None:
+        self._marker, self._stream = marker, stream
+        self._held = b""
+        self._partial: dict[int, list[bytes]] = {}
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+
+    def feed(self, data: bytes) -> list[Event]:
+        data, at, marker = self._held + data, 0, self._marker
+        found: list[tuple[str, list[bytes]] | Event] = []
+
+        def add_text(stream: str, piece: bytes) -> None:
+            if found and isinstance(last := found[-1], tuple) and last[0] == stream:
+                last[1].append(piece)
+            elif piece:
+                found.append((stream, [piece]))
+
+        while (start := data.find(marker, at)) >= 0:
+            if start > at:
+                add_text(self._stream, data[at:start])
+            at, body = start, start + len(marker) + _HEADER.size
+            if body > len(data):
+                break
+            kind, writer, length = _HEADER.unpack_from(data, body - _HEADER.size)
+            if body + length > len(data):
+                break
+            at = body + length
+            if kind == _STDERR:
+                add_text("stderr", data[body:at])
+                continue
+            if kind.isupper():
+                self._partial[writer] = []
+            self._partial[writer].append(data[body:at])
+            if kind.lower() == _LAST:
+                found.append(_load(b"".join(self._partial.pop(writer))))
+        else:
+            tail = next((n for n in range(len(marker) - 1, 0, -1) if data.endswith(marker[:n], at)), 0)
+            add_text(self._stream, data[at : len(data) - tail])
+            at = len(data) - tail
+        self._held = data[at:]
+        return [
+            Text(item[0], self._decoders[item[0]].decode(b"".join(item[1]))) if isinstance(item, tuple) else item
+            for item in found
+        ]
+
+
+def _load(data: bytes) -> Event:
+    try:
+        event: Event | Parcel = pickle.loads(data)
+        if isinstance(parcel := event, Parcel):
+            event = pickle.loads(parcel.open()[0])
+            parcel.discard()
+    except Exception as error:
+        return Text("stderr", f"[an output could not be read: {error}]\n")
+    assert not isinstance(event, Parcel)
+    return event

@@ -1,0 +1,127 @@
+"""cloudpickle, taught about tensors, notebook definitions and objects that the receiver already has."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from . import arrays, definitions, memory, tensors, torch_private
+from .spill import Parcel, Spill
+
+
+@dataclass(frozen=True)
+class Later:
+    """Stands for what `compute` returns when the pickler gets here."""
+
+    compute: Callable[[], object]
+
+
+def _same(value: object) -> object:
+    return value
+
+
+# A Loader puts its own methods in the place of these two.
+def _array(index: int) -> Any: ...
+def _shard(index: int) -> Any: ...
+
+
+class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value. `homeward` is true on a rank, where wrappers are taken off and shards are set aside."""
+
+    def __init__(self, *, homeward: bool = False) -> None:
+        self._stream = io.BytesIO()
+        self._homeward = homeward
+        self._reducer = definitions.Reducer(homeward)
+        self._arrays: list[Any] = []
+        self._raw: list[pickle.PickleBuffer] = []
+        self.definitions: list[Any] = []
+        self.sharded: list[Any] = []
+        super().__init__(self._stream, protocol=5, buffer_callback=self._raw.append)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Later:
+            return _same, (value.compute(),)
+        if self._homeward and "torch" in sys.modules:
+            if (inner := torch_private.unwrap(value)) is not value:
+                return _same, (inner,)
+            if torch_private.is_dtensor(value):
+                self.sharded.append(value)
+                return _shard, (len(self.sharded) - 1,)
+            if (plain := torch_private.unsharded_module(value)) is not None:
+                return object.__new__, (plain[0],), plain[1]
+        if kind is CellType:
+            return self._reducer.cell(value)
+        if kind is FunctionType and definitions.is_definition(value):
+            self.definitions.append(value)
+            return self._reducer.function(value)
+        if memory.is_array(value):
+            self._arrays.append(tensors.resolved(value))
+            return tensors.reduce_array(value, _Index(len(self._arrays) - 1))
+        if kind is _Index:
+            return _array, (value.index,)
+        if tensors.is_sparse(value):
+            return tensors.reduce_sparse(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) == 6:
+            self.definitions.append(value)
+            return self._reducer.cls(value, reduced)
+        return reduced
+
+    def pack(self, spill: Spill, earlier: Mapping[int, Any] | None = None) -> Parcel:
+        """Finish after `dump`. `earlier` holds, by token, the arrays of which the receiver has copies."""
+        table, blocks, _alive = arrays.lay_out(self._arrays, earlier or {})
+        head = memoryview(pickle.dumps(table, 5))
+        return spill.pack([head, self._stream.getbuffer(), *blocks, *(buffer.raw() for buffer in self._raw)])
+
+
+@dataclass(frozen=True)
+class _Index:
+    index: int
+
+
+class Loader(pickle.Unpickler):
+    """Unpickles a parcel. Tensors that were on an accelerator land on `device`."""
+
+    def __init__(
+        self,
+        parcel: Parcel,
+        *,
+        device: str = "cpu",
+        resolve: Callable[[int], Any] = lambda token: None,
+        shard: Callable[[int], Any] = _shard,
+    ) -> None:
+        head, body, *buffers = parcel.open()
+        table = pickle.loads(head)
+        self.unpacker = arrays.Unpacker(table, buffers, device, resolve)
+        self._resolve, self._hooks = resolve, {"_array": self.unpacker.array, "_shard": shard}
+        super().__init__(io.BytesIO(body), buffers=buffers[len(table.blocks) :])
+
+    def persistent_load(self, token: int) -> Any:
+        return self._resolve(token)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._hooks[name] if module == __name__ and name in self._hooks else super().find_class(module, name)
+
+
+def dumps(value: object, spill: Spill, *, homeward: bool = False) -> Parcel:
+    dumper = Dumper(homeward=homeward)
+    dumper.dump(value)
+    if dumper.sharded:
+        raise pickle.PicklingError("a DTensor cannot be put together here")
+    return dumper.pack(spill)
+
+
+def take(parcel: Parcel, **options: Any) -> Any:
+    """Load a parcel that has no other reader, and remove its file."""
+    try:
+        return Loader(parcel, **options).load()
+    finally:
+        parcel.discard()

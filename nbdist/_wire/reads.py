@@ -1,0 +1,251 @@
+"""Which global names a piece of code reads, found from its syntax tree and its compiled scopes."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from IPython.core.inputtransformer2 import TransformerManager
+from IPython.utils.text import DollarFormatter
+
+_LOADS = {"LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_SHELL_CALLS = {"system", "getoutput", "run_line_magic", "run_cell_magic"}
+# The magics whose argument or body is Python.
+_CODE_MAGICS = {"time", "timeit", "prun", "debug", "capture", "memit", "mprun", "lprun", "config"}
+_CODE_MAGICS |= {"pinfo", "pinfo2", "psource", "pdef", "pdoc", "pfile", "page", "xdel"}
+
+
+class Scope(NamedTuple):
+    names: frozenset[str]
+    attributes: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def of_code(code: CodeType) -> Scope:
+    """What a function reads, nested scopes included."""
+    names, attributes = set(_own_names(code)[0]), set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = of_code(constant)
+            names |= inner.names
+            attributes |= inner.attributes
+    if "get_ipython" in names and _SHELL_CALLS.intersection(code.co_names):
+        # No tree is left to say which constant is which magic's argument, so all are tried.
+        strings = [constant for constant in code.co_consts if isinstance(constant, str)]
+        magic = next(iter(_CODE_MAGICS.intersection(strings)), "")
+        for string in set(strings) - _CODE_MAGICS:
+            for tree in _magic_code(magic, string, ""):
+                names |= _analyse(tree).reads.keys() - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return Scope(frozenset(names), frozenset(attributes))
+
+
+def _own_names(code: CodeType) -> tuple[list[str], set[str]]:
+    """The globals that this very scope loads, and the names that it stores before its first branch."""
+    loads, stored, branched = [], set(), False
+    for instruction in dis.get_instructions(code):
+        branched |= instruction.opcode in _JUMPS
+        if instruction.opname == "STORE_NAME" and not branched:
+            stored.add(instruction.argval)
+        elif instruction.opname in _LOADS and instruction.argval not in stored:
+            loads.append(instruction.argval)
+    return loads, stored
+
+
+@dataclass
+class Cell:
+    """What a cell does with global names."""
+
+    # Each name that may be read before the cell assigns it, with the names that are surely assigned by then.
+    # A function reached through that name finds those in place.
+    reads: dict[str, frozenset[str]] = field(default_factory=dict)
+    assigned: frozenset[str] = frozenset()  # surely, if the cell runs to its end
+    attributes: set[str] = field(default_factory=set)
+
+
+def to_python(source: str) -> str:
+    """Rewrite IPython's syntax. Leading blank lines stay, so that line numbers do."""
+    lines = source.splitlines()
+    blank = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    return "\n" * blank + str(TransformerManager().transform_cell(source))
+
+
+@lru_cache(maxsize=256)
+def of_cell(python: str) -> Cell:
+    """Raises SyntaxError where compiling the cell would."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the ranks warn when they compile it
+        tree = ast.parse(python)
+        _compile(tree)
+        return _analyse(tree)
+
+
+def _compile(tree: ast.Module) -> CodeType:
+    code: CodeType = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return code
+
+
+def _analyse(tree: ast.Module) -> Cell:
+    flow = _Flow()
+    flow.cell.assigned = flow.block(tree.body, frozenset())
+    return flow.cell
+
+
+class _Flow:
+    """Walks top-level statements. Each method takes the names surely assigned before, and returns those after."""
+
+    def __init__(self) -> None:
+        self.cell = Cell()
+        self._deferred: dict[str, set[str]] = {}  # what the cell's own functions read, once they are used
+        self._loops = 0
+
+    def block(self, statements: Iterable[ast.stmt], known: frozenset[str]) -> frozenset[str]:
+        for statement in statements:
+            known = self._statement(statement, known)
+        return known
+
+    def _statement(self, node: ast.stmt, known: frozenset[str]) -> frozenset[str]:
+        if isinstance(node, ast.If):
+            known = self._expression(node.test, known)
+            return self.block(node.body, known) & self.block(node.orelse, known)
+        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
+            known = self._expression(node.test if isinstance(node, ast.While) else node.iter, known)
+            self._loops += 1
+            self.block(node.body, known if isinstance(node, ast.While) else self._target(node.target, known))
+            self._loops -= 1
+            self.block(node.orelse, known)
+            return known
+        if isinstance(node, ast.With | ast.AsyncWith):
+            for item in node.items:
+                known = self._expression(item.context_expr, known)
+                known = self._target(item.optional_vars, known) if item.optional_vars else known
+            self.block(node.body, known)  # the manager may swallow an error half way
+            return known
+        if isinstance(node, ast.Try):
+            after = self.block([*node.body, *node.orelse], known)
+            for handler in node.handlers:
+                caught = {handler.name} if handler.name else set()
+                after &= self.block(handler.body, self._expression(handler.type, known) | caught) - caught
+            return after | self.block(node.finalbody, known)
+        if isinstance(node, ast.Match):
+            known = self._expression(node.subject, known)
+            for case in node.cases:
+                alone = ast.match_case(case.pattern, case.guard, [ast.Pass()])
+                captured = {getattr(part, "name", None) or getattr(part, "rest", "") for part in ast.walk(case.pattern)}
+                self._leaf(ast.Match(ast.Constant(None), [alone]), known | captured)
+                self.block(case.body, known | captured)
+            return known
+        return self._leaf(node, known)
+
+    def _expression(self, node: ast.expr | None, known: frozenset[str]) -> frozenset[str]:
+        return self._leaf(ast.Expr(node), known) if node else known
+
+    def _target(self, node: ast.expr, known: frozenset[str]) -> frozenset[str]:
+        return self._leaf(ast.Assign([node], ast.Constant(None)), known)
+
+    def _leaf(self, node: ast.stmt, known: frozenset[str]) -> frozenset[str]:
+        if isinstance(node, ast.Break | ast.Continue):
+            return known
+        # The loop admits a `break` inside statements that are not taken apart, such as `try ... except*`.
+        body = [ast.While(ast.Constant(True), [node], [])] if hasattr(node, "handlers") else [node]
+        code = _compile(ast.fix_missing_locations(ast.Module(list(body), [])))
+        loads, stored = _own_names(code)
+        later: set[str] = set()
+        self.cell.attributes.update(code.co_names)
+        for inner in _nested(code):
+            scope = of_code(inner)
+            self.cell.attributes |= scope.attributes
+            later |= scope.names
+            if isinstance(node, ast.ClassDef) and not inner.co_flags & inspect.CO_OPTIMIZED:
+                loads += _own_names(inner)[0]
+                for part in _nested(inner):  # a comprehension in the class body runs at once
+                    loads += of_code(part).names if part.co_name.startswith("<") else ()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            stored.add(node.name)
+            if node.decorator_list or self._loops:
+                loads += later - {node.name}
+            else:
+                self._deferred.setdefault(node.name, set()).update(later)
+        else:
+            loads += later
+            for tree in _magics(node):
+                inside = _analyse(tree)
+                self.cell.attributes |= inside.attributes
+                for name, before in inside.reads.items():
+                    self._read([name], known | before)
+        self._read(loads, known)
+        if isinstance(node, ast.Delete):
+            return known - _names_in(node.targets, ast.Del)
+        if isinstance(node, ast.Assign):
+            stored |= _names_in(node.targets, ast.Store)
+        elif isinstance(node, ast.AugAssign | ast.AnnAssign) and node.value:
+            stored |= _names_in([node.target], ast.Store)
+        return known | stored
+
+    def _read(self, names: Iterable[str], known: frozenset[str]) -> None:
+        pending, seen = list(names), set()
+        while pending:
+            if (name := pending.pop()) not in seen:
+                seen.add(name)
+                pending += self._deferred.get(name, ())
+                if name not in known:
+                    self.cell.reads[name] = self.cell.reads.get(name, known) & known
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _names_in(targets: Iterable[ast.expr], context: type) -> set[str]:
+    found: set[str] = set()
+    for target in targets:
+        if isinstance(target, ast.Name) and isinstance(target.ctx, context):
+            found.add(target.id)
+        elif isinstance(target, ast.Tuple | ast.List):
+            found |= _names_in(target.elts, context)
+        elif isinstance(target, ast.Starred):
+            found |= _names_in([target.value], context)
+    return found
+
+
+def _magics(statement: ast.stmt) -> Iterator[ast.Module]:
+    """The Python inside the magics and shell commands of a statement."""
+    for node in ast.walk(statement):
+        match node:
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), args) if method in _SHELL_CALLS:
+                texts = [arg.value for arg in args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+                magic, line, body, *_ = [*([] if method.startswith("run_") else [""]), *texts, "", "", ""]
+                yield from _magic_code(magic, line, body)
+
+
+def _magic_code(magic: str, line: str, body: str) -> Iterator[ast.Module]:
+    with suppress(ValueError):  # IPython also leaves unbalanced braces alone
+        for _, expression, spec, _ in DollarFormatter().parse(f"{line}\n{body}" if magic in ("sx", "!") else line):
+            if expression and (tree := _parse(expression.strip()) or _parse(f"{expression}:{spec}")):
+                yield tree
+    if magic not in _CODE_MAGICS:
+        return
+    if tree := _parse(to_python(body)):
+        yield tree
+    while line and magic != "capture":  # drop options and their values until code is left
+        if not line.startswith("-") and (tree := _parse(to_python(line))):
+            yield tree
+            break
+        line = line.partition(" ")[2].lstrip()
+
+
+def _parse(python: str) -> ast.Module | None:
+    try:
+        tree = ast.parse(python)
+        _compile(tree)
+    except (SyntaxError, ValueError):
+        return None
+    return tree

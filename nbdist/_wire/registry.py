@@ -1,0 +1,87 @@
+"""Gives objects tokens that mean the same object in the notebook and on a rank, without keeping them alive."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from . import memory
+
+
+class Entry:
+    __slots__ = ("key", "strong", "tokens", "weak")
+
+    def __init__(self, key: int, token: int) -> None:
+        self.key = key
+        self.tokens = [token]  # two objects of the notebook can unpickle as one
+        self.strong: Any = None
+        self.weak: weakref.ref[Any] | None = None
+
+    @property
+    def value(self) -> Any:
+        return self.strong if self.weak is None else self.weak()
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._by_id: dict[int, Entry] = {}
+        self._by_token: dict[int, Entry] = {}
+        self._dropped: list[int] = []
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return ((token, entry.value) for token, entry in list(self._by_token.items()))
+
+    def tokens(self, value: object) -> list[int]:
+        entry = self._by_id.get(id(value))
+        return entry.tokens if entry is not None and entry.value is value else []
+
+    def get(self, token: int) -> Any:
+        """The object, or None if it is gone."""
+        entry = self._by_token.get(token)
+        return entry and entry.value
+
+    def add(self, token: int, value: object) -> None:
+        self.remove(token)
+        if self.tokens(value):
+            entry = self._by_id[id(value)]
+            entry.tokens.append(token)
+        else:
+            entry = self._by_id[id(value)] = Entry(id(value), token)
+            if type(value).__weakrefoffset__ and not memory.is_tensor(value):  # torch cannot swap a watched tensor
+                entry.weak = weakref.ref(value, lambda _: self._drop(entry))
+            else:
+                entry.strong = value
+        self._by_token[token] = entry
+
+    def remove(self, token: int) -> None:
+        if (entry := self._by_token.pop(token, None)) is not None:
+            entry.tokens.remove(token)
+            if not entry.tokens:
+                self._drop(entry)
+
+    def sweep(self) -> None:
+        """Let go of the objects that nothing else holds."""
+        probe = Entry(0, 0)
+        probe.strong = []
+        unheld, progress = sys.getrefcount(probe.strong), True
+        while progress:
+            progress = False
+            for entry in list(self._by_id.values()):
+                if entry.strong is not None and sys.getrefcount(entry.strong) <= unheld:
+                    self._drop(entry)
+                    progress = True
+
+    def take_dropped(self) -> list[int]:
+        """The tokens whose objects died since the last call."""
+        dropped, self._dropped = self._dropped, []
+        return dropped
+
+    def _drop(self, entry: Entry) -> None:
+        if self._by_id.get(entry.key) is entry:
+            del self._by_id[entry.key]
+        for token in entry.tokens:
+            self._by_token.pop(token, None)
+        self._dropped += entry.tokens
+        entry.strong = entry.weak = None

@@ -1,0 +1,101 @@
+"""Bytes on their way to another process: in the message if small, else in a temp file mapped copy-on-write."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from . import text
+from .errors import TransferError
+
+ALIGNMENT = 64
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Some buffers. Whoever asked for a parcel discards it once every reader has opened it."""
+
+    sizes: tuple[int, ...]
+    inline: tuple[bytes, ...] = ()
+    path: str | None = None
+
+    def open(self) -> list[memoryview]:
+        """Writable buffers that belong to the caller alone, and outlive the file."""
+        if self.path is None:
+            return [memoryview(bytearray(part)) for part in self.inline]
+        whole, parts, offset = _map(self.path), [], 0
+        for size in self.sizes:
+            parts.append(whole[offset : offset + size])
+            offset += size + -size % ALIGNMENT
+        return parts
+
+    def discard(self) -> None:
+        if self.path is not None:
+            with suppress(FileNotFoundError):
+                os.unlink(self.path)
+
+
+@dataclass(frozen=True)
+class Spill:
+    """Where a world's large values go, and from what size."""
+
+    folder: str
+    shared_memory: str | None
+    threshold: int
+
+    def pack(self, buffers: Sequence[memoryview]) -> Parcel:
+        sizes = tuple(buffer.nbytes for buffer in buffers)
+        total = sum(sizes)
+        if total <= self.threshold:
+            return Parcel(sizes, inline=tuple(map(bytes, buffers)))
+        if self.shared_memory is not None:
+            with suppress(OSError):
+                # DataLoader workers die of a bus error when shared memory fills up, so half is left to them.
+                usage = shutil.disk_usage(self.shared_memory)
+                if usage.free - total > usage.total // 2:
+                    return Parcel(sizes, path=_write(self.shared_memory, buffers))
+        try:
+            return Parcel(sizes, path=_write(self.folder, buffers))
+        except OSError as error:
+            raise TransferError(
+                f"cannot write {text.size(total)} to the temp folder {os.path.dirname(self.folder)}: "
+                f"{error.strerror}. Free some space there, or set TMPDIR before Python starts."
+            ) from None
+
+
+def _write(folder: str, buffers: Sequence[memoryview]) -> str:
+    # write() reports a full disk; storing through a mapping would end in a bus error.
+    descriptor, path = tempfile.mkstemp(dir=folder, prefix="spill-")
+    try:
+        with open(descriptor, "wb", buffering=1 << 18) as file:
+            for buffer in buffers:
+                file.write(buffer)
+                file.write(bytes(-buffer.nbytes % ALIGNMENT))
+    except BaseException:
+        os.unlink(path)
+        raise
+    return path
+
+
+def _map(path: str) -> memoryview:
+    # The mmap module would keep a descriptor open for as long as any tensor from this file lives.
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    region = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(region, _libc.munmap, address, size).atexit = False
+    return memoryview(region).cast("B")

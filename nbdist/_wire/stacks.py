@@ -1,0 +1,69 @@
+"""Stacks as the user should see them."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import site
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import IPython
+
+from . import definitions
+from .traffic import Frame, Stack
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HIDDEN = (_OURS, os.path.dirname(IPython.__file__) + os.sep, contextlib.__file__, "<string>", "<decorator-gen")
+LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS)
+
+
+def is_hidden(filename: str) -> bool:
+    return filename.startswith(_HIDDEN) or filename.endswith("distributed/c10d_logger.py")
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def of(frame: FrameType | None) -> Stack:
+    return from_lines((one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in reversed(list(walk(frame))))
+
+
+def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
+    return tuple(
+        Frame(
+            definitions.label(file) or file,
+            line or 0,
+            name,
+            linecache.getline(file, line or 0).strip(),
+            _is_users(file),
+        )
+        for file, line, name in lines
+        if not is_hidden(file)
+    )
+
+
+def _is_users(filename: str) -> bool:
+    generated = filename.startswith(("<frozen", "<eval_with_key>")) or "torchinductor" in filename
+    return not (generated or filename.startswith(LIBRARIES) or "site-packages" in filename)
+
+
+def where(stack: Stack) -> str:
+    """The innermost line of the user's own."""
+    frame = next((frame for frame in reversed(stack) if frame.users), stack[-1])
+    place = f"line {frame.line}" if frame is stack[0] and frame.function == "<module>" else _place(frame)
+    return f"{place}:  {frame.source}" if frame.source else place
+
+
+def lines(stack: Stack) -> list[str]:
+    return [line for frame in stack for line in (f"  {_place(frame)}", f"    {frame.source}") if line.strip()]
+
+
+def _place(frame: Frame) -> str:
+    return f"{frame.file}, line {frame.line}" + ("" if frame.function == "<module>" else f", in {frame.function}")

@@ -1,0 +1,60 @@
+"""Phrases that messages and views share."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import groupby
+from typing import TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """[0, 2, 3, 4] gives "0, 2-4"."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def who(ranks: Iterable[int]) -> str:
+    """As in "rank 1" and "ranks 0, 2-4"."""
+    listed = set(ranks)
+    return f"rank{'s' * (len(listed) != 1)} {spans(listed)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def alike(values: Mapping[int, T]) -> dict[T, list[int]]:
+    """Group ranks by their value, in rank order."""
+    groups: dict[T, list[int]] = {}
+    for rank in sorted(values):
+        groups.setdefault(values[rank], []).append(rank)
+    return groups
+
+
+def names(items: Iterable[str], limit: int = 8) -> str:
+    listed = sorted(items)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(f"`{name}`" for name in listed[:limit]) + more
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep the head and the tail, and say how much lay between."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit:,} characters cut ...] {text[-(limit // 2) :]}"
+
+
+def summary(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<str() failed>"
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,102 @@
+"""The insides of tensors and of wrapped models."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """An instance check that imports nothing: there is no instance of a class that was never loaded."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    torch, kind = sys.modules["torch"], type(tensor)
+    ordinary = kind is torch.Tensor or kind is torch.nn.Parameter
+    if not ordinary and (
+        kind.__reduce_ex__ not in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def as_leaf(cls: type, tensor: Any, requires_grad: bool) -> Any:
+    return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def coo_parts(tensor: Any) -> tuple[Any, ...]:
+    """The public accessors refuse an uncoalesced tensor."""
+    return tensor._indices(), tensor._values()
+
+
+def unwrap(value: Any) -> Any:
+    """What DDP, torch.compile or an asynchronous collective wraps; anything else as it is."""
+    if _is(value, "torch.nn.parallel.distributed", "DistributedDataParallel"):
+        return value.module
+    if _is(value, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return value._orig_mod
+    if _is(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        return value.trigger_wait()
+    if type(value) is FunctionType and value.__globals__.get("__name__", "").startswith("torch._dynamo"):
+        return vars(value).get("_torchdynamo_orig_callable", value)
+    return value
+
+
+def is_dtensor(value: object) -> bool:
+    return _is(value, "torch.distributed.tensor", "DTensor")
+
+
+def describe_placement(placement: Any) -> tuple[str, ...]:
+    if placement.is_replicate():
+        return ("replicate",)
+    if placement.is_partial():
+        return ("partial", placement.reduce_op if type(placement).__name__ == "Partial" else repr(placement))
+    return ("shard", repr(placement))
+
+
+def shard_rows(tensor: Any, coordinate: Sequence[int]) -> dict[int, Any]:
+    """For each sharded dimension, the indices held at `coordinate`, by splitting a range as torch split the data."""
+    torch = sys.modules["torch"]
+    rows: dict[int, Any] = {}
+    for axis, placement in enumerate(tensor.placements):
+        if not (placement.is_replicate() or placement.is_partial()):
+            dim = placement.dim
+            if dim not in rows:
+                shape = [-1 if other == dim else 1 for other in range(tensor.ndim)]
+                rows[dim] = torch.arange(tensor.shape[dim], device="cpu").view(shape)
+            pieces, _ = placement._split_tensor(rows[dim], tensor.device_mesh.size(axis), with_padding=False)
+            rows[dim] = pieces[coordinate[axis]]
+    return {dim: indices.flatten() for dim, indices in rows.items()}
+
+
+def unsharded_module(value: Any) -> tuple[type, dict[str, Any]] | None:
+    """The class and state that a module would have without FSDP2 and tensor parallelism, if it has either."""
+    if "torch.distributed.tensor" not in sys.modules or not _is(value, "torch.nn", "Module"):
+        return None
+    cls, own = type(value), vars(value)
+    tables = {name: table for name, table in own.items() if "hooks" in name and type(table) is OrderedDict}
+    hooks = {key for table in tables.values() for key, hook in table.items() if _is_parallel_hook(hook)}
+    extras = {name for name in own if name.startswith(("__composable_api", "_fsdp_", "_is_fsdp_"))}
+    if not hooks and not extras:
+        return None
+    if _is(value, "torch.distributed.fsdp", "FSDPModule"):
+        cls = cls.__bases__[-1]
+    state = {name: item for name, item in value.__getstate__().items() if name not in extras}
+    for name, table in tables.items():
+        state[name] = OrderedDict((key, hook) for key, hook in table.items() if key not in hooks)
+    return cls, state
+
+
+def _is_parallel_hook(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.startswith(("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable"))

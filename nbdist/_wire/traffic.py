@@ -1,0 +1,103 @@
+"""What a rank reports about its collectives and its whereabouts. Ranks are global unless a name says otherwise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+    users: bool  # in the user's own code, as opposed to a library
+
+
+Stack = tuple[Frame, ...]
+
+
+class Lane(NamedTuple):
+    """A sequence of operations that all members must issue in the same order.
+
+    A group has one for each backend, one for its own creation, and one for monitored barriers.
+    """
+
+    group: str
+    members: tuple[int, ...]
+    kind: str
+
+
+class Call(NamedTuple):
+    """A collective. Members must agree on `name`, and on each detail that both sides know."""
+
+    name: str
+    details: tuple[tuple[str, str], ...] = ()
+    stack: Stack = ()
+
+    def clashes(self, other: Call) -> bool:
+        theirs = dict(other.details)
+        return self.name != other.name or any(theirs.get(key, value) != value for key, value in self.details)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}({', '.join(f'{key}={value}' for key, value in self.details)})" if self.details else self.name
+        )
+
+
+class Route(NamedTuple):
+    group: str
+    members: tuple[int, ...]
+    source: int | None  # None receives from any member
+    target: int
+    tag: int
+
+
+class Wait(NamedTuple):
+    """The `ordinal`-th operation, counting from 1, on a lane or a route."""
+
+    name: str
+    on: Lane | Route
+    ordinal: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    issued: dict[Lane, int] = field(default_factory=dict)
+    recent: dict[Lane, dict[int, Call]] = field(default_factory=dict)  # by ordinal
+    sent: dict[Route, int] = field(default_factory=dict)  # in this cell
+    received: dict[Route, int] = field(default_factory=dict)
+    names_used: int = 0
+    background: bool = False  # another thread uses torch.distributed, so counts may still move
+
+
+@dataclass(frozen=True)
+class Activity:
+    request: int  # the last one that the main thread took up
+    stack: Stack
+    traffic: Traffic
+    pending: tuple[Wait, ...]  # unfinished operations; a blocked rank waits for at least one of them
+    blocked: bool  # known to be waiting
+    in_torch: bool  # inside torch's native code, which may be waiting or computing
+    cpu: float  # seconds used so far, without our own threads
+    clock: float
+    memory: int
+
+
+class GroupSpec(NamedTuple):
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    timeout: float | None
+
+
+class Replica(NamedTuple):
+    """One rank's view of a DDP model."""
+
+    key: tuple[object, ...]  # the same on every rank
+    members: tuple[int, ...]
+    name: str | None
+    weights: int
+    gradients: int
+    mid_backward: bool
+    syncs_buffers: bool  # in its next forward pass

@@ -1,0 +1,282 @@
+import os
+import signal
+
+import pytest
+from support import in_thread, on, sums_rightly, until
+
+import nbdist
+
+
+def fails(world, kind, source, **options):
+    """The cell raises exactly `kind`, every variable survives, and the next sum is right."""
+    on(world, "import time, sys, os; kept = [rank]; t = torch.ones(4)")
+    with pytest.raises(kind) as caught:
+        on(world, source, **options)
+    assert caught.type is kind, caught.value
+    assert sums_rightly(world)
+    if kind is not nbdist.RankCrashed:
+        assert "All variables are intact" in str(caught.value)
+        assert on(world, "kept == [rank]") == [True] * len(world.status())
+    return caught.value
+
+
+def checked(world, source):
+    from nbdist._api.world import code
+
+    return world._perform(
+        world._request(code(source, "<check>", display=False), None, None, keep=True, check=True)
+    ).results()
+
+
+@pytest.mark.parametrize("failure", ["raise KeyError('typo')", "sys.exit(3)"])
+@pytest.mark.parametrize(
+    "wait",
+    ["dist.all_reduce(t)", "dist.recv(t, 1)", "dist.irecv(t).wait()", "dist.new_group()", "dist.monitored_barrier()"],
+)
+def test_one_rank_fails_while_the_others_wait(make_world, failure, wait):
+    error = fails(make_world(3), nbdist.RankError, f"if rank == 1: {failure}\n{wait}")
+    assert error.rank == 1 and isinstance(error.__cause__, KeyError | SystemExit) and set(error.errors) == {0, 1, 2}
+    assert str(error).count("Traceback") == 1 and "That stopped ranks 0, 2" in str(error)
+
+
+def test_an_error_on_every_rank_shows_once_and_costs_no_rebuild(world):
+    error = fails(world, nbdist.RankError, "group = id(dist.group.WORLD); dist.barrier(); undefined")
+    assert str(error).count("Traceback") == 1 and "ranks 0-1 raised NameError" in str(error) and error.rank == 0
+    assert "rebuilt" not in str(error) and on(world, "group == id(dist.group.WORLD)") == [True, True]
+
+
+def test_an_exception_that_cannot_travel_still_reports(world):
+    error = fails(
+        world,
+        nbdist.RankError,
+        "class Odd(Exception):\n  def __init__(self, a, b): super().__init__(a)\nraise Odd('why', 2)",
+    )
+    assert error.__cause__ is None and str(error.errors[1]) == "Odd: why"
+
+
+@pytest.mark.parametrize(
+    ("source", "ranks", "expected"),
+    [
+        (
+            "if rank == 0:\n  dist.barrier()",
+            None,
+            ["rank 0 waits in barrier, but ranks 1-2 finished", "line 2:  dist.barrier()"],
+        ),
+        ("dist.all_reduce(t)", [0, 1], ["ranks 0-1 wait in all_reduce", "rank 2 did not run this cell"]),
+        (
+            "if rank:\n  dist.barrier()\nelse:\n  dist.all_reduce(t)",
+            None,
+            ["barrier", "all_reduce", "line 2", "line 4"],
+        ),
+        ("dist.recv(t, (rank + 1) % 3)", None, ["rank 0 waits in recv for rank 1", "rank 2 waits in recv for rank 0"]),
+        ("dist.send(t, (rank + 1) % 3)", None, ["rank 1 waits in send for rank 2"]),
+        ("dist.send(t, 1, tag=1) if rank == 0 else dist.recv(t, 0, tag=2)", [0, 1], ["in send", "in recv"]),
+        ("dist.broadcast(t, src=rank)", None, ["root=0", "root=1"]),
+        (
+            "pairs = [dist.new_group([r, (r + 1) % 3]) for r in range(3)]\ndist.all_reduce(t, group=pairs[rank])",
+            None,
+            ["rank 0 waits in all_reduce for rank 1", "none can go on"],
+        ),
+        ("if rank: dist.new_group()", None, ["wait in new_group", "rank 0 finished"]),
+        ("if rank == 0: dist.new_group([0])", None, ["rank 0 called new_group"]),
+        ("if rank == 0: dist.all_reduce(t, async_op=True)", None, ["rank 0 called all_reduce", "line 1"]),
+        ("if rank == 0: work = dist.isend(t, 1)", None, ["rank 0 called send(dst=1)"]),
+        ("if rank == 0: work = dist.irecv(t, 1)", None, ["rank 0 called recv(src=1)"]),
+        ("if rank == 0: dist.all_reduce(t, async_op=True).get_future().wait()", None, ["rank 0 waits in all_reduce"]),
+        ("dist.all_reduce(t.int() if rank else t)", None, ["dtype=float32", "dtype=int32", "result is wrong"]),
+        ("dist.broadcast(torch.ones(8) if rank else t, 0)", None, ["size=4", "size=8"]),
+    ],
+)
+def test_deadlocks_and_mismatches(make_world, source, ranks, expected):
+    world = make_world(3)
+    error = fails(world, nbdist.Deadlock, source, ranks=ranks)
+    assert all(part in str(error) for part in expected), error
+    assert (
+        on(
+            world, "dist.barrier(dist.new_group()); dist.send(t * 0, 1) if rank == 0 else rank == 1 and dist.recv(t, 0)"
+        )[1]
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "sides"),
+    [
+        ("dist.all_reduce(t if rank else t[:2])", ["size=4", "size=2"]),
+        ("dist.all_reduce(t if rank else t.double())", ["float32", "float64"]),
+        ("dist.all_reduce(t, dist.ReduceOp.SUM if rank else dist.ReduceOp.MAX)", ["op=SUM", "op=MAX"]),
+        ("dist.broadcast(t, min(rank, 1))", ["root=0", "root=1"]),
+        (
+            "dist.all_reduce(t) if rank else dist.reduce_scatter(t[:1], list(torch.ones(3, 1)))",
+            ["all_reduce", "reduce_scatter"],
+        ),
+        ("dist.send(t, 1) if rank == 0 else rank == 1 and dist.recv(t[:2], 0)", ["send(size=4", "recv(size=2"]),
+        (
+            "dist.all_to_all_single(t[:3], torch.ones(3), [1, 1, 1], [1, 1, 1] if rank else [2, 0, 1])",
+            ["to rank", "from rank"],
+        ),
+        (
+            "net = DDP(nn.Linear(2, 2 + (rank == 0)), init_sync=False); net(t[:2]).sum().backward()",
+            ["size=6", "size=9"],
+        ),
+    ],
+)
+def test_check_stops_a_mismatch_before_it_runs(make_world, source, sides):
+    world = make_world(3)
+    on(world, "t = torch.ones(4)")
+    with pytest.raises(nbdist.Deadlock, match="before it ran") as caught:
+        checked(world, source)
+    assert all(side in str(caught.value) for side in sides) and "line 1" in str(caught.value), caught.value
+    assert on(world, "t.tolist()") == [[1] * 4] * 3 and sums_rightly(world)
+
+
+def test_check_passes_a_right_program_and_finds_a_missing_call(world):
+    source = """
+a, b = dist.new_group(), dist.new_group()
+t, u = torch.ones(2), torch.ones(2)
+order = [(t, a), (u, b)][::1 if rank else -1]
+[work.wait() for work in [dist.all_reduce(x, group=g, async_op=True) for x, g in order]]
+DDP(nn.Linear(2, 2))(t).sum().backward()
+dist.all_gather_object(names := [0, 0], "x" * rank); dist.gather(t, [u, u] if rank == 0 else None); dist.barrier()
+dist.scatter(u, [t, t] if rank == 0 else None); dist.recv(u) if rank else dist.send(t, 1)
+dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
+u.tolist(), names"""
+    assert list(checked(world, source)) == [([2, 2], ["", "x"])] * 2
+    with pytest.raises(nbdist.Deadlock, match="rank 0 waits in barrier, but rank 1 finished"):
+        checked(world, "if rank == 0: dist.barrier()")
+    assert sums_rightly(world)
+
+
+def test_an_abort_over_sizes_is_explained(world):
+    assert "--check" in str(fails(world, nbdist.RankCrashed, "dist.all_reduce(torch.ones(4 + 1000 * rank))"))
+
+
+def test_slow_is_not_stuck(make_world):
+    source = """
+        import time, threading
+        t, pair = torch.ones(1), dist.new_group([1, 2])
+        if rank == 0:
+            work = dist.all_reduce(t, async_op=True)
+            time.sleep(3)
+            dist.send(torch.ones(1), 1); work.wait()
+        else:
+            rank == 1 and dist.recv(torch.ones(1), 0)
+            dist.barrier(pair); dist.all_reduce(t)
+        later = dist.all_reduce(t, async_op=True)
+    """
+    world = make_world(3)
+    on(world, source)
+    assert on(world, "later.wait(); t.item()") == [9, 9, 9]
+
+
+def test_a_collective_on_a_background_thread_may_span_cells(world):
+    on(world, "import threading; t = torch.ones(1); side = dist.new_group()")
+    on(
+        world,
+        "import sys, time\nif rank == 0:\n  thread = threading.Thread(target=dist.all_reduce, args=(t,), kwargs={'group': side})\n  thread.start()\n  while side._get_sequence_number_for_group() == 0: time.sleep(0.01)",
+    )
+    assert on(world, "dist.all_reduce(t, group=side) if rank else thread.join(); t.item()") == [2, 2]
+
+
+def test_a_failure_shows_at_once_and_the_others_work_on(make_world, gate, capsys):
+    source = f"""
+        pair, t = dist.new_group([0, 1]), torch.ones(1)
+        assert rank != 2, "early"
+        rank == 0 and open("{gate}").read()
+        dist.all_reduce(t, group=pair)
+    """
+    world, seen = make_world(3), []
+    running = in_thread(on, world, source)
+    until(lambda: seen.append(capsys.readouterr().err) or "[rank 2] AssertionError: early" in "".join(seen))
+    gate.write_text("")
+    with pytest.raises(nbdist.RankError, match="early"):
+        running.result()
+    assert on(world, "t.item()") == [2, 2, 1]
+
+
+def test_a_cut_spares_the_users_sockets(world):
+    on(world, "import socket; server = socket.create_server(('127.0.0.1', 0))")
+    on(world, "client = socket.create_connection(server.getsockname()); served, _ = server.accept()")
+    fails(world, nbdist.RankError, "assert rank; dist.barrier()")
+    assert on(world, "client.send(b'x'); served.recv(1)") == [b"x", b"x"]
+
+
+def test_a_timeout_shows_each_stack(world):
+    error = fails(
+        world, nbdist.RankTimeout, "def slow():\n  time.sleep(600)\nslow() if rank else dist.barrier()", timeout=1
+    )
+    assert "in slow\n    time.sleep(600)" in str(error) and "in barrier" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("death", "expected"),
+    [
+        ("import ctypes; ctypes.string_at(0)", ["SIGSEGV", "line 3:  import ctypes"]),
+        ("os.abort()", ["SIGABRT", "line 3:  os.abort()"]),
+        ("os._exit(7)", ["exited with code 7", "line 3:  os._exit(7)"]),
+        ("os.kill(os.getpid(), 9)", ["SIGKILL", "out of memory"]),
+    ],
+)
+def test_a_dead_rank_is_replaced(make_world, death, expected):
+    world = make_world(3)
+    on(world, "pair = dist.new_group([0, 2]); everyone = dist.new_group()")
+    error = fails(world, nbdist.RankCrashed, f"if rank == 1:\n  print('last words')\n  {death}\ndist.all_reduce(t)")
+    expected = [*expected, "rank 1", "last words", "Rank 1 was replaced, and lost", "ranks 0, 2 are intact"]
+    assert error.rank == 1 and all(part in str(error) for part in expected), error
+    assert on(world, "u = torch.ones(1); dist.all_reduce(u, group=pair); kept, u.item()", ranks=[0, 2]) == [
+        ([0], 2),
+        ([2], 2),
+    ]
+
+
+def test_what_a_dead_rank_wrote_is_lost_and_never_stood_in_for(main, world):
+    main("rebound, edited, untouched = [1], torch.zeros(1 << 20), [3]")
+    on(world, "rebound = rebound + untouched; edited[5] = 1")
+    fails(world, nbdist.RankCrashed, "rank and os.abort()")
+    assert on(world, "untouched, rank or (rebound, edited[5].item())") == [([3], ([1, 3], 1)), ([3], 1)]
+    for name in ("rebound", "edited"):
+        with pytest.raises(nbdist.RankError, match=f"`{name}` was lost when rank 1 was replaced.*--push {name}"):
+            on(world, name)
+    world.push(edited=main["edited"])
+    main("rebound = [4]")
+    assert on(world, "rebound, edited.sum().item()") == [([4], 0)] * 2
+
+
+def test_every_rank_dies_at_once(world):
+    assert "Ranks 0-1 were replaced" in str(fails(world, nbdist.RankCrashed, "os._exit(1)"))
+
+
+@pytest.mark.parametrize("victim", ["rank", "supervisor"])
+def test_a_death_while_idle_is_reported_by_the_next_cell(world, victim):
+    rank, supervisor = on(world, "import os; os.getpid(), os.getppid()")[1]
+    os.kill(rank if victim == "rank" else supervisor, signal.SIGKILL)
+    until(lambda: world.status()[1].state == "dead")
+    with pytest.raises(nbdist.RankCrashed, match="before the cell ran"):
+        on(world, "ran = True")
+    assert sums_rightly(world) and on(world, "'ran' in globals()") == [False, False]
+
+
+def test_ranks_that_cannot_start_say_why(make_world, tmp_path, monkeypatch):
+    with pytest.raises(nbdist.RankCrashed, match="no-such-interface"):
+        make_world(2, env={"GLOO_SOCKET_IFNAME": "no-such-interface"})
+    (tmp_path / "torch.py").write_text("raise ImportError('a broken install')")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        with pytest.raises(nbdist.RankCrashed, match="a broken install"):
+            make_world(2, env={"TORCH_ANOTHER_SUPERVISOR": "1"})
+    assert sums_rightly(make_world(2))
+
+
+def test_a_repair_that_cannot_work_restarts_and_says_what_was_lost(world):
+    on(
+        world,
+        "precious = [1]; from torch.distributed import distributed_c10d as c10d; c10d._abort_process_group = None",
+    )
+    on(world, "if rank: c10d._new_process_group_helper = None")
+    with pytest.raises(nbdist.Deadlock, match=r"All were restarted.*`precious`"):
+        on(world, "rank or dist.barrier()")
+    assert sums_rightly(world)
+
+
+def test_a_cell_that_forks_leaves_one_rank(world):
+    assert on(world, "import os\npid = os.fork()\npid and os.waitpid(pid, 0)[1]") == [0, 0] and sums_rightly(world)
