@@ -80,6 +80,7 @@ class Cell:
     id: str
     messages: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
+    reply: dict | None = None
     error: dict | None = None
     done: bool = False
 
@@ -134,6 +135,7 @@ class Kernel:
         self.wait(lambda: cell.done)
         while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != cell.id:
             pass
+        cell.reply = reply["content"]
         cell.error = reply["content"] if reply["content"]["status"] == "error" else None
         return cell
 

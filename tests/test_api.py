@@ -154,7 +154,7 @@ Point = collections.namedtuple("Point", "x y")
 @pytest.mark.parametrize(
     ("how", "values", "expected"),
     [
-        ("mean", [{"a": [1, 2], "n": "x"}, {"n": "x", "a": [3, 6]}], {"a": [2, 4], "n": "x"}),
+        ("mean", [{"a": [1, 2], "n": "x"}, {"n": "x", "a": [3, 6]}], {"a": [2.0, 4.0], "n": "x"}),
         ("sum", [Point(1, 2), Point(3, 4)], Point(4, 6)),
         ("min", [2, 1.5], 1.5),
         ("max", [torch.tensor([1, 5]), torch.tensor([3, 2])], torch.tensor([3, 5])),

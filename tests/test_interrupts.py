@@ -5,7 +5,7 @@ import psutil
 import pytest
 from support import Kernel, in_thread, is_gone, on, sums_rightly, until
 
-HOLD_THE_GIL = "import ctypes, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); ctypes.PyDLL(None).sleep(600)"
+HOLD_THE_GIL = "sum(range(10**15))"
 SUM = "total = torch.tensor(rank + 1); dist.all_reduce(total); total.item()"
 
 
@@ -42,9 +42,7 @@ def test_stacks_are_merged_even_for_a_rank_that_holds_the_gil(make_world, gate):
 
     world = make_world(4)
     in_thread(on, world, f"if rank == 3:\n  {HOLD_THE_GIL}\ndef wait(): open('{gate}')\nwait()", ranks=[0, 1, 3])
-    until(
-        lambda: "ranks 0-1:" in (found := world._aside(status.stacks)) and "in wait" in found and "sleep(600)" in found
-    )
+    until(lambda: "ranks 0-1:" in (found := world._aside(status.stacks)) and "in wait" in found and "10**15" in found)
     assert "rank 2: idle" in world._aside(status.stacks)
     assert [one.state for one in world.status()] == ["busy", "busy", "idle", "busy"]
 

@@ -49,6 +49,13 @@ def test_a_pulled_model_outlives_the_ranks(kernel):
     assert kernel.value("(type(model) is Net, model(torch.zeros(1)).item())") == (True, 5)
 
 
+def test_deleting_a_pulled_copy_spares_the_ranks(kernel):
+    kernel.run("trained = [0]")
+    kernel.run("%%distributed --pull trained\ntrained.append(rank)")
+    kernel.run("del trained")
+    assert kernel.ranks("trained") == [[0, 0], [0, 1]]
+
+
 def test_stop_and_start_at_once(kernel):
     first = pids(kernel)
     kernel.run("%distributed stop\n%distributed start -n 2\n%distributed stop\n%distributed start -n 2")
@@ -163,7 +170,7 @@ def test_a_traceback_shows_the_users_lines_and_none_of_ours(kernel):
 def test_a_syntax_error_shows_once_and_starts_nothing(kernel):
     cell = kernel.fail("%%distributed\nok = 1\nx = = 2")
     assert cell.error["ename"] == "SyntaxError" and cell.traceback.count("x = = 2") == 1
-    assert "nbdist" not in cell.traceback and "run_cell_magic" not in cell.traceback and "line 3" in cell.traceback
+    assert "nbdist" not in cell.traceback and "run_cell_magic" not in cell.traceback and "the cell:3" in cell.traceback
     assert "no current world" in kernel.run("%distributed status").text
 
 
@@ -204,8 +211,7 @@ def test_untidy_forms_mean_the_same(kernel):
 
 
 def test_the_help_explains_every_option(kernel):
-    kernel.client.inspect("%%distributed")
-    shown = kernel.client.get_shell_msg(timeout=30)["content"]["data"]["text/plain"]
+    shown = kernel.run("%%distributed?").reply["payload"][0]["data"]["text/plain"]
     for action in arguments.cell_parser()._actions:
         assert action.option_strings[0] in shown and " ".join(action.help.split()[:2]) in shown
 

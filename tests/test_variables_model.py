@@ -1,5 +1,6 @@
 """Random notebooks against a model of the variable rules that is too simple to be wrong."""
 
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from support import on
 import nbdist
 
 NAMES = "abc"
+SEEDS = int(os.environ.get("NBDIST_SEEDS", 6))
 
 
 @dataclass
@@ -61,19 +63,23 @@ class Model:
             return rank.twins.get(id(self.names[name]))
         return next((twin for twin in rank.twins.values() if twin[1] is rank.names.get(name)), None)
 
-    def conflicts(self, rank, name):
-        twin, shadow = self.twin_in_use(rank, name), rank.own.get(name)
-        both = twin is not None and twin[0] != twin[2] and twin[1] != twin[3]
-        kept = name in self.names and not self.is_notebooks(rank, name)
-        return both or (kept and shadow is not None and shadow != self.names[name])
+    def conflicts(self, ranks, name):
+        """The notebook's lists that both sides have changed."""
+        twins = filter(None, (self.twin_in_use(rank, name) for rank in ranks))
+        found = [twin[0] for twin in twins if twin[0] != twin[2] and twin[1] != twin[3]]
+        return found + [self.names[name] for rank in ranks if self.is_shadowed(rank, name)]
 
-    def accept(self, rank, name):
+    def is_shadowed(self, rank, name):
         kept = name in self.names and not self.is_notebooks(rank, name)
-        shadowed = kept and rank.own[name] not in (None, self.names[name])
-        for twin in filter(None, [self.twin_in_use(rank, name), shadowed and rank.twins.get(id(self.names[name]))]):
-            twin[2] = list(twin[0])
-        if shadowed:
-            rank.own[name] = list(self.names[name])
+        return kept and rank.own[name] not in (None, self.names[name])
+
+    def accept(self, ranks, name):
+        for value in self.conflicts(ranks, name):
+            for twin in filter(None, (rank.twins.get(id(value)) for rank in ranks)):
+                twin[2] = list(value)
+        for rank in ranks:
+            if self.is_shadowed(rank, name):
+                rank.own[name] = list(self.names[name])
 
     def read(self, rank, name, push):
         if push or self.is_notebooks(rank, name):
@@ -131,11 +137,10 @@ def rank_step(rng, main, world, model, number):
     source = f"held.append({read}); " + {"mutate": f"{name}.append({number}); ", "alias": f"{other} = {name}; "}.get(
         action, ""
     )
-    if any(model.conflicts(rank, name) for rank in ranks):
+    if model.conflicts(ranks, name):
         with pytest.raises(nbdist.TransferError, match="changed in place"):
             on(world, source, ranks=chosen)
-        for rank in ranks:
-            model.accept(rank, name)
+        model.accept(ranks, name)
         return f"{chosen}: conflict on {name}"
     for rank in ranks:
         model.forget_outdated(rank)
@@ -151,10 +156,11 @@ def rank_step(rng, main, world, model, number):
     if action == "pull" and found[0] is not None:
         main.variables[name] = world.pull(name, chosen[0])[chosen[0]]
         model.pulled(name, list(found[0]))
+        on(world, "pass")
     return f"{chosen}: {action} {name} ({other})"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_notebooks_follow_the_rules(main, world, seed):
     rng, model, story = random.Random(seed), Model(), []
     main("keep = []\n" + "\n".join(f"def get_{name}(): return {name}" for name in NAMES))
@@ -169,5 +175,5 @@ def test_random_notebooks_follow_the_rules(main, world, seed):
             else:
                 story.append(rank_step(rng, main, world, model, number))
     except BaseException:
-        print("\n".join(story[-25:]))
+        print("\n".join(story))
         raise

@@ -54,7 +54,12 @@ def _compare(rank: int, present: dict[int, m.Intent]) -> Clash | None:
             differs = mine.call.clashes(theirs.call)
         if differs:
             return Clash({who: intent.call for who, intent in present.items()}, ran=False)
-        if other in mine.sizes and rank in theirs.sizes and mine.sizes[other] != theirs.sizes[rank][::-1]:
+        if (
+            other != rank
+            and other in mine.sizes
+            and rank in theirs.sizes
+            and mine.sizes[other] != theirs.sizes[rank][::-1]
+        ):
             calls = {}
             for who, peer in ((rank, other), (other, rank)):
                 outgoing, incoming = present[who].sizes[peer]

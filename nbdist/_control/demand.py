@@ -30,7 +30,6 @@ class Value:
     label: str
     roots: tuple[int, ...]
     tokens: set[int]
-    named: bool
 
 
 class Demand:
@@ -40,7 +39,9 @@ class Demand:
         self.scan = Scan(namespace.quiet)
         self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
         self.variables: dict[str, Value] = {}
-        self.unnamed: list[Value] = []
+        self._definitions: list[Value] = []
+        self._reached: dict[int, set[int]] = {}
+        self._by_rank: dict[int, list[Value]] = {}
         self.attributes: set[str] = set()
         self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
         self.covered: set[int] = set()
@@ -66,19 +67,18 @@ class Demand:
                 continue
             known = self.names[name] = self.names.get(name, known) & known
             stances = {self.stance(rank, name) for rank in self._ranks}
-            if stances != {Stance.SEND}:
-                self._unsurveyed.add(name)
+            self._unsurveyed.add(name)
             if stances != {Stance.KEEP}:
                 if name not in self.variables:
-                    self.variables[name] = self._value(name, self.scan.roots(self._namespace.values[name]), True)
-                    self._unsurveyed_tokens |= self.variables[name].tokens if Stance.SEND in stances else set()
+                    self.variables[name] = self._value(name, self.scan.roots(self._namespace.values[name]))
                 pending += [(other, known) for other in self._follow(self.variables[name]) - known]
 
     def need(self, values: Iterable[Any]) -> tuple[int, ...]:
         """Functions and classes that a call refers to. Return their tokens."""
         tokens = tuple(token for value in values for token in self.scan.roots(value))
         for token in tokens:
-            self._add_unnamed(getattr(self.scan.objects[token], "__name__", "the function"), [token], frozenset())
+            self._definitions.append(value := self._value(self.scan.objects[token].__name__, (token,)))
+            self.read(dict.fromkeys(self._follow(value), frozenset[str]()))
         self._unsurveyed_tokens |= self.covered
         return tokens
 
@@ -86,45 +86,61 @@ class Demand:
         """Ask the ranks where their own objects lead, until nothing new turns up."""
         while True:
             requests = {rank: self._survey(rank) for rank in self._ranks}
-            assigned = [self.names[name] for name in self._unsurveyed]
+            assigned = [self.names[name] for name in self._unsurveyed if self._leads_somewhere(name)]
             known = frozenset.intersection(*assigned) if assigned and not self._unsurveyed_tokens else frozenset()
             self._unsurveyed, self._unsurveyed_tokens = set(), set()
-            if not (answers := self._crew.ask_all({rank: one for rank, one in requests.items() if one}).values()):
+            if not (by_rank := self._crew.ask_all({rank: one for rank, one in requests.items() if one})):
                 break
+            for rank, answer in by_rank.items():
+                self._reached.setdefault(rank, set()).update(answer.tokens)
+            answers = by_rank.values()
             names = {name for answer in answers for name in answer.names} - self.names.keys() - known
             self.attributes.update(*(answer.attributes for answer in answers))
             self.read(dict.fromkeys(names, known))
-            self._unsurveyed -= names  # the ranks have followed these already
+            # The ranks have followed their own values of these names already.
+            self._unsurveyed -= {
+                name for name in names if all(self.stance(r, name) is not Stance.SEND for r in self._ranks)
+            }
             self._reach({token for answer in answers for token in answer.tokens}, known)
         self._find_neighbours()
+
+    def _leads_somewhere(self, name: str) -> bool:
+        slots = filter(None, (self._ledger.ranks[rank].slots.get(name) for rank in self._ranks))
+        return any(not slot.inert for slot in slots) or bool(name in self.variables and self.variables[name].tokens)
 
     def _survey(self, rank: int) -> m.Survey | None:
         slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
         names = {name for name in self._unsurveyed if name in slots and not (slots[name].inert or slots[name].hidden)}
-        names = {name for name in names if self.stance(rank, name) is not Stance.SEND}
-        tokens = self._unsurveyed_tokens & twins.keys()
+        # A value about to be sent may hold objects that the rank has, and has put its own things in.
+        sent = {name for name in self._unsurveyed if self.stance(rank, name) is Stance.SEND}
+        names -= sent
+        tokens = self._unsurveyed_tokens.union(*(self.variables[name].tokens for name in sent)) & twins.keys()
         return m.Survey(frozenset(names), frozenset(tokens)) if names or tokens else None
 
-    def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
-        by_label: dict[str, list[int]] = {}
-        for token in tokens - self.covered:
-            if (value := objects.registry.get(token)) is not None:
-                self.scan.objects[token] = value
+    def values(self, rank: int) -> list[Value]:
+        """All that the cell can see of the notebook on one rank."""
+        if rank not in self._by_rank:
+            named = [value for name, value in self.variables.items() if self.stance(rank, name) is not Stance.KEEP]
+            values = self._by_rank[rank] = named + self._definitions
+            by_label: dict[str, list[int]] = {}
+            reached = (self._reached.get(rank, set()) | self.neighbours) & self.covered
+            for token in reached.difference(*(value.tokens for value in values)):
                 by_label.setdefault(self._ledger.labels.get(token, "a value"), []).append(token)
-        for label, group in by_label.items():
-            self._add_unnamed(label, group, known)
+            values += [Value(label, tuple(roots), self.scan.graph(roots)[0]) for label, roots in by_label.items()]
+        return self._by_rank[rank]
 
-    def _add_unnamed(self, label: str, roots: Iterable[int], known: frozenset[str]) -> None:
-        self.unnamed.append(value := self._value(label, tuple(roots), False))
-        self.read(dict.fromkeys(self._follow(value) - known, known))
+    def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
+        alive = {token: value for token in tokens - self.covered if (value := objects.registry.get(token)) is not None}
+        self.scan.objects.update(alive)
+        self.read(dict.fromkeys(self._follow(self._value("", tuple(alive))) - known, known))
 
-    def _value(self, label: str, roots: tuple[int, ...], named: bool) -> Value:
+    def _value(self, label: str, roots: tuple[int, ...]) -> Value:
         tokens, classes = self.scan.graph(roots)
         self.covered |= tokens
         for token in classes:
             if token not in self.covered:
-                self.unnamed.append(self._value(self.scan.objects[token].__name__, (token,), False))
-        return Value(label, roots, tokens, named)
+                self._definitions.append(self._value(self.scan.objects[token].__name__, (token,)))
+        return Value(label, roots, tokens)
 
     def _follow(self, value: Value) -> set[str]:
         """The globals that the notebook's functions in a value read, those of its classes included."""

@@ -40,6 +40,7 @@ class Request:
     push: tuple[str, ...] = ()
     pull: tuple[str, ...] = ()
     pull_from: tuple[int, ...] = ()
+    binds: bool = False  # the notebook assigns what is pulled
     timeout: float | None = None
     check: bool = False
 

@@ -84,13 +84,13 @@ class Ledger:
             binding.identity, binding.assignments, binding.changed = key, assignments, self.now
             binding.snapshot = source is not None
             if source is self.source:
-                self._disown(name)
+                self.disown(name)
             elif source is None and key is not _ABSENT:
                 binding.assigned = self.now
 
-    def _disown(self, name: str) -> None:
+    def disown(self, name: str) -> None:
         """The notebook's value came from these ranks, so whatever they have stands."""
-        for holdings in self.ranks:
+        for holdings in self.ranks if name in self._bindings else ():
             slot = holdings.slots.setdefault(name, Slot(Origin.OWN, self.now))
             if slot.origin in (Origin.COPY, Origin.EDITED) and slot.since < self._bindings[name].assigned:
                 holdings.to_hide.add(name)

@@ -109,6 +109,8 @@ class Runner:
             )
             if request.pull:
                 outcome.pulled = fetch.variables(crew, request.pull, request.pull_from)
+            for name in request.pull if request.binds else ():
+                self.ledger.disown(name)
             return outcome
         except Died:
             pass

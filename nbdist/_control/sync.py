@@ -44,12 +44,6 @@ class Sync:
         self._announce(staged)
         return {rank: self._commit(rank, *staged[rank]) for rank in self._ranks}
 
-    def _values(self, rank: int) -> list[Value]:
-        named = [
-            value for name, value in self.demand.variables.items() if self.demand.stance(rank, name) is not Stance.KEEP
-        ]
-        return named + self.demand.unnamed
-
     def _compare(self) -> dict[int, tuple[set[int], frozenset[int]]]:
         """For each rank, the objects that are due an update and those that it reframed. Raises on a conflict."""
         nodes, variables = self.demand.scan.nodes, self.demand.variables
@@ -57,7 +51,7 @@ class Sync:
         due, suspects = {}, {}
         for rank in self._ranks:
             twins = self._ledger.ranks[rank].twins
-            values = self._values(rank)
+            values = self.demand.values(rank)
             due[rank] = changes.outdated(set().union(*(value.tokens for value in values)), nodes, twins)
             touched = (
                 [value for value in values if not (due[rank] - forced).isdisjoint(value.tokens)] if due[rank] else []
@@ -97,7 +91,7 @@ class Sync:
                 and self._digest(name) != slot.shadow
             ):
                 roots = self.demand.scan.roots(self._namespace.values[name])
-                found.append(Value(name, roots, self.demand.scan.graph(roots)[0], True))
+                found.append(Value(name, roots, self.demand.scan.graph(roots)[0]))
         return found
 
     def _digest(self, name: str, scan: objects.Scan | None = None) -> int | None:
@@ -112,9 +106,9 @@ class Sync:
         """Take the notebook's changes as seen, so that running the cell again keeps the ranks' values."""
         for rank in self._ranks:
             holdings = self._ledger.ranks[rank]
-            for label, (_, tokens) in conflicts.items():
-                if (slot := holdings.slots.get(label)) is not None and slot.shadow is not None:
-                    slot.shadow = self._digest(label) if label in self._namespace.values else None
+            for value in self._shadowed(rank):
+                holdings.slots[value.label].shadow = self._digest(value.label)
+            for _, tokens in conflicts.values():
                 for token in changes.outdated(tokens, self.demand.scan.nodes, holdings.twins):
                     twin = holdings.twins[token]
                     twin.node, twin.synced, twin.diverged = self.demand.scan.nodes[token], self._ledger.now, True
@@ -188,7 +182,10 @@ class Sync:
         due = order.updates.patched | order.unnamed
         names = [name for name, value in self.demand.variables.items() if name in order.names or due & value.tokens]
         cargo = [(name, self._namespace.values[name]) for name in names]
-        unnamed = [value for value in self.demand.unnamed if due & value.tokens]
+        values = {
+            value.label: value for rank in self._ranks for value in self.demand.values(rank) if due & value.tokens
+        }
+        unnamed = [value for label, value in values.items() if label not in names]
         return cargo + [(value.label, self.demand.scan.objects[root]) for value in unnamed for root in value.roots]
 
     def _announce(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
@@ -201,8 +198,9 @@ class Sync:
                 name for name in written if slots[name].inert and definitions.import_path(self._namespace.values[name])
             }
             overwritten[rank] = frozenset(written - imports)
-            left = order.updates.replaced - arrivals
-            stranded |= {value.label for value in self.demand.unnamed if left.intersection(value.roots)}
+            left = {token for token in order.updates.replaced - arrivals if self._ledger.ranks[rank].twins[token].held}
+            unnamed = [value for value in self.demand.values(rank) if value.label not in self.demand.variables]
+            stranded |= {value.label for value in unnamed if left.intersection(value.roots)}
         for names, ranks in text.alike(overwritten).items():
             if names:
                 self._crew.job.note(f"The notebook's {text.names(names)} replaced what {text.who(ranks)} had written.")
@@ -223,7 +221,7 @@ class Sync:
             old = holdings.twins.get(token)
             replaced = ledger.now if token in order.updates.replaced else old.replaced if old else 0
             holdings.twins[token] = Twin(nodes[token], ledger.now, replaced, token in arrivals or token in order.held)
-        for value in self._values(rank) if order else ():
+        for value in self.demand.values(rank) if order else ():
             self._enter_unsent(rank, value.tokens)
             for token in value.tokens:
                 if token not in ledger.labels or ledger.labels[token] not in self._namespace.values:
@@ -233,7 +231,7 @@ class Sync:
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
             ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
         hide = ledger.take_hidden(rank)
-        labels = {value.label for value in self._values(rank)} & holdings.slots.keys()
+        labels = {value.label for value in self.demand.values(rank)} & holdings.slots.keys()
         watch = [name for name in labels if (slot := holdings.slots[name]).origin is Origin.COPY and not slot.inert]
         imports = self.demand.imports() - ledger.imported[rank]
         ledger.imported[rank] |= imports

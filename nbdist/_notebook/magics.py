@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+import ast
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,22 @@ def _usage_errors() -> Iterator[None]:
         yield
     except BadOption as error:
         raise UsageError(str(error)) from None
+
+
+def _magic(kind: Any, parser: arguments.Parser) -> Callable[[Any], Any]:
+    def decorate(method: Any) -> Any:
+        method.__doc__ = parser.format_help()
+        return kind("distributed")(no_var_expand(method))
+
+    return decorate
+
+
+def _check_syntax(lines: list[str]) -> list[str]:
+    """Raised before the cell runs, a syntax error shows as in any cell: once, and with no stack."""
+    if len(lines) == 1 and lines[0].startswith("get_ipython().run_cell_magic('distributed', "):
+        _, _, body = ast.literal_eval(lines[0].removeprefix("get_ipython().run_cell_magic"))
+        api.code(body, "the cell", display=True, skipped=1)
+    return lines
 
 
 def _shown(value: Any) -> tuple[int, ...] | None:
@@ -75,19 +92,15 @@ class Distributed(Magics):
         assert self.shell is not None
         return arguments.split(self.shell.var_expand(arguments.uncommented(line), depth=4))
 
-    @cell_magic("distributed")
+    @_magic(cell_magic, _CELL)
     def distributed_cell(self, line: str, cell: str) -> None:
         with _usage_errors():
             self._run(_CELL.parse_args(self._words(line)), cell)
 
-    @line_magic("distributed")
+    @_magic(line_magic, _LINE)
     def distributed_line(self, line: str) -> None:
         with _usage_errors():
             verbs.perform(_LINE.parse_args(self._words(line) or ["status"]))
-
-    for _magic, _parser in ((distributed_cell, _CELL), (distributed_line, _LINE)):
-        no_var_expand(_magic).__doc__ = _parser.format_help()
-    del _magic, _parser
 
     def _run(self, given: argparse.Namespace, cell: str) -> None:
         assert self.shell is not None
@@ -111,7 +124,12 @@ class Distributed(Magics):
         else:
             world, notes = worlds.obtain(choice, make_current=True)
         try:
-            transfers = {"push": tuple(given.push), "pull": tuple(dict.fromkeys(given.pull)), "pull_from": ranks[:1]}
+            transfers = {
+                "push": tuple(given.push),
+                "pull": tuple(dict.fromkeys(given.pull)),
+                "pull_from": ranks[:1],
+                "binds": True,
+            }
             request = world._request(
                 code, ranks, given.timeout, keep=given.o is not None, check=given.check, **transfers
             )
@@ -131,10 +149,12 @@ def load(shell: Any) -> None:
     with _usage_errors():
         warm.get()
     shell.register_magics(Distributed(shell))
+    shell.input_transformers_post.append(_check_syntax)
 
 
 def unload(shell: Any) -> None:
     """The worlds stay, so that `%reload_ext` costs no variables."""
     shell.magics_manager.registry.pop("Distributed").tracker.close()
+    shell.input_transformers_post.remove(_check_syntax)
     for table in shell.magics_manager.magics.values():
         table.pop("distributed", None)

@@ -13,11 +13,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import psutil
 import torch
@@ -40,15 +41,17 @@ class Census:
         self._rank = rank
         self._lock = threading.RLock()
         self._works: WeakKeyDictionary[Any, Wait] = WeakKeyDictionary()
+        self._wildcards: WeakSet[Any] = WeakSet()
         self.members: dict[str, tuple[int, ...]] = {}
         self.restart()
         self._wrap_transfer("send", lambda peer, tag: (self._rank, peer, tag))
         self._wrap_transfer("recv", lambda peer, tag: (peer, self._rank, tag))
         self._wrap_transfer("recv_anysource", lambda _, tag: (None, self._rank, tag))
         self._wrap_monitored_barrier()
-        self._wait_code = _wrap_wait()
+        self._wait_code = self._wrap_wait()
 
     def restart(self) -> None:
+        self.severed = threading.Event()
         self._issued: dict[Lane, int] = {}  # kept after a group is destroyed, for a slower member to see
         self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
         self._recent: dict[Lane, dict[int, Call]] = {}
@@ -94,9 +97,34 @@ class Census:
             counts[route] += 1
             if work is not None:
                 self._works[work] = Wait("send" if method == "send" else "recv", route, counts[route])
+                if route.source is None:
+                    self._wildcards.add(work)
             return work
 
         setattr(dist.ProcessGroup, method, groups.hide_from_compiler(transfer))
+
+    def _wrap_wait(self) -> Any:
+        """Put a frame of ours under `Work.wait`, which shows the control thread what the main one waits for."""
+        original = groups.Work.wait
+
+        @wraps(original)
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._wildcards or work not in self._wildcards:
+                return original(work, *args, **kwargs)
+            # A receive from any rank is tied to no socket, so a cut would not free it. A thread waits in our place.
+            done, outcome, severed = threading.Lock(), Future[Any](), self.severed
+            done.acquire()
+            outcome.add_done_callback(lambda _: done.release())
+            threading.Thread(
+                target=_settle, args=(outcome, partial(original, work, *args, **kwargs)), daemon=True
+            ).start()
+            while not done.acquire(timeout=0.02):
+                if severed.is_set():
+                    raise RuntimeError("Connection closed by peer")
+            return outcome.result()
+
+        groups.Work.wait = groups.hide_from_compiler(wait)
+        return groups.Work.wait.__code__
 
     def _wrap_monitored_barrier(self) -> None:
         cls: Any = dist.ProcessGroup
@@ -177,16 +205,11 @@ def resident() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _wrap_wait() -> Any:
-    """Put a frame of ours under `Work.wait`, which shows the control thread what the main one waits for."""
-    original = groups.Work.wait
-
-    @wraps(original)
-    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(work, *args, **kwargs)
-
-    groups.Work.wait = groups.hide_from_compiler(wait)
-    return groups.Work.wait.__code__
+def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:
+    try:
+        outcome.set_result(compute())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 def _call(entry: dict[str, Any], backend: str) -> Call:

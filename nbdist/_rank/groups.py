@@ -55,6 +55,7 @@ class Groups:
     def cut(self, listeners: frozenset[tuple[str, int]]) -> None:
         """Called on the control thread."""
         sockets.cut(listeners)
+        self.census.severed.set()
         for group in groups.by_name().values():
             groups.abort(group)
         if self._door is not None:

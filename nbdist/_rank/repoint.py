@@ -6,26 +6,44 @@ import gc
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
+
+from .._wire.definitions import main_namespace
 
 
 def everywhere(pairs: list[tuple[Any, Any]]) -> None:
     """Tuples and bound methods cannot change, so they are copied, and their holders are repointed in turn."""
-    ours = {id(pairs), *map(id, pairs)}
-    while pairs:
-        successors = {id(old): new for old, new in pairs}
-        olds = [old for old, _ in pairs]
-        ours.add(id(olds))
-        copies: list[tuple[Any, Any]] = []
-        ours.add(id(copies))
-        for holder in gc.get_referrers(*olds):
-            if id(holder) not in ours and not isinstance(holder, FrameType):
+    olds, successors = [old for old, _ in pairs], {id(old): new for old, new in pairs}
+    unlisted = _unlisted() if olds else []
+    while olds:
+        holders = gc.get_referrers(*olds)
+        holders += [one for one in unlisted if not successors.keys().isdisjoint(map(id, gc.get_referents(one)))]
+        copied, copies = [], {}
+        for holder in holders:
+            if holder is not olds and holder is not unlisted and not isinstance(holder, FrameType):
                 with suppress(Exception):
                     if (copy := _repoint(holder, successors)) is not None:
-                        copies.append((holder, copy))
-                        ours.add(id(copies[-1]))
-        pairs = copies
+                        copied.append(holder)
+                        copies[id(holder)] = copy
+        holders.clear()
+        olds, successors = copied, copies
+
+
+def _unlisted() -> list[Any]:
+    """The containers that the garbage collector does not list.
+
+    Those are `__main__`, frozen before the fork, and any dict or tuple that holds only what cannot be part of a
+    cycle, which is true of a process group.
+    """
+    found = [main_namespace()]
+    layer = [*gc.get_objects(), *found]
+    while layer:
+        untracked = filterfalse(gc.is_tracked, gc.get_referents(*layer))
+        layer = list({id(one): one for one in untracked if type(one) in (dict, tuple)}.values())
+        found += layer
+    return found
 
 
 def _repoint(holder: Any, successors: dict[int, Any]) -> Any:

@@ -154,7 +154,7 @@ class Reducer:
         """`reduced` is what cloudpickle made of the class."""
         make, arguments, state, _, _, fill = reduced
         key = self._key(cls)
-        if "__slots__" in vars(cls) and not issubclass(cls, Enum):  # cloudpickle would give instances a dict instead
+        if "__slots__" in vars(cls) and not issubclass(cls, Enum | tuple):  # or instances get a dict instead
             arguments = (*arguments[:3], arguments[3] | {"__slots__": vars(cls)["__slots__"]}, *arguments[4:])
         refill = self._homeward and not key.startswith(_NOTEBOOK)
         return _make_class, (key, make, arguments), (fill, state, refill), None, None, _fill_class

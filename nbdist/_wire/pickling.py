@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -57,6 +58,8 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
                 return _shard, (len(self.sharded) - 1,)
             if (plain := torch_private.unsharded_module(value)) is not None:
                 return object.__new__, (plain[0],), plain[1]
+        if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if kind is CellType:
             return self._reducer.cell(value)
         if kind is FunctionType and definitions.is_definition(value):

@@ -57,7 +57,9 @@ def _is_users(filename: str) -> bool:
 def where(stack: Stack) -> str:
     """The innermost line of the user's own."""
     frame = next((frame for frame in reversed(stack) if frame.users), stack[-1])
-    place = f"line {frame.line}" if frame is stack[0] and frame.function == "<module>" else _place(frame)
+    place = (
+        f"line {frame.line}" if frame.function == "<module>" and sum(one.users for one in stack) == 1 else _place(frame)
+    )
     return f"{place}:  {frame.source}" if frame.source else place
 
 

@@ -1,0 +1,81 @@
+"""The view's pure parts."""
+
+import math
+import random
+
+import pytest
+
+from nbdist._view import ansi, chart, merge, transcript
+from nbdist._view.screen import Gap, Line, Screen
+from nbdist._wire import output
+from nbdist._wire.spill import Spill
+
+
+def shown(*pieces, limit=100):
+    screen = Screen(limit)
+    for piece in pieces:
+        screen.write(*(piece if isinstance(piece, tuple) else ("stdout", piece)))
+    return list(map(str, screen.entries()))
+
+
+def test_bars_are_rewritten_in_place():
+    assert shown("\r10%", "\r50%", "\r100%\n") == ["100%"]
+    assert shown(("stderr", "\r10%"), "printed\n", ("stderr", "\r100%\n")) == ["100%", "printed"]
+    assert shown("\router 1\n", "\rinner 1\x1b[A", "\n\r       \x1b[A", "\router 2\n") == ["outer 2"]
+    assert shown("a\r", "\nb\x08c\r\n") == ["a", "c"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_however_text_is_chunked_the_same_head_and_tail_are_kept(seed):
+    rng, text = random.Random(seed), "".join(f"{i}\n" for i in range(1000))
+    cuts = sorted(rng.sample(range(len(text)), rng.choice([1, 30, 900])))
+    pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert shown(*pieces) == [*map(str, range(25)), str(Gap(900)), *map(str, range(925, 1000))]
+
+
+def test_a_long_line_is_cut_visibly():
+    (line,) = shown("a" * 5000, "z" * 5000)
+    assert line == "a" * 1000 + " [... 8,000 characters cut ...] " + "z" * 1000
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_merging_keeps_each_ranks_output_exactly(seed):
+    rng = random.Random(seed)
+    outputs = {
+        rank: [rng.choice(["a", "b", "c", "", str(rank)]) for _ in range(rng.randrange(12))] for rank in range(4)
+    }
+    rows = merge.rows({rank: [Line("stdout", text) for text in texts] for rank, texts in outputs.items()})
+    for rank, texts in outputs.items():
+        assert [line.text for row in rows if rank in row.ranks for line in row.entries] == texts
+
+
+def test_ansi_becomes_styles_and_markup_stays_text():
+    assert ansi.to_html("\x1b[1;38;2;1;2;3m<b>\x1b[22m&\x1b[0m\x1b]0;title\x07\0.") == (
+        '<span style="font-weight:bold;color:#010203">&lt;b&gt;</span><span style="color:#010203">&amp;</span>.'
+    )
+
+
+def test_thinning_keeps_spikes_gaps_and_ends():
+    points = [(x, {777: 50.0, 4000: math.nan}.get(x, 1.0)) for x in range(10_000)]
+    thinned = transcript.thin(points, 100)
+    assert len(thinned) <= 102 and {0, 777, 4000, 9999} <= {x for x, _ in thinned}
+
+
+@pytest.mark.parametrize("values", [[1], [0, 0], [math.nan], [1e-30, 2e-30], [-1e308, math.inf, 1e308, 5], [True]])
+def test_any_numbers_can_be_charted(values):
+    assert "&lt;x&gt;" in chart.to_html({"<x>": {0: list(enumerate(values))}}, "step")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_events_survive_any_split_of_the_pipe(capfdbinary, seed):
+    rng, marker = random.Random(seed), output.new_marker()
+    writer, display = output.Writer(marker, Spill("", None, 1 << 30)), output.Display({"text/plain": "é" * 9000}, {})
+    print("before é", flush=True)
+    writer.stderr("é".encode() * 5000)
+    writer.event(display)
+    data, reader, events = capfdbinary.readouterr().out, output.Reader(marker, "stdout"), []
+    while data:
+        events += reader.feed(data[: (size := rng.choice([1, 3, 700]))])
+        data = data[size:]
+    text = {name: "".join(one.text for one in events[:-1] if one.stream == name) for name in ("stdout", "stderr")}
+    assert events[-1] == display and text == {"stdout": "before é\n", "stderr": "é" * 5000}
