@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from .._control import objects, placement, status
+from .._control import isolation, objects, placement, status
 from .._control.driver import Driver
 from .._control.job import Code, Function, Job, Outcome, Request, Values
 from .._control.ledger import RANK_NAMES
@@ -21,7 +21,7 @@ from .._launchers import warm
 from .._view import page, views
 from .._view.transcript import Transcript
 from .._view.widgets import Widgets
-from .._wire import reads, text
+from .._wire import numa, reads, text
 from .._wire.errors import BadOption, interruption
 from .._wire.output import Comm
 from . import waiting
@@ -46,7 +46,22 @@ class Run:
 def place(options: Options) -> placement.Placement:
     found = warm.get(options.env).ready()
     visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    return placement.place(options, found, visible)
+    where = placement.place(options, found, visible)
+    if where.numa is not None:
+        numa.library()
+        if where.numa != "auto" and where.numa not in numa.nodes():
+            raise BadOption(
+                f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
+            )
+    check_isolation(options, where)
+    return where
+
+
+def check_isolation(options: Options, where: placement.Placement) -> None:
+    if options.isolation != "off":
+        if where.device != "cuda":
+            raise BadOption("isolation watches GPUs, and these ranks use none")
+        isolation.lister()
 
 
 class World:

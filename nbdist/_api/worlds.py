@@ -12,7 +12,7 @@ from .._control.options import Options
 from .._control.placement import Placement
 from .._wire import ambient, text
 from .results import Results
-from .world import World, function, place
+from .world import World, check_isolation, function, place
 
 P = ParamSpec("P")
 
@@ -43,7 +43,9 @@ def choose(given: Mapping[str, Any]) -> Choice:
     world = next((one for one in (base, *all_open()) if one and one._driver.options.shape() == options.shape()), None)
     where = world._driver.placement if world else place(options)
     world = world or next((one for one in all_open() if one._driver.placement == where), None)
-    return Choice(world._driver.options.updated(given) if world else replace(options, n=where.size), where, world)
+    options = world._driver.options.updated(given) if world else replace(options, n=where.size)
+    check_isolation(options, where)
+    return Choice(options, where, world)
 
 
 def obtain(choice: Choice, *, make_current: bool) -> tuple[World, list[str]]:

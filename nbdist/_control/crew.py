@@ -32,6 +32,7 @@ class Member:
     readers: dict[str, output.Reader]
     pid: int = 0
     host: str = ""
+    gpu: str | None = None
     connected: set[str] = field(default_factory=set)
     ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
     traffic: Traffic = field(default_factory=Traffic)
@@ -139,7 +140,7 @@ class Crew:
         if peer.life != member.life:
             return
         if isinstance(message, m.Hello):
-            member.pid, member.host = message.pid, message.host
+            member.pid, member.host, member.gpu = message.pid, message.host, message.gpu
             member.connected.add(peer.role)
         elif isinstance(message, m.Listeners):
             self.listeners |= message.addresses

@@ -78,8 +78,8 @@ class Demand:
         tokens = tuple(token for value in values for token in self.scan.roots(value))
         for token in tokens:
             self._definitions.append(value := self._value(self.scan.objects[token].__name__, (token,)))
+            self._unsurveyed_tokens |= value.tokens
             self.read(dict.fromkeys(self._follow(value), frozenset[str]()))
-        self._unsurveyed_tokens |= self.covered
         return tokens
 
     def complete(self) -> None:
@@ -149,7 +149,11 @@ class Demand:
             more, classes = self.scan.graph(classes)
             tokens |= more
             classes -= tokens
-        names: set[str] = set()
+        # Pickle, and so torch.save, finds a class or function by its name in `__main__`.
+        found = {
+            one.__qualname__: one for token in tokens if definitions.is_definition(one := self.scan.objects[token])
+        }
+        names: set[str] = {name for name, one in found.items() if self._namespace.values.get(name) is one}
         for scope in self.scan.scopes(tokens):
             names |= scope.names
             self.attributes |= scope.attributes

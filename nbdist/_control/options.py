@@ -13,7 +13,7 @@ from .._wire import ambient, text
 from .._wire.errors import BadOption
 
 MAX_LOCAL_RANKS = 256
-SHAPING = ("n", "device", "gpus", "backend")
+SHAPING = ("n", "device", "gpus", "backend", "numa", "init_method")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,10 @@ class Options:
     device: str | None = None
     gpus: tuple[int | str, ...] | None = None
     backend: str | None = None
+    numa: int | str = "off"
+    init_method: str = "file"
     threads: int | None = None
+    isolation: str = "off"
     collective_timeout: float = 1800
     spill_threshold: int = 1_000_000
     env: dict[str, str] = field(default_factory=dict)
@@ -37,7 +40,7 @@ class Options:
             raise BadOption(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         changes = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
         if changes.get("device", self.device) != self.device:  # what suited the old device may not suit this one
-            changes = {"gpus": None, "backend": None} | changes
+            changes = {"gpus": None, "backend": None, "isolation": "off"} | changes
         return replace(self, **changes | {"env": self.env | changes.get("env", {})})
 
     def shape(self) -> tuple[object, ...]:
@@ -89,6 +92,14 @@ def _gpus(value: Any) -> tuple[int | str, ...]:
     return tuple(int(word) if word.isdecimal() else word for word in words)
 
 
+def _numa(value: object) -> int | str:
+    if str(value).isdecimal():
+        return int(str(value))
+    if value not in ("auto", "off"):
+        raise BadOption(f"numa must be auto, off or a node's number, not {value!r}")
+    return str(value)
+
+
 def _environment(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise BadOption(f"env must map names to values, not {value!r}")
@@ -105,9 +116,12 @@ def _environment(value: object) -> dict[str, str]:
 
 _CHECKS: dict[str, Any] = {
     "n": lambda value: whole_number("the number of ranks", value, 1, MAX_LOCAL_RANKS),
-    "device": lambda value: choice("device", value, ("cpu", "cuda")),
+    "device": lambda value: choice("device", value, ("cpu", "cuda", "mps")),
     "gpus": _gpus,
     "backend": lambda value: choice("backend", value, ("gloo", "nccl")),
+    "numa": _numa,
+    "init_method": lambda value: choice("the init method", value, ("env", "tcp", "file")),
+    "isolation": lambda value: choice("isolation", value, ("off", "warn", "error", "kill")),
     "threads": lambda value: whole_number("threads", value, 1, 4096),
     "collective_timeout": lambda value: seconds("the collective timeout", value),
     "spill_threshold": lambda value: whole_number("the spill threshold", value, 0),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._launchers.hardware import Accelerators
 from .._wire import text
@@ -23,6 +23,8 @@ class Placement:
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
     backend: str
     reason: str = field(compare=False)
+    numa: int | str | None = None
+    init_method: str = "file"
 
     def device_of(self, rank: int) -> str:
         return f"cuda:{rank % len(self.gpus)}" if self.gpus else self.device
@@ -38,13 +40,25 @@ class Placement:
 
 def place(options: Options, found: Accelerators, visible: str | None) -> Placement:
     """`visible` is the notebook's CUDA_VISIBLE_DEVICES."""
+    chosen = _devices(options, found, visible)
+    return replace(chosen, numa=None if options.numa == "off" else options.numa, init_method=options.init_method)
+
+
+def _devices(options: Options, found: Accelerators, visible: str | None) -> Placement:
     wants_gpu = options.device == "cuda" or options.gpus is not None or options.backend == "nccl"
     if wants_gpu and options.device not in (None, "cuda"):
-        raise BadOption(f"{'NCCL' if options.backend == 'nccl' else 'the gpus option'} needs the cuda device")
+        raise BadOption(
+            f"{'NCCL' if options.backend == 'nccl' else 'the gpus option'} needs a GPU, and the cuda device"
+        )
     if wants_gpu and not found.gpus:
         raise BadOption(f"{'NCCL' if options.backend == 'nccl' else 'CUDA'} needs a GPU, and torch sees none here")
+    if options.device == "mps":
+        if not found.mps:
+            raise BadOption("the mps device needs Apple silicon, and torch sees none here")
+        return Placement(options.n or 2, "mps", (), "gloo", "collectives are staged through the CPU")
     if options.device == "cpu" or not found.gpus:
-        return Placement(options.n or 2, "cpu", (), "gloo", "as asked" if options.device else "torch sees no CUDA GPU")
+        reason = "MPS is used only when asked for" if found.mps else "torch sees no CUDA GPU"
+        return Placement(options.n or 2, "cpu", (), "gloo", "as asked" if options.device else reason)
     gpus = _choose(options.gpus, found.gpus, visible)
     size = options.n or len(gpus)
     if size > len(gpus):

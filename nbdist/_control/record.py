@@ -21,6 +21,7 @@ class Record:
     clash: Clash | None = None
     stopped: float | None = None
     timed_out: bool = False
+    intrusion: str | None = None  # another's process on our GPUs, if that is why the cell was stopped
     severed: bool = False  # some group's connections are gone
 
     def is_cause(self, rank: int) -> bool:

@@ -28,11 +28,16 @@ class _Failed(Exception):
 
 class Mechanic:
     def __init__(
-        self, crew: Crew, ledger: Ledger, launch: Callable[[int], None], default: Callable[[], GroupSpec]
+        self,
+        crew: Crew,
+        ledger: Ledger,
+        launch: Callable[[int], None],
+        default: Callable[[], GroupSpec],
+        init_method: str,
     ) -> None:
         """`launch` starts a rank's process, and `default` describes the default group."""
         self._crew, self._ledger, self._launch, self._default = crew, ledger, launch, default
-        self._epochs = count()
+        self._init_method, self._epochs = init_method, count()
 
     def start(self) -> None:
         """Raises RankCrashed, or KeyboardInterrupt."""
@@ -137,7 +142,12 @@ class Mechanic:
         crew, folder = self._crew, self._crew.launcher.folder
         old = glob.glob(os.path.join(glob.escape(folder), "store-*"))
         crew.listeners.clear()
-        request = m.Join(os.path.join(folder, f"store-{next(self._epochs)}"), groups, names_used)
+        rendezvous = os.path.join(folder, f"store-{next(self._epochs)}")
+        if self._init_method != "file":
+            rendezvous = str(self._ask({0: m.HostStore()}).get(0))
+        if crew.dead():
+            raise _Failed(self._obituary())
+        request = m.Join(self._init_method, rendezvous, groups, names_used)
         answers = self._ask(dict.fromkeys(crew.members, request))
         if crew.dead():
             raise _Failed(self._obituary())

@@ -27,7 +27,9 @@ def error(
     crashed = {rank: member for rank, member in dead.items() if not member.killed} or ({} if record.stopped else dead)
     kind: type[RankError] = RankError
     first_raised = min((failure.time for failure in causes.values()), default=float("inf"))
-    if record.stopped is not None:
+    if record.intrusion is not None:
+        first, lines = record.ranks[0], [f"{record.intrusion}, so the cell was stopped.", *_crashed(dead)]
+    elif record.stopped is not None:
         kind, first = RankTimeout, min(record.stacks, default=record.ranks[0])
         lines = [f"the cell was still running after {timeout:g} s." if record.timed_out else "the cell was stopped."]
         lines += [*positions(record.stacks, whole=record.timed_out), *_raised(causes), *_crashed(dead)]
@@ -51,14 +53,14 @@ def error(
         first = min(record.failures, key=lambda rank: record.failures[rank].time)
         lines = [*_raised({first: record.failures[first]}), *_followers(record, {first: record.failures[first]})]
     message = "\n".join([*lines, *aftermath])
-    if record.stopped is not None and not record.timed_out:
+    if record.stopped is not None and not record.timed_out and record.intrusion is None:
         return interruption(message)
     rebuilt = {rank: _rebuild(failure) for rank, failure in sorted(record.failures.items())}
     errors: dict[int, BaseException] = {rank: RankCrashed(crashes.headline(rank, dead[rank]), rank) for rank in dead}
     for rank, failure in record.failures.items():
         errors[rank] = rebuilt[rank] or RuntimeError(f"{failure.kind}: {failure.message}")
     result = kind(message, first, dict(sorted(errors.items())))
-    result.__cause__ = rebuilt.get(first) if kind is RankError else None
+    result.__cause__ = rebuilt.get(first) if kind is RankError and record.stopped is None else None
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import sys
@@ -13,10 +14,10 @@ from itertools import count
 
 from .._launchers import hardware, warm
 from .._launchers.local import LocalLauncher
-from .._wire import ambient, definitions, progress
+from .._wire import ambient, definitions, numa, progress
 from .._wire import messages as m
 from .._wire.ambient import Ambient
-from .._wire.errors import RankCrashed, TransferError
+from .._wire.errors import RankCrashed, RankError, TransferError
 from .._wire.spill import Spill
 from .._wire.traffic import GroupSpec
 from . import diagnosis, fetch, objects, placement, reports, shipment, tasks
@@ -43,6 +44,11 @@ class Runner:
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self._noted: set[object] = set()
         self.ledger = Ledger(where.size)
+        if isinstance(where.numa, int):
+            self._cpus = min(self._cpus, len(numa.nodes()[where.numa]))
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
         launcher = LocalLauncher(options.env, job.check)
         try:
             self.crew = Crew(launcher, where.size, alarm, job)
@@ -51,7 +57,7 @@ class Runner:
             raise
         if where.shares_gpus:
             job.note(f"{where.reason}, so gloo is used.")
-        self._mechanic = Mechanic(self.crew, self.ledger, self._launch, self._default_group)
+        self._mechanic = Mechanic(self.crew, self.ledger, self._launch, self._default_group, where.init_method)
         try:
             self._mechanic.start()
         except BaseException:
@@ -82,11 +88,15 @@ class Runner:
             | environ
             | self.options.env
         )
+        if where.gpus and "HIP_VISIBLE_DEVICES" in environ:  # ROCm prefers it
+            environ["HIP_VISIBLE_DEVICES"] = environ["CUDA_VISIBLE_DEVICES"]
         self._ambients[rank] = now
         device = where.device_of(rank)
         crew.start(
             rank,
-            lambda life: m.Boot(rank, where.size, life, crew.address, crew.marker, device, environ, now, self._spill()),
+            lambda life: m.Boot(
+                rank, where.size, life, crew.address, crew.marker, device, where.numa, environ, now, self._spill()
+            ),
         )
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
@@ -135,7 +145,7 @@ class Runner:
                 rank: m.Run(serial, packed.by_rank[rank], preambles[rank], spill, request.keep, request.check)
                 for rank in request.ranks
             }
-            record = Watch(crew, runs, request.timeout).run()
+            record = Watch(crew, runs, request.timeout, self.options.isolation).run()
         finally:
             packed.discard()
         with objects.lock:
@@ -211,6 +221,9 @@ class Runner:
     def _fail(self, record: Record, request: Request, aftermath: list[str]) -> BaseException:
         crew = self.crew
         dead = {rank: crew.members[rank] for rank in crew.dead()}
+        if record.intrusion and self.options.isolation == "kill":
+            self.usable = False
+            return RankError(f"{record.intrusion}, so the ranks were ended, and their variables are gone.")
         for rank, failure in record.failures.items():
             if failure.unloadable and not dead and not record.severed:
                 return shipment.cannot_unpickle(

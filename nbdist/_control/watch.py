@@ -10,7 +10,7 @@ from dataclasses import replace
 from .._wire import messages as m
 from .._wire import pickling, progress, text
 from .._wire.traffic import Activity, Lane, Stack
-from . import crashes, diagnosis, reports
+from . import crashes, diagnosis, isolation, reports
 from .arbiter import Arbiter
 from .crew import Crew
 from .diagnosis import Clash, Need, Position
@@ -20,17 +20,20 @@ PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02
 DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
 SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
 SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
-TIMEOUT_GRACE = 10.0
+TIMEOUT_GRACE = CUT_GRACE = 10.0
+PATROL_PERIOD = 1.0
 
 
 class Watch:
-    def __init__(self, crew: Crew, runs: Mapping[int, m.Run], timeout: float | None) -> None:
+    def __init__(self, crew: Crew, runs: Mapping[int, m.Run], timeout: float | None, isolating: str) -> None:
         self._crew, self._serial = crew, next(iter(runs.values())).serial
         self.record = Record(tuple(runs))
         self._arbiter = Arbiter()
+        self._isolating, self._next_patrol = isolating, float("inf") if isolating == "off" else 0.0
         self._probes: dict[int, int] = {}
         self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
         self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
+        self._unmoved: dict[int, float] = {}  # since when a rank that was cut has waited all the same
         self._shown: set[int] = set()
         self._mourned: set[int] = set()
         self._interrupts, self._noticed = 0, False
@@ -47,6 +50,8 @@ class Watch:
         while self._collect():
             now = time.monotonic()
             self._referee()
+            if now >= self._next_patrol:
+                self._patrol(now)
             self._enforce(now)
             if now >= self._next_probe:
                 self._probe(now)
@@ -103,6 +108,23 @@ class Watch:
         for rank, number, go in verdicts:
             self._crew.tell(rank, m.Verdict(go), number=number)
 
+    def _patrol(self, now: float) -> None:
+        self._next_patrol = now + PATROL_PERIOD
+        try:
+            intrusion, hidden = isolation.inspect(self._crew)
+        except Exception as error:  # the driver's trouble must not abandon a running cell
+            self._crew.job.note(f"The GPUs' processes cannot be listed: {text.summary(error)}")
+            return
+        if hidden:
+            self._crew.job.note(isolation.HIDDEN_NOTE)
+        if intrusion and self._isolating == "warn":
+            self._crew.job.note(f"{intrusion}.")
+        elif intrusion and self.record.stopped is None:
+            self.record.intrusion, self.record.stopped = intrusion, time.time()
+            for rank in self._crew.alive() if self._isolating == "kill" else ():
+                self._crew.kill(rank, "for isolation")
+            self._stop()
+
     def _enforce(self, now: float) -> None:
         """Pass on interrupts and the timeout, and deal with ranks that ignore them."""
         crew, record = self._crew, self.record
@@ -133,7 +155,7 @@ class Watch:
     def _stop(self) -> None:
         crew, running = self._crew, self._running()
         numbers = {rank: crew.send(rank, m.Interrupt(self._numbers[rank]), m.CONTROL) for rank in running}
-        crew.wait(lambda: all(number in crew.replies for number in numbers.values()), 0.5)
+        crew.wait(lambda: all(n in crew.replies or crew.dead([rank]) for rank, n in numbers.items()), 0.5)
         answers = {rank: crew.replies[n].stack for rank, n in numbers.items() if crew.replies.get(n) is not None}
         crew.forget(numbers.values())
         self.record.stacks = (
@@ -227,6 +249,11 @@ class Watch:
             self._cut(stuck, positions, running)
         for rank in self.record.cut.keys() & set(running):  # it caught the error, and may have made a new group
             self._crew.tell(rank, m.Cut(frozenset(self._crew.listeners)), m.CONTROL)
+            before, latest = self._seen.get(rank, (None, None))
+            if not (before and latest and latest.blocked and before.pending == latest.pending):
+                self._unmoved[rank] = now
+            elif now - self._unmoved.setdefault(rank, now) > CUT_GRACE:
+                self._crew.kill(rank, "because nothing else would free it")
 
     def _all_silent(self, positions: Mapping[int, Position], running: list[int]) -> bool:
         if any(position.traffic.background for position in positions.values()):

@@ -91,13 +91,16 @@ def _add_world_options(parser: Parser) -> None:
         "options that choose a world (another shape is another world, kept beside the first)"
     ).add_argument
     shape("-n", type=_whole, help="how many ranks (default: the current world's; else one per GPU, or 2)")
-    shape("--device", metavar="cpu|cuda", help="where tensors go (default: cuda if there is a GPU, else cpu)")
+    shape("--device", metavar="cpu|cuda|mps", help="where tensors go (default: cuda if there is a GPU, else cpu)")
     shape("--gpus", metavar="0,2", help="which visible GPUs to use, by number or UUID (default: all)")
     shape("--backend", metavar="gloo|nccl", help="the process group's backend (default: nccl with a GPU per rank)")
+    shape("--numa", metavar="auto|NODE|off", help="bind each rank's CPUs and memory to a node; auto takes its GPU's")
+    shape("--init-method", metavar="env|tcp|file", help="how the ranks find each other (default: a private file)")
     adjust = parser.add_argument_group("options that adjust the world, and stay in force").add_argument
     adjust(
         "--threads", type=_whole, metavar="N", help="threads per rank (default: the allowed CPUs divided by the ranks)"
     )
+    adjust("--isolation", metavar="warn|error|kill|off", help="what to do when another's process uses our GPUs")
     adjust("--collective-timeout", type=_seconds, metavar="S", help="how long a collective may take (default: 1800)")
     adjust(
         "--spill-threshold",

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import inspect
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from IPython.core.displayhook import DisplayHook
 
 from .._wire import definitions, pickling, text
 from .._wire import messages as m
 from .._wire.channel import Link
 from .._wire.output import End, Writer
 from . import capture, census, check, failures, returns
+from .devices import Device
 from .follow import Follower
 from .groups import Groups
 from .interrupts import Interrupts
@@ -36,7 +33,7 @@ class Cells:
     interrupts: Interrupts
     writer: Writer
     link: Link
-    device: str
+    device: Device
 
     def run(self, run: m.Run) -> m.Finished:
         self.writer.spill, self.replicas.serial = run.spill, run.serial
@@ -60,7 +57,8 @@ class Cells:
         self.groups.end_cell()
         notes = self.follower.stale_sources()
         writes = self.variables.account(run.preamble)
-        self._free_gpu_memory()
+        with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
+            self.device.tidy()
         capture.running.clear()
         capture.emit(End(run.serial))
         return m.Finished(failure, value, writes, self.groups.census.traffic(), census.resident(), notes)
@@ -68,9 +66,7 @@ class Cells:
     def _perform(self, run: m.Run) -> m.Value | None:
         task, result = run.task, None
         if isinstance(task, m.Source):
-            result = self.shell.run_source(task.python, definitions.cell_filename(run.serial), task.label)
-            if task.display and result is not None and not DisplayHook.semicolon_at_end_of_expression(task.python):
-                self.shell.show_result(result)
+            result = self.shell.run_source(task.python, definitions.cell_filename(run.serial), task.label, task.display)
         elif isinstance(task, m.Invoke):
             with self.shell.cell():
                 function, args, kwargs = self._load(task)
@@ -84,11 +80,6 @@ class Cells:
 
     def _load(self, task: m.Invoke | m.Assign) -> Any:
         try:
-            return pickling.Loader(task.parcel, device=self.device).load()
+            return pickling.Loader(task.parcel, device=str(self.device.torch)).load()
         except Exception as error:
             raise failures.Unloadable(text.summary(error)) from None
-
-    def _free_gpu_memory(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > torch.cuda.memory_allocated():
-            gc.collect()
-            torch.cuda.empty_cache()

@@ -12,19 +12,20 @@ import torch
 from .._wire import messages as m
 from .._wire.channel import Link
 from . import capture
+from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
 
 
 class Control:
-    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: torch.device) -> None:
+    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: Device) -> None:
         self._link, self._groups, self._interrupts = link, groups, interrupts
         self._device, self._process = device, psutil.Process()
         self._process.cpu_percent()
         self.threads = torch.get_num_threads()  # the main thread's, which it keeps current
 
     def serve(self) -> None:
-        self._link.send(0, m.Hello(os.getpid(), socket.gethostname()))
+        self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
         while True:
             number, request = self._link.receive()
             try:
@@ -35,9 +36,8 @@ class Control:
 
     def _answer(self, request: m.Probe | m.Pulse | m.Interrupt | m.Cut) -> object:
         if isinstance(request, m.Pulse):
-            gpu = torch.cuda.memory_reserved(self._device) if torch.cuda.is_initialized() else None
             cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
-            return m.Vitals(capture.running.is_set(), self.threads, cpu, memory, gpu)
+            return m.Vitals(capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
         if isinstance(request, m.Cut):
             self._groups.cut(request.listeners)
             return m.Done()

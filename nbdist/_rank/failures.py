@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 import traceback
@@ -20,6 +21,7 @@ _GROUP_ERRORS = (
     "Broken pipe [",
     "communicator was aborted",
     "Too many levels of symbolic links",
+    "Connection was likely closed",
 )
 
 
@@ -50,12 +52,18 @@ def pack(error: BaseException, spill: Spill) -> m.Failed:
         interrupted=any(isinstance(link, KeyboardInterrupt) for link in chain),
         from_group=any(map(_from_group, chain)),
         unloadable=isinstance(error, Unloadable),
-        missing_name=getattr(error, "name", None) if isinstance(error, NameError) else None,
+        missing_name=_missing_name(error, message),
     )
     try:
         return m.Failed(pickling.dumps(failure, spill))
     except TransferError:  # the temp folder is full
         return m.Failed(pickling.dumps(failure, Spill("", None, sys.maxsize)))
+
+
+def _missing_name(error: BaseException, message: str) -> str | None:
+    if unpickling := re.match(r"Can't get attribute '(\w+)' on <module '__main__'", message):
+        return unpickling[1]
+    return getattr(error, "name", None) if isinstance(error, NameError) else None
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -39,6 +38,10 @@ class Follower:
         self._last = replace(first, directory=None, autoreload=None, torch=defaults, threads=0)
         self.follow(first)
 
+    @property
+    def timeout(self) -> float:
+        return self._last.timeout
+
     def follow(self, new: Ambient) -> m.Done:
         old = self._last
         self._last = replace(new, torch=old.torch | new.torch)
@@ -58,7 +61,7 @@ class Follower:
             torch.set_num_threads(new.threads)
             thread_pools().limit(limits=new.threads)
         if new.timeout != old.timeout:
-            groups.set_timeout(torch.distributed.group.WORLD, timedelta(seconds=new.timeout))
+            groups.set_timeout(torch.distributed.group.WORLD, new.timeout)
         if new.autoreload != old.autoreload:
             _set_autoreload(new.autoreload)
         importlib.invalidate_caches()

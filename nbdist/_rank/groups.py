@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -15,25 +17,29 @@ from .._wire import messages as m
 from .._wire.torch_private import groups
 from .._wire.traffic import GroupSpec, Lane
 from . import repoint, sockets
+from .adoption import Adoption
 from .census import Census
+
+LOOPBACK = "127.0.0.1"
 
 
 class Groups:
-    def __init__(self, boot: m.Boot) -> None:
+    def __init__(self, boot: m.Boot, timeout: Callable[[], float]) -> None:
         self.rank, self.size = boot.rank, boot.world_size
         self.census = Census(boot.rank)
         self.announce: Callable[[int, object], None] = lambda *_: None
         self._specs: dict[str, GroupSpec] = {}
         self._outdated: list[tuple[str, Any]] = []
         self._door: str | None = None
-        self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
+        self._server: Any = None
+        self._adoption = Adoption(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
         groups.on_creation(self._creating)
 
     def begin_cell(self) -> None:
         self.census.begin_cell()
 
     def end_cell(self) -> None:
-        pass
+        self._adoption.end_cell()
 
     def specs(self) -> tuple[GroupSpec, ...]:
         live = groups.by_name()
@@ -66,14 +72,13 @@ class Groups:
 
     def join(self, request: m.Join) -> m.Joined:
         self._outdated += groups.by_name().items()  # kept, should this attempt fail half way
-        groups.destroy_all(self._destroy)
+        groups.destroy_all(self._adoption.destroy)
         self._specs = {}
         self.census.members = {}
         self.census.restart()
         hook, (default, *others) = sys.excepthook, request.groups
         with groups.named(default.name):
-            store = self._store(request.rendezvous)
-            self._init(default.backend, store=store, rank=self.rank, world_size=self.size, timeout=_delta(default))
+            self._initialise(request)
         sys.excepthook = hook  # torch wraps it once more each time
         for spec in others:
             with groups.named(spec.name):
@@ -83,10 +88,28 @@ class Groups:
         repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
         return m.Joined(self.census.traffic())
 
-    def _store(self, rendezvous: str) -> Any:
-        self._door = f"{rendezvous}.{self.rank}"
-        os.symlink(rendezvous, self._door)
-        return dist.FileStore(self._door, -1)  # type: ignore[attr-defined]
+    def host_store(self, _: m.HostStore) -> int:
+        """Left to itself, a TCPStore listens on every interface."""
+        listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+        port: int = listener.getsockname()[1]
+        store: Any = dist.TCPStore  # type: ignore[attr-defined]
+        self._server = store(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return port
+
+    def _initialise(self, request: m.Join) -> None:
+        default = request.groups[0]
+        init = partial(
+            self._adoption.init, default.backend, timeout=_delta(default), rank=self.rank, world_size=self.size
+        )
+        if request.init_method == "file":
+            self._door = f"{request.rendezvous}.{self.rank}"
+            os.symlink(request.rendezvous, self._door)
+            init(store=dist.FileStore(self._door, -1))  # type: ignore[attr-defined]
+            return
+        self.announce(0, m.Listeners(frozenset([(LOOPBACK, int(request.rendezvous))])))
+        # As under torchrun, the store is already there, and every rank is its client.
+        os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=request.rendezvous, TORCHELASTIC_USE_AGENT_STORE="True")
+        init(init_method="env://" if request.init_method == "env" else f"tcp://{LOOPBACK}:{request.rendezvous}")
 
 
 def _delta(spec: GroupSpec) -> timedelta | None:

@@ -27,9 +27,10 @@ from .._wire import messages as m
 from .._wire.channel import Link, Peer
 from .._wire.output import Comm, Writer
 from .._wire.torch_private.groups import import_compiler
-from . import capture, failures, follow, returns, widgets
+from . import capture, failures, follow, frameworks, returns, widgets, workers
 from .cell import Cells
 from .control import Control
+from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
 from .replicas import Replicas
@@ -53,6 +54,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
     _report_deaths(last_words)
     os.environ.clear()
     os.environ.update(boot.ambient.environ | boot.environ)
+    device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
     writer = Writer(boot.marker, boot.spill)
     capture.install(writer)
     widgets.install()
@@ -61,18 +63,21 @@ def serve(boot: m.Boot, last_words: int) -> None:
     random.seed()
     np.random.seed()
     torch.seed()
-    device = torch.device(boot.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
 
     shell = RankShell.create()
     shell.user_ns.update(rank=boot.rank, local_rank=int(os.environ["LOCAL_RANK"]), world_size=boot.world_size)
-    shell.user_ns.update(device=device, torch=torch, dist=dist, nbdist=nbdist)
+    shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
-    interrupts, groups, replicas = Interrupts(), Groups(boot), Replicas(shell.user_ns, device)
+    interrupts, groups, replicas = (
+        Interrupts(),
+        Groups(boot, lambda: follower.timeout),
+        Replicas(shell.user_ns, device.torch),
+    )
     variables = Variables(shell.user_ns, boot.device)
-    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, link, boot.device)
+    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, link, device)
+    frameworks.install(device.torch.type, lambda: replicas.serial)
+    workers.install(shell.user_module)
     control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device)
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
@@ -92,12 +97,13 @@ def serve(boot: m.Boot, last_words: int) -> None:
     whole: dict[type, Callable[[Any], object]] = {
         m.Follow: lambda request: follower.follow(request.ambient),
         m.Run: cells.run,
+        m.HostStore: groups.host_store,
         m.Join: groups.join,
         m.Inspect: inspect,
         m.Plan: replicas.plan,
         m.Reset: replicas.reset,
     }
-    link.send(0, m.Hello(os.getpid(), socket.gethostname()))
+    link.send(0, m.Hello(os.getpid(), socket.gethostname(), device.address))
     while True:
         number, request = link.receive()
         if isinstance(request, m.Exit):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from traitlets import Type
@@ -36,7 +37,6 @@ class _Publisher(DisplayPublisher):
 
 class RankShell(InteractiveShell):
     display_pub_class = Type(_Publisher)
-    _swallowed: BaseException | None = None
 
     @classmethod
     def create(cls) -> RankShell:
@@ -56,16 +56,21 @@ class RankShell(InteractiveShell):
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Magics such as `%run` and `%%time` show an error instead of raising it. It must still fail the cell."""
-        self._swallowed = self._swallowed or (exc_tuple or sys.exc_info())[1]
+        if (error := (exc_tuple or sys.exc_info())[1]) is not None:
+            raise error
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
 
-    def run_source(self, python: str, filename: str, label: str = "") -> Any:
+    def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""
         definitions.remember_source(filename, label, python)
         with self.cell(python):
-            return self._evaluate(self.transform_ast(self.compile.ast_parse(python, filename)), filename)  # type: ignore[no-untyped-call]
+            tree = self.transform_ast(self.compile.ast_parse(python, filename))  # type: ignore[no-untyped-call]
+            result = self._evaluate(tree, filename)
+            if display and result is not None and not DisplayHook.semicolon_at_end_of_expression(python):
+                self._show(result)
+        return result
 
     @contextmanager
     def cell(self, source: str = "") -> Iterator[None]:
@@ -76,12 +81,9 @@ class RankShell(InteractiveShell):
         try:
             with self.builtin_trap, self.display_trap:
                 yield
-            if self._swallowed is not None:
-                raise self._swallowed
         finally:
             self.events.trigger("post_execute")
             self.events.trigger("post_run_cell", ExecutionResult(info))
-            self._swallowed = None
 
     def _evaluate(self, tree: ast.Module, filename: str) -> Any:
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
@@ -101,7 +103,7 @@ class RankShell(InteractiveShell):
         finally:
             task.cancel()  # or an interrupted cell would resume during a later one
 
-    def show_result(self, value: object) -> None:
+    def _show(self, value: object) -> None:
         assert self.display_formatter is not None
         data, metadata = self.display_formatter.format(value)
         if data:

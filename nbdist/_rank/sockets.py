@@ -28,7 +28,7 @@ def _ends(link: socket.socket) -> list[Address]:
     with suppress(OSError):
         ends.append(link.getsockname()[:2])
         ends.append(link.getpeername()[:2])
-    return ends
+    return [(host.removeprefix("::ffff:"), port) for host, port in ends]
 
 
 def listeners() -> set[Address]:

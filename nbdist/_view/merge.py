@@ -31,13 +31,26 @@ def rows(outputs: Mapping[int, Sequence[Entry]]) -> list[Row]:
     result: list[Row] = []
     starts = dict.fromkeys(keys, 0)
     for stops in [*_anchors(keys, outputs), {rank: len(own) for rank, own in keys.items()}]:
-        between = {rank: tuple(keys[rank][starts[rank] : stop]) for rank, stop in stops.items() if stop > starts[rank]}
-        for ranks in text.alike(between).values():
-            _add(result, tuple(ranks), outputs[ranks[0]][starts[ranks[0]] : stops[ranks[0]]])
+        # Between anchors, every rank's first paragraph comes before any rank's second, so bars stand together.
+        between = {rank: _paragraphs(outputs[rank], starts[rank], stop) for rank, stop in stops.items()}
+        for level in range(max(map(len, between.values()), default=0)):
+            spans = {rank: own[level] for rank, own in between.items() if level < len(own)}
+            for ranks in text.alike({rank: tuple(keys[rank][span]) for rank, span in spans.items()}).values():
+                _add(result, tuple(ranks), outputs[ranks[0]][spans[ranks[0]]])
         for first in list(keys)[:1]:
             _add(result, tuple(keys), outputs[first][stops[first] : stops[first] + 1])
         starts = {rank: stop + 1 for rank, stop in stops.items()}
     return result
+
+
+def _paragraphs(entries: Sequence[Entry], start: int, stop: int) -> list[slice]:
+    """Alternately a run of lines, which may be empty, and one bar or display."""
+    spans = []
+    for index in range(start, stop):
+        if isinstance(entry := entries[index], Shown) or (isinstance(entry, Line) and entry.rewritten):
+            spans += [slice(start, index), slice(index, index + 1)]
+            start = index + 1
+    return [*spans, slice(start, stop)]
 
 
 def _anchors(keys: Mapping[int, list[Hashable]], outputs: Mapping[int, Sequence[Entry]]) -> list[dict[int, int]]:

@@ -45,18 +45,19 @@ def stylesheet() -> str:
     return " ".join(css.split())
 
 
-def gutter(ranks: Sequence[int], width: int) -> str:
+def gutter(ranks: Sequence[int], width: int, named: bool = True) -> str:
     colour = palette.colour(ranks[0]) if len(ranks) == 1 else palette.SHARED
-    return f'<div class="nbd-who" style="width:{width}px;margin-right:10px;color:{colour}">{text.who(ranks)}</div>'
+    label = text.who(ranks) if named else ""
+    return f'<div class="nbd-who" style="width:{width}px;margin-right:10px;color:{colour}">{label}</div>'
 
 
 def row_classes(ranks: Iterable[int]) -> list[str]:
     return ["nbd-row", *(f"nbd-r{rank}" for rank in ranks)]
 
 
-def row(ranks: Sequence[int], body: str, width: int) -> str:
-    classes = " ".join(row_classes(ranks))
-    return f'<div class="{classes}" style="display:flex">{gutter(ranks, width)}<div class="nbd-body">{body}</div></div>'
+def row(ranks: Sequence[int], body: str, width: int, named: bool = True) -> str:
+    classes, label = " ".join(row_classes(ranks)), gutter(ranks, width, named)
+    return f'<div class="{classes}" style="display:flex">{label}<div class="nbd-body">{body}</div></div>'
 
 
 def note(message: str) -> str:
@@ -167,12 +168,13 @@ class Page:
         if series := self._series():
             blocks.append(Block(chart.to_html(series, "step" if transcript.stepped else "report"), heavy=True))
         for ranks, entries in rows:
+            named = not blocks or blocks[-1].ranks != ranks or blocks[-1].foreign is not None
             if not isinstance(shown := entries[0], Shown):
-                blocks.append(Block(row(ranks, _lines(entries), width)))
+                blocks.append(Block(row(ranks, _lines(entries), width, named), ranks))
             elif (html := rich.to_html(shown, transcript.widgets)) is None:
                 blocks.append(Block(gutter(ranks, width), ranks, shown))
             elif html:
-                blocks.append(Block(row(ranks, html, width), heavy=len(html) > 5000 or "$" in html))
+                blocks.append(Block(row(ranks, html, width, named), ranks, heavy=len(html) > 5000 or "$" in html))
         return blocks + ([Block(_error(transcript.error))] if transcript.error else [])
 
     def html(self, body: list[Block]) -> str:
@@ -213,11 +215,14 @@ def _kind(entry: Entry) -> str:
 
 
 def _lines(entries: list[Entry]) -> str:
-    """A long block scrolls, and starts at its end. The gap stays outside, so that it is seen."""
+    """A long block scrolls. It starts at its end, unless it is the head above a gap."""
     parts = []
+    is_head = any(isinstance(entry, Gap) for entry in entries)
     for is_gap, stretch in groupby(entries, lambda entry: isinstance(entry, Gap)):
         lines = list(stretch)
         runs = [(kind, "\n".join(map(str, run))) for kind, run in groupby(lines, _kind)]
         html = "".join(f'<pre class="nbd-{kind}">\n{ansi.to_html(content)}\n</pre>' for kind, content in runs)
-        parts.append(f'<div class="nbd-long"><div>{html}</div></div>' if len(lines) > _LONG and not is_gap else html)
+        scroller = "nbd-long nbd-head" if is_head else "nbd-long"
+        parts.append(f'<div class="{scroller}"><div>{html}</div></div>' if len(lines) > _LONG else html)
+        is_head &= not is_gap
     return "".join(parts)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import importlib
 import linecache
+import marshal
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -125,18 +126,37 @@ def set_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
 
 
 class Reducer:
-    """Reduces the definitions of one pickle. `homeward` is true on a rank."""
+    """Reduces the definitions of one pickle. `homeward` is true for one that goes to the notebook.
 
-    def __init__(self, homeward: bool) -> None:
-        self._homeward = homeward
+    With `carry_globals`, functions also fill the receiver's `__main__` with what they read.
+    """
+
+    def __init__(self, homeward: bool, carry_globals: bool = False) -> None:
+        self._homeward, self._carry_globals = homeward, carry_globals
+        self.met: list[Any] = []
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._sources: dict[str, tuple[str, str, str] | None] = {}
 
-    def function(self, function: FunctionType) -> tuple[Any, ...]:
+    def reduce(self, value: Any, by_cloudpickle: Callable[[Any], Any]) -> Any:
+        kind = type(value)
+        if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is CellType:
+            return _make_cell, (), cell_contents(value), None, None, set_cell
+        if kind is FunctionType and is_definition(value):
+            self.met.append(value)
+            return self._function(value)
+        reduced = by_cloudpickle(value)
+        if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) == 6:
+            self.met.append(value)
+            return self._class(value, reduced)
+        return reduced
+
+    def _function(self, function: FunctionType) -> tuple[Any, ...]:
         key = _keys.get(function) if self._homeward else self._key(function)
         # A function made on a rank takes its globals along: the notebook has other values, or none.
         shares = function.__globals__ is main_namespace() and key is not None
-        state, original = function_state(function, shares), function.__globals__
+        state, original = function_state(function, shares and not self._carry_globals), function.__globals__
         namespace = None
         if not shares:
             basics: dict[str, Any] = {
@@ -150,7 +170,7 @@ class Reducer:
         arguments = (key, function.__code__, namespace, function.__closure__)
         return _make_function, arguments, (state, *extras), None, None, _fill_function
 
-    def cls(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _class(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         """`reduced` is what cloudpickle made of the class."""
         make, arguments, state, _, _, fill = reduced
         key = self._key(cls)
@@ -158,9 +178,6 @@ class Reducer:
             arguments = (*arguments[:3], arguments[3] | {"__slots__": vars(cls)["__slots__"]}, *arguments[4:])
         refill = self._homeward and not key.startswith(_NOTEBOOK)
         return _make_class, (key, make, arguments), (fill, state, refill), None, None, _fill_class
-
-    def cell(self, cell: CellType) -> tuple[Any, ...]:
-        return _make_cell, (), cell_contents(cell), None, None, set_cell
 
     def _key(self, definition: Any) -> str:
         return _keys.get(definition) or identify(definition, ("" if self._homeward else _NOTEBOOK) + uuid.uuid4().hex)

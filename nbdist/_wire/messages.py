@@ -35,6 +35,7 @@ class Boot:
     address: str
     marker: bytes
     device: str
+    numa: int | str | None
     environ: dict[str, str]  # on top of the ambient one
     ambient: Ambient
     spill: Spill
@@ -44,6 +45,7 @@ class Boot:
 class Hello:
     pid: int
     host: str
+    gpu: str | None = None  # its PCI address
 
 
 @dataclass(frozen=True)
@@ -282,10 +284,16 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class HostStore:
+    """Serve a TCP store on a free loopback port, and answer with the port."""
+
+
+@dataclass(frozen=True)
 class Join:
     """Leave all groups, and make these. The first is the default group."""
 
-    rendezvous: str
+    init_method: str
+    rendezvous: str  # the path of a file, or a port
     groups: tuple[GroupSpec, ...]
     names_used: int
 

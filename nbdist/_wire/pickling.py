@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import io
-import marshal
 import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -42,7 +40,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducer = definitions.Reducer(homeward)
         self._arrays: list[Any] = []
         self._raw: list[pickle.PickleBuffer] = []
-        self.definitions: list[Any] = []
+        self.definitions = self._reducer.met
         self.sharded: list[Any] = []
         super().__init__(self._stream, protocol=5, buffer_callback=self._raw.append)
 
@@ -58,13 +56,6 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
                 return _shard, (len(self.sharded) - 1,)
             if (plain := torch_private.unsharded_module(value)) is not None:
                 return object.__new__, (plain[0],), plain[1]
-        if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        if kind is CellType:
-            return self._reducer.cell(value)
-        if kind is FunctionType and definitions.is_definition(value):
-            self.definitions.append(value)
-            return self._reducer.function(value)
         if memory.is_array(value):
             self._arrays.append(tensors.resolved(value))
             return tensors.reduce_array(value, _Index(len(self._arrays) - 1))
@@ -72,11 +63,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
             return _array, (value.index,)
         if tensors.is_sparse(value):
             return tensors.reduce_sparse(value)
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) == 6:
-            self.definitions.append(value)
-            return self._reducer.cls(value, reduced)
-        return reduced
+        return self._reducer.reduce(value, super().reducer_override)
 
     def pack(self, spill: Spill, earlier: Mapping[int, Any] | None = None) -> Parcel:
         """Finish after `dump`. `earlier` holds, by token, the arrays of which the receiver has copies."""

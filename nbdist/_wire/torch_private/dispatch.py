@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 _OPERATIONS = {
     "allreduce_": "all_reduce",
@@ -57,5 +58,44 @@ def _kernel(operator: Any, public: str, before: Callable[[str, dict[str, Any]], 
             given["reduce_op"] = reductions[given["reduce_op"].op()]
         before(public, given)
         return operator.redispatch(keys & below, *args, **kwargs)
+
+    return kernel
+
+
+_libraries: list[Any] = []  # a registration lasts as long as its library
+
+
+def reroute(
+    key: str, foreign: Callable[[Any], bool], detour: Callable[[dict[str, Any], Callable[..., Any]], None]
+) -> None:
+    """Hand every collective with a `foreign` tensor to `detour(arguments by name, run)`, which must finish it.
+
+    `run(arguments)` issues it, and returns its work.
+    """
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    for name, public in _OPERATIONS.items():
+        if public not in ("send", "recv"):
+            library.impl(
+                name, _detour(getattr(torch.ops.c10d, name).default, key, foreign, detour), key, with_keyset=True
+            )
+
+
+def _detour(operator: Any, key: str, foreign: Callable[[Any], bool], detour: Callable[..., None]) -> Callable[..., Any]:
+    names = [argument.name for argument in operator._schema.arguments]
+    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
+    native: Any = torch._C._distributed_c10d
+
+    def run(arguments: dict[str, Any]) -> Any:
+        returned = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments.values())
+        return native.Work.unbox(returned[1] if isinstance(returned, tuple) else returned)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if not any(isinstance(leaf, torch.Tensor) and foreign(leaf) for leaf in tree_leaves(args)):
+            return operator.redispatch(keys & below, *args)
+        detour(dict(zip(names, args, strict=False)), run)
+        future: Any = torch.futures.Future()
+        future.set_result([args[0]] if isinstance(args[0], torch.Tensor) else args[0])
+        work = native._create_work_from_future(future).boxed()
+        return (args[0], work) if len(operator._schema.returns) == 2 else work
 
     return kernel

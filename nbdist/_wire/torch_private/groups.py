@@ -7,6 +7,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from functools import wraps
 from typing import Any
 
@@ -63,8 +64,8 @@ def set_default(group: Any) -> None:
     c10d._update_default_pg(group)
 
 
-def set_timeout(group: Any, timeout: Any) -> None:
-    c10d._set_pg_timeout(timeout, group)
+def set_timeout(group: Any, seconds: float) -> None:
+    c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
 def backends(group: Any) -> dict[str, Any]:

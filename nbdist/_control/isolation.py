@@ -1,0 +1,66 @@
+"""Watches a world's GPUs for other people's processes. It never signals one of those."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import psutil
+
+from .._wire import text
+from .._wire.errors import BadOption
+from .crew import Crew
+
+HIDDEN_NOTE = "A container hides the process ids on the GPUs, so isolation can only count processes, and may miss some."
+
+
+class Verdict(NamedTuple):
+    intrusion: str | None
+    hidden: bool
+
+
+def judge(seen: Mapping[str, set[int]], ours: set[int], expected: Mapping[str, int]) -> Verdict:
+    """`seen` are the processes on each GPU, and `expected` how many of ours use it."""
+    hidden = all(ours.isdisjoint(pids) for pids in seen.values())
+    found = []
+    for gpu, pids in seen.items():
+        if not hidden and (others := sorted(pids - ours)):
+            found.append(f"GPU {gpu} is also used by process {', '.join(map(str, others))}")
+        elif hidden and len(pids) > expected[gpu]:
+            found.append(f"GPU {gpu} is also used by {text.count(len(pids) - expected[gpu], 'other program')}")
+    return Verdict("; ".join(found) or None, hidden)
+
+
+@cache
+def lister() -> Callable[[str], set[int]]:
+    """A function from a GPU's PCI address to the processes that compute on it."""
+    with suppress(Exception):
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        return lambda gpu: {
+            process.pid
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByPciBusId(gpu))
+        }
+    with suppress(Exception):
+        smi = importlib.import_module("amdsmi")
+        smi.amdsmi_init()
+        return lambda gpu: {
+            process["pid"] for process in smi.amdsmi_get_gpu_process_list(smi.amdsmi_get_processor_handle_from_bdf(gpu))
+        }
+    raise BadOption(
+        "isolation needs the GPU driver's library: install nvidia-ml-py (the nvml extra), or amdsmi for AMD"
+    )
+
+
+def inspect(crew: Crew) -> Verdict:
+    expected = Counter(member.gpu for member in crew.members.values() if member.gpu is not None)
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        expected.update(list(expected))  # the notebook itself
+    ours = {os.getpid(), *(process.pid for process in psutil.Process().children(recursive=True))}
+    return judge({gpu: lister()(gpu) for gpu in expected}, ours, expected)

@@ -1,0 +1,48 @@
+"""Sets up the rank's device, and gives its memory back."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import torch
+
+from .._wire import numa
+from .._wire.messages import Boot
+from . import staging
+
+
+class Device:
+    def __init__(self, boot: Boot) -> None:
+        self.torch = torch.device(boot.device)
+        self.address: str | None = None  # a GPU's, on the PCI bus
+        self._activity = 0
+        if self.torch.type == "cuda":
+            torch.cuda.set_device(self.torch)
+            torch.cuda.synchronize()  # makes the context, by which the rank shows among the GPU's processes
+            gpu: Any = torch.cuda.get_device_properties(self.torch)
+            self.address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        if self.torch.type == "mps":
+            staging.install()
+        if boot.numa is not None:
+            automatic = numa.choose(list(numa.nodes()), boot.rank, boot.world_size, self.address)
+            numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
+
+    def reserved(self) -> int | None:
+        if self.torch.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return torch.cuda.memory_reserved(self.torch) if self.torch.type == "cuda" else None
+
+    def tidy(self) -> None:
+        """After a cell that allocated or freed GPU memory."""
+        if self.torch.type == "cpu" or self._activity == self._count():
+            return
+        gc.collect()
+        (torch.cuda if self.torch.type == "cuda" else torch.mps).empty_cache()
+        self._activity = self._count()
+
+    def _count(self) -> int:
+        if self.torch.type == "mps":
+            return torch.mps.driver_allocated_memory() + torch.mps.current_allocated_memory()
+        stats = torch.cuda.memory_stats(self.torch)
+        return int(stats.get("allocation.all.allocated", 0) + stats.get("allocation.all.freed", 0))

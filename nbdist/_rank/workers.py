@@ -1,0 +1,41 @@
+"""Hands the notebook's classes and functions to workers that are spawned, and so cannot import them."""
+
+from __future__ import annotations
+
+import io
+from multiprocessing import context, reduction, spawn
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from .._wire import definitions
+
+
+def install(main: ModuleType) -> None:
+    prepare = spawn.get_preparation_data
+
+    def applies() -> bool:  # under %run, `__main__` is a file that the worker imports as usual
+        return definitions.main_namespace() is vars(main)
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        # A script's `__file__` may have come along, but running that script would start more ranks.
+        return {key: item for key, item in prepare(name).items() if key != "init_main_from_path" or not applies()}
+
+    def reducer_override(pickler: Any, value: Any) -> Any:
+        if context.get_spawning_popen() is None or not applies():
+            return NotImplemented
+        if not hasattr(pickler, "reducers"):
+            pickler.reducers = (
+                definitions.Reducer(homeward=False, carry_globals=True),
+                cloudpickle.Pickler(io.BytesIO()),
+            )
+        ours, theirs = pickler.reducers
+        kind = type(value)
+        if (reduced := ours.reduce(value, theirs.reducer_override)) is not NotImplemented:
+            return reduced
+        extra = None if kind in pickler.dispatch_table else theirs.dispatch_table.get(kind)
+        return extra(value) if extra else NotImplemented
+
+    spawn.get_preparation_data = get_preparation_data
+    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]

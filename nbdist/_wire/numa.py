@@ -1,0 +1,51 @@
+"""The machine's NUMA nodes, and binding a process to one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+
+from .errors import BadOption
+
+SYSTEM = Path("/sys")
+
+
+def library() -> ctypes.CDLL:
+    try:
+        libnuma = ctypes.CDLL("libnuma.so.1", use_errno=True)
+    except OSError:
+        raise BadOption(
+            "NUMA binding needs Linux and libnuma: install libnuma1 (Debian, Ubuntu) or numactl-libs (Fedora)"
+        ) from None
+    if libnuma.numa_available() < 0:
+        raise BadOption("this system does not allow NUMA binding; a container needs the SYS_NICE capability")
+    return libnuma
+
+
+def nodes() -> dict[int, set[int]]:
+    """Each node with CPUs that this process may use, and those CPUs."""
+    allowed, found = os.sched_getaffinity(0), {}
+    for path in SYSTEM.glob("devices/system/node/node*/cpulist"):
+        spans = [span.split("-") for span in path.read_text().strip().split(",") if span]
+        if cpus := allowed & {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}:
+            found[int(path.parent.name.removeprefix("node"))] = cpus
+    return dict(sorted(found.items()))
+
+
+def choose(usable: list[int], rank: int, size: int, gpu: str | None) -> int:
+    """The node of the GPU at this PCI address. Without one, ranks fill the nodes in blocks."""
+    path = SYSTEM / f"bus/pci/devices/{gpu}/numa_node"
+    own = int(path.read_text()) if gpu and path.exists() else -1
+    return own if own in usable else usable[rank * len(usable) // size]
+
+
+def bind(node: int) -> None:
+    libnuma, cpus = library(), nodes()[node]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cpus)
+    mask = (ctypes.c_ulong * (node // 64 + 2))()
+    mask[node // 64] = 1 << node % 64
+    mpol_bind = 2
+    if libnuma.set_mempolicy(mpol_bind, mask, ctypes.c_ulong(64 * len(mask))):
+        raise OSError(ctypes.get_errno(), f"cannot bind memory to NUMA node {node}")
