@@ -16,8 +16,12 @@ with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
         seconds, messages = [], []
         for _ in range(5):
             began = time.perf_counter()
-            cell = kernel.run(f"%%distributed\nimport sys\nfor i in range(200_000): print('line', i, file=sys.{stream})")
+            cell = kernel.run(
+                f"%%distributed\nimport sys\nfor i in range(200_000): print('line', i, file=sys.{stream})"
+            )
             seconds.append(time.perf_counter() - began)
             messages.append(len(cell.messages))
             assert "line 199999" in cell.text
-        print(f"{stream}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s, {max(messages)} messages")
+        print(
+            f"{stream}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s, {max(messages)} messages"
+        )

@@ -4,6 +4,7 @@ from typing import Any
 
 from ._api.metrics import report
 from ._api.results import Results
+from ._api.sweeps import sweep
 from ._api.world import World
 from ._api.worlds import current, distributed, launch
 from ._wire.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
@@ -20,6 +21,7 @@ __all__ = [
     "distributed",
     "launch",
     "report",
+    "sweep",
 ]
 
 

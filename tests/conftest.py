@@ -70,7 +70,9 @@ def kernel(shared_kernel):
     """A real ipykernel with the extension loaded, no world, and few variables."""
     shared_kernel.run("%reset -f\nimport torch\nfrom torch import nn\ntorch.seed();")
     yield shared_kernel
-    shared_kernel.run("%distributed stop --all\n%config Distributed.view = 'auto'\n%config Distributed.show = 'all'")
+    shared_kernel.run(
+        "%distributed auto off\n%distributed stop --all\n%config Distributed.view = 'auto'\n%config Distributed.show = 'all'"
+    )
 
 
 @pytest.fixture

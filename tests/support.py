@@ -139,6 +139,18 @@ class Kernel:
         cell.error = reply["content"] if reply["content"]["status"] == "error" else None
         return cell
 
+    def answer(self, reply):
+        """Wait for a prompt, answer it, and return it."""
+        prompt = self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
+        self.client.input(reply(prompt) if callable(reply) else reply)
+        return prompt
+
+    def request(self, kind, code):
+        sent = getattr(self.client, kind)(code)
+        while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != sent:
+            pass
+        return reply["content"]
+
     def run(self, source):
         cell = self.finish(self.start(source))
         assert cell.error is None, cell.error["evalue"] + cell.traceback

@@ -21,7 +21,7 @@ def fails(world, kind, source, **options):
 
 
 def checked(world, source):
-    from nbdist._api.world import code
+    from nbdist._api.requests import code
 
     return world._perform(
         world._request(code(source, "<check>", display=False), None, None, keep=True, check=True)

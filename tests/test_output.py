@@ -146,10 +146,10 @@ def test_rich_output(kernel):
     ]
     assert places == sorted(places) and html.count("data:image/png") == 2
     assert not any(part in html for part in ("cleared", "before", "<script"))
-    assert [output["data"].get("text/plain") or output["data"] for output in cell.outputs[1:]] == [
-        *("[rank 0]", {"application/vnd.plotly.v1+json": {"rank": 0}}),
-        *("[rank 1]", {"application/vnd.plotly.v1+json": {"rank": 1}}),
-    ]
+    labels, plots = cell.outputs[1::2], cell.outputs[2::2]
+    assert {label["data"]["text/plain"]: plot["data"] for label, plot in zip(labels, plots, strict=True)} == {
+        f"[rank {rank}]": {"application/vnd.plotly.v1+json": {"rank": rank}} for rank in (0, 1)
+    }
 
 
 def test_reports_feed_one_chart_and_the_metrics(kernel):

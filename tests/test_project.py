@@ -34,12 +34,16 @@ def test_the_reference_has_every_option_verb_and_export():
     options = [action.option_strings[0] for action in arguments.cell_parser()._actions]
     verbs = list(arguments.line_parser()._actions[0].choices)
     methods = [name for cls in (nbdist.World, nbdist.Results) for name in vars(cls) if not name.startswith("_")]
-    assert [name for name in (*options, *verbs, *methods, *nbdist.__all__) if not re.search(f"[`@]{name}\\b", reference)] == []
+    assert [
+        name for name in (*options, *verbs, *methods, *nbdist.__all__) if not re.search(f"[`@]{name}\\b", reference)
+    ] == []
 
 
 def test_the_manuals_examples_run(kernel):
     for page in ("README.md", "docs/reference.md", "docs/output.md"):
-        cells = [kernel.run(source) for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)]
+        cells = [
+            kernel.run(source) for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        ]
         assert cells and (page != "README.md" or cells[-1].text == "[ranks 0-3] 10.0")
 
 
@@ -51,7 +55,17 @@ def test_the_quickstart_scores_above_95_percent():
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
-    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", ROOT]
+    install = [
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        ROOT,
+    ]
     subprocess.run([sys.executable, *install], check=True)
     assert (tmp_path / "site/nbdist/py.typed").exists()
     script = f"""

@@ -2,6 +2,7 @@
 
 import pytest
 from support import on
+from torch.distributed.fsdp import FSDPModule
 
 import nbdist
 
@@ -78,7 +79,9 @@ WRAPPERS = {
 
 
 @pytest.fixture
-def trio(main, make_world):
+def trio(main, make_world, request):
+    if "fsdp" in request.node.name and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP2, so the ranks are restarted")
     main(SETUP)
     return make_world(3)  # with more than two, the order of additions matters
 

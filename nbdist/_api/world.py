@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import atexit
-import keyword
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
-from .._control import isolation, objects, placement, status
+from .._control import objects, placement, status, tasks
 from .._control.driver import Driver
 from .._control.job import Code, Function, Job, Outcome, Request, Values
-from .._control.ledger import RANK_NAMES
 from .._control.objects import Namespace
 from .._control.options import Options, rank_list, seconds
 from .._control.runner import Runner
-from .._launchers import warm
 from .._view import page, views
 from .._view.transcript import Transcript
 from .._view.widgets import Widgets
-from .._wire import numa, reads, text
-from .._wire.errors import BadOption, interruption
+from .._wire import text
+from .._wire.errors import BadOption, RankError, interruption
 from .._wire.output import Comm
+from .._wire.spill import Spill
 from . import waiting
+from .prompts import Prompter
+from .requests import check_names, code, function, place
 from .results import Results
 
 T = TypeVar("T")
@@ -43,25 +47,26 @@ class Run:
         return Results(self.outcome.values, self.transcript)
 
 
-def place(options: Options) -> placement.Placement:
-    found = warm.get(options.env).ready()
-    visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    where = placement.place(options, found, visible)
-    if where.numa is not None:
-        numa.library()
-        if where.numa != "auto" and where.numa not in numa.nodes():
-            raise BadOption(
-                f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
-            )
-    check_isolation(options, where)
-    return where
+@dataclass
+class _Stage:
+    """One job and its audience."""
 
+    job: Job
+    transcript: Transcript
+    view: views.View
+    prompter: Prompter
+    interrupt: Callable[[], None]
 
-def check_isolation(options: Options, where: placement.Placement) -> None:
-    if options.isolation != "off":
-        if where.device != "cuda":
-            raise BadOption("isolation watches GPUs, and these ranks use none")
-        isolation.lister()
+    def follow(self, future: Future[Any], shows_error: bool = False) -> None:
+        def attend() -> None:
+            self.view.paint(urgent=bool(self.job.prompts))
+            self.prompter.serve(self.interrupt)
+
+        waiting.wait(future, attend)
+        if shows_error and (error := future.exception()) is not None:
+            self.transcript.error = text.summary(error)
+        self.transcript.end()
+        self.view.finish()
 
 
 class World:
@@ -92,6 +97,7 @@ class World:
         self._widgets = Widgets(to_rank)
         self._driver = driver = Driver(where, options, self._widgets.hear)
         self._size = where.size
+        self._failed_rank: int | None = None
         self._history: list[Request] = []
         _open.add(driver)
         weakref.finalize(self, driver.close_soon).atexit = False
@@ -114,6 +120,19 @@ class World:
     ) -> Results:
         """Call `fn(*args, **kwargs)` on the ranks. The arguments are copies."""
         return self._perform(self._request(function(fn, args, kwargs), ranks, timeout, keep=True)).results()
+
+    def submit(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: Ranks = None,
+        timeout: float | None = None,
+    ) -> Future[Results]:
+        """Like `run`, but return a future. Calls run one after another."""
+        request = self._request(function(fn, args, kwargs), ranks, timeout, keep=True)
+        return self._in_background(request, convert=Run.results)
 
     def execute(self, source: str, *, ranks: Ranks = None, timeout: float | None = None) -> Results:
         """Run `source` as an IPython cell on the ranks, and return its last expression."""
@@ -209,32 +228,98 @@ class World:
         limit = None if timeout is None else seconds("the timeout", timeout)
         return Request(task, rank_list(ranks, self._size), Namespace.capture(), timeout=limit, **more)
 
-    def _perform(self, request: Request, settings: views.Settings | None = None, notes: Iterable[str] = ()) -> Run:
+    def _work(self, request: Request, remember: bool = True) -> Callable[[Runner], Outcome]:
         objects.count_run()
-        run = Run(*self._do(lambda runner: runner.run(request), settings, notes))
-        if isinstance(request.task, Code) and request.task.python.strip():
-            self._history.append(replace(request, namespace=Namespace.empty(), keep=False, pull=(), timeout=None))
-        return run
+
+        def work(runner: Runner) -> Outcome:
+            try:
+                outcome = runner.run(request)
+            except RankError as error:
+                self._failed_rank = error.rank
+                raise
+            if remember and isinstance(request.task, Code) and request.task.python.strip():
+                bare = {"keep": False, "pull": (), "timeout": None, "profile": False}
+                self._history.append(replace(request, namespace=Namespace.empty(), **bare))  # type: ignore[arg-type]
+            return outcome
+
+        return work
+
+    def _perform(
+        self, request: Request, settings: views.Settings | None = None, notes: Iterable[str] = (), remember: bool = True
+    ) -> Run:
+        return Run(*self._do(self._work(request, remember), settings, notes))
+
+    def _stage(self, settings: views.Settings | None, notes: Iterable[str], attended: bool) -> _Stage:
+        settings = settings or views.defaults
+        transcript = Transcript(self._widgets, settings.show)
+        transcript.notes += notes
+        job = Job(transcript)
+
+        def reply(rank: int, number: int, answer: object) -> None:
+            self._driver.aside(lambda runner: runner.crew.tell(rank, answer, number=number))
+
+        view = views.create(transcript, settings.view, at_once=not attended)
+        return _Stage(
+            job, transcript, view, Prompter(job, reply, attended=attended), partial(self._driver.interrupt, job)
+        )
 
     def _do(
         self, work: Callable[[Runner], T], settings: views.Settings | None = None, notes: Iterable[str] = ()
     ) -> tuple[T, Transcript]:
-        settings = settings or views.defaults
-        transcript = Transcript(self._widgets, settings.show)
-        transcript.notes += notes
-        view, job = views.create(transcript, settings.view), Job(transcript)
-        with waiting.passing_interrupts(lambda: self._driver.interrupt(job)) as interrupts:
-            future = self._driver.submit(job, work)
-            waiting.wait(future, view.paint)
-            transcript.end()
-            view.finish()
+        stage = self._stage(settings, notes, attended=True)
+        with waiting.passing_interrupts(stage.interrupt) as interrupts:
+            stage.follow(future := self._driver.submit(stage.job, work))
         try:
             value = future.result()
         finally:
             del future, work  # a traceback holds this frame
         if interrupts:
             raise interruption("the ranks had already finished. All variables are intact.")
-        return value, transcript
+        return value, stage.transcript
+
+    def _in_background(
+        self,
+        request: Request,
+        settings: views.Settings | None = None,
+        notes: Iterable[str] = (),
+        *,
+        guard: Callable[[Callable[[], Outcome]], Outcome] = lambda work: work(),
+        finish: Callable[[Run | None], object] = lambda run: None,
+        convert: Callable[[Run], Any] = lambda run: run,
+    ) -> Future[Any]:
+        """Return once the ranks have the notebook's values, or at once if other work comes first."""
+        queued, result = self._driver.busy, Future[Any]()
+        request = replace(request, namespace=replace(request.namespace, quiet=False))
+        if queued:  # the caller may change the arguments while this waits
+            request = replace(request, packed=tasks.pack(request, Spill("", None, sys.maxsize)))
+        work, stage = self._work(request), self._stage(settings, notes, attended=False)
+
+        def begin(runner: Runner) -> Outcome:
+            if not result.set_running_or_notify_cancel():
+                raise interruption("cancelled before it began.")
+            return guard(partial(work, runner))
+
+        def follow() -> None:
+            try:
+                stage.follow(future, shows_error=True)
+                try:
+                    run = Run(future.result(), stage.transcript)
+                except BaseException:
+                    finish(None)
+                    raise
+                finish(run)
+                result.set_result(convert(run))
+            except BaseException as error:
+                if not result.cancelled():
+                    result.set_exception(error)
+
+        with waiting.passing_interrupts(stage.interrupt):
+            future = self._driver.submit(stage.job, begin)
+            future.add_done_callback(lambda _: stage.job.begun.set())
+            threading.Thread(target=follow, name="nbdist-view", daemon=True).start()
+            if not queued:
+                stage.job.begun.wait()
+        return result
 
     def _replay(self) -> None:
         history = self._history
@@ -244,34 +329,6 @@ class World:
                 self._perform(replace(request, namespace=Namespace.capture()))
         finally:
             self._history = history  # after a failure, it can be tried again
-
-
-def function(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Function:
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}; for one argument, write args=(x,)")
-    return Function(fn, tuple(args), dict(kwargs or {}))
-
-
-def code(source: str, label: str, *, display: bool, skipped: int = 0) -> Code:
-    """Raises SyntaxError. `skipped` lines of the cell come before `source`."""
-    source = source.replace("\r\n", "\n")
-    try:
-        python = reads.to_python("\n" * skipped + source)
-        return Code(python, label, reads.of_cell(python), display)
-    except SyntaxError as error:
-        lines = ("\n" * skipped + source).split("\n")
-        error.filename, error.text = label, error.text or lines[min(error.lineno or 1, len(lines)) - 1]
-        raise error.with_traceback(None) from None
-
-
-def check_names(names: Iterable[str], *, sending: bool) -> None:
-    for name in names:
-        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-            raise BadOption(f"{name!r} is not a variable name")
-        if sending and name in RANK_NAMES:
-            raise BadOption(f"`{name}` is each rank's own, and cannot be sent")
 
 
 @atexit.register

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, overload
 
 from .._control.options import Options
 from .._control.placement import Placement
 from .._wire import ambient, text
+from .requests import check_isolation, function, place
 from .results import Results
-from .world import World, check_isolation, function, place
+from .world import World
 
 P = ParamSpec("P")
 
@@ -74,6 +76,17 @@ def obtain(choice: Choice, *, make_current: bool) -> tuple[World, list[str]]:
     if make_current:
         _current = world
     return world, notes
+
+
+@contextmanager
+def borrowed(choice: Choice) -> Iterator[World]:
+    """The chosen world, with its own settings back afterwards."""
+    before = choice.world and choice.world._driver.options
+    world, _ = obtain(choice, make_current=False)
+    try:
+        yield world
+    finally:
+        world._driver.options = before or world._driver.options
 
 
 def current() -> World:

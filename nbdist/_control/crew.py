@@ -144,6 +144,8 @@ class Crew:
             member.connected.add(peer.role)
         elif isinstance(message, m.Listeners):
             self.listeners |= message.addresses
+        elif isinstance(message, m.Prompt):
+            self.job.prompts.append((peer.rank, number, message))
         elif isinstance(message, m.Intent):
             self.intents.append((peer.rank, number, message))
         elif number in self._awaited:
@@ -222,6 +224,8 @@ class Crew:
         return answers
 
     def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
+        if phase not in ("running", "waiting"):
+            self.job.over.add(rank)
         self.job.sink(rank, progress.State(phase, detail, memory))
 
     def close(self, grace: float) -> None:

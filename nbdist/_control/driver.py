@@ -72,7 +72,10 @@ class Driver:
 
     def abandon(self) -> None:
         """End the ranks, even in the middle of a cell. The next work starts new ones."""
-        self._doomed = self._current
+        with self._lock:
+            self._doomed = self._current
+            for queued, _, _ in self._queue:
+                queued.interrupts += 1
         self.submit(Job(), None)
 
     def close_soon(self) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from .._wire import progress, reads
 from .._wire.errors import interruption
+from .._wire.messages import Prompt
+from .._wire.profiles import Profile
 from .objects import Namespace
 
 
@@ -40,15 +44,19 @@ class Request:
     push: tuple[str, ...] = ()
     pull: tuple[str, ...] = ()
     pull_from: tuple[int, ...] = ()
-    binds: bool = False  # the notebook assigns what is pulled
     timeout: float | None = None
     check: bool = False
+    profile: bool = False
+    packed: Any = None  # the task, where it had to be pickled before its turn
+    gives: tuple[str, ...] = ()  # the names that it assigns in the notebook
+    time: float = field(default_factory=monotonic)
 
 
 @dataclass
 class Outcome:
     source: object  # marks the snapshots of these ranks
     values: dict[int, Any] = field(default_factory=dict)
+    profiles: dict[int, Profile] = field(default_factory=dict)
     pulled: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -56,6 +64,9 @@ class Outcome:
 class Job:
     sink: progress.Sink = lambda rank, event: None
     interrupts: int = 0
+    begun: threading.Event = field(default_factory=threading.Event)  # the ranks have all that they need
+    prompts: list[tuple[int, int, Prompt]] = field(default_factory=list)  # rank, number and prompt
+    over: set[int] = field(default_factory=set)  # the ranks that have finished or died
 
     def note(self, text: str) -> None:
         self.sink(None, progress.Note(text))

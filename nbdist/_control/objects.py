@@ -10,6 +10,7 @@ from itertools import count
 from types import FunctionType
 from typing import Any
 
+import xxhash
 from IPython.core.getipython import get_ipython
 
 from .._wire import definitions, memory, reads, torch_private
@@ -184,3 +185,29 @@ class Scan:
             value = self.objects[token]
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
                 yield reads.of_code(value.__code__)
+
+
+def lasting_prints(function: Any) -> dict[str, str]:
+    """Fingerprints of a function and of each notebook value that it reads, the same in every process."""
+    namespace, prints = Namespace.capture().values, {}
+    # An importable function is otherwise known by its name alone.
+    pending = [("fn", (function, getattr(function, "__code__", None)))]
+    for name, root in pending:
+        found: list[Any] = []
+        numbers: dict[int, int] = {}
+
+        def number(value: object, found: list[Any] = found, numbers: dict[int, int] = numbers) -> int:
+            if id(value) not in numbers:
+                numbers[id(value)] = len(found)
+                found.append(value)
+            return numbers[id(value)]
+
+        printer = Printer(number)
+        parts = [printer.node([root]).print]
+        for value in found:  # grows meanwhile
+            parts.append(printer.node(value).print)
+            if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
+                names = reads.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
+                pending += [(other, namespace[other]) for other in sorted(names)]
+        prints[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
+    return prints

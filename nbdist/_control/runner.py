@@ -14,7 +14,7 @@ from itertools import count
 
 from .._launchers import hardware, warm
 from .._launchers.local import LocalLauncher
-from .._wire import ambient, definitions, numa, progress
+from .._wire import ambient, definitions, numa, pickling, progress
 from .._wire import messages as m
 from .._wire.ambient import Ambient
 from .._wire.errors import RankCrashed, RankError, TransferError
@@ -117,9 +117,10 @@ class Runner:
             outcome = Outcome(
                 self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
             )
+            outcome.profiles = {r: pickling.take(one.profile) for r, one in record.finished.items() if one.profile}
             if request.pull:
                 outcome.pulled = fetch.variables(crew, request.pull, request.pull_from)
-            for name in request.pull if request.binds else ():
+            for name in set(request.pull) & set(request.gives):
                 self.ledger.disown(name)
             return outcome
         except Died:
@@ -135,14 +136,16 @@ class Runner:
         """Raises the cell's error, if it has one."""
         crew, spill, serial = self.crew, self._spill(), next(_serials)
         self._follow(request.ranks)
-        packed = tasks.pack(request, spill)
+        packed = request.packed or tasks.pack(request, spill)
         try:
             with objects.lock:
                 sync, preambles = self._send_variables(request, packed, spill)
             if isinstance(request.task, Code):
                 definitions.remember_source(definitions.cell_filename(serial), request.task.label, request.task.python)
+            profiled = request.ranks if request.profile else ()
+            crew.job.begun.set()
             runs = {
-                rank: m.Run(serial, packed.by_rank[rank], preambles[rank], spill, request.keep, request.check)
+                rank: m.Run(serial, packed.by_rank[rank], preambles[rank], spill, request.keep, request.check, profiled)
                 for rank in request.ranks
             }
             record = Watch(crew, runs, request.timeout, self.options.isolation).run()
@@ -155,7 +158,7 @@ class Runner:
             crew.job.note(note)
         record.clash = record.clash or self._find_clash(record)
         if record.failures or record.clash or record.stuck or record.stopped or crew.dead():
-            fetch.discard(one.value for one in record.finished.values())
+            fetch.discard(part for one in record.finished.values() for part in (one.value, m.Value(one.profile)))
             raise self._fail(record, request, [])
         return record
 

@@ -147,6 +147,8 @@ def cell_parser() -> Parser:
     )
     add("--timeout", type=_seconds, metavar="S", help="stop the cell after S seconds")
     add("--fresh", action="store_true", help="run on new ranks that end with the cell")
+    add("--background", action="store_true", help="return at once, and keep updating the output; later cells queue")
+    add("--profile", action="store_true", help="profile the cell on every rank, and write one merged trace")
     add("--check", action="store_true", help="verify that the ranks agree on each collective before it runs")
     add("--show", type=shown_ranks, metavar="0,2-3", help="show only these ranks' output, or all; errors always show")
     add(
@@ -171,6 +173,22 @@ def line_parser() -> Parser:
     )
     restart = verbs.add_parser("restart", help="replace the ranks; with --replay, rerun the cells that had succeeded")
     restart.add_argument("--replay", action="store_true")
+    verbs.add_parser("wait", help="wait for the background cells, and raise the error of one that failed")
+    verbs.add_parser("interrupt", help="stop the background cells")
+    debug = verbs.add_parser(
+        "debug", help="debug [RANK]: debug the last failure, by default on the rank that caused it"
+    )
+    debug.add_argument("rank", type=_whole, nargs="?")
+    verbs.add_parser("compare", help="compare EXPR: tabulate a tensor, module, optimizer or nested value across ranks")
+    auto = verbs.add_parser(
+        "auto", help="auto on|off: run plain cells on the ranks, and %%%%local ones in the notebook"
+    )
+    auto.add_argument("state", choices=("on", "off"))
+    export = verbs.add_parser(
+        "export", help="export FILE [--force]: write the cells that succeeded as a torchrun script"
+    )
+    export.add_argument("file")
+    export.add_argument("--force", action="store_true")
     verbs.add_parser("stacks", help="show where each rank is")
     verbs.add_parser("log", help="log [RANK]: show all that a rank has printed").add_argument(
         "rank", type=_whole, nargs="?"

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Enum, Int, List, TraitError, Unicode, Union, observe, validate
 
-from .._api import world as api
-from .._api import worlds
-from .._control import objects
-from .._control.options import rank_list, seconds
+from .._api import requests
 from .._launchers import warm
 from .._view import views
 from .._wire import output
 from .._wire.errors import BadOption
-from . import arguments, verbs
-from .tracking import Tracker
+from . import arguments, cells, verbs
+from .editor import Editor
+from .routing import AUTOMATIC, Router
+from .tracking import Tracker, cell_label
 
 _CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
 
@@ -45,12 +42,7 @@ def _magic(kind: Any, parser: arguments.Parser) -> Callable[[Any], Any]:
     return decorate
 
 
-def _check_syntax(lines: list[str]) -> list[str]:
-    """Raised before the cell runs, a syntax error shows as in any cell: once, and with no stack."""
-    if len(lines) == 1 and lines[0].startswith("get_ipython().run_cell_magic('distributed', "):
-        _, _, body = ast.literal_eval(lines[0].removeprefix("get_ipython().run_cell_magic"))
-        api.code(body, "the cell", display=True, skipped=1)
-    return lines
+_local: Callable[[Any], Any] = cell_magic("local")
 
 
 def _shown(value: Any) -> tuple[int, ...] | None:
@@ -67,7 +59,8 @@ class Distributed(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self.tracker = Tracker(shell)
+        self.tracker, self.router = Tracker(shell), Router(shell)
+        self.editor = Editor(shell, self.router.runs_on_ranks)
         self._publish_defaults()
 
     @validate("show")
@@ -82,11 +75,6 @@ class Distributed(Magics):
     def _publish_defaults(self, _: object = None) -> None:
         views.defaults.view, views.defaults.show = str(self.view), _shown(self.show)
 
-    def _count(self) -> int:
-        """The number of the running cell. In IPython 9, `execution_count` has already moved on."""
-        history = self.shell and self.shell.history_manager
-        return len(history.input_hist_raw) - 1 if history else 0
-
     def _words(self, line: str) -> list[str]:
         # The comment goes first, since one bad `{x}` in it would stop all expansion.
         assert self.shell is not None
@@ -95,66 +83,39 @@ class Distributed(Magics):
     @_magic(cell_magic, _CELL)
     def distributed_cell(self, line: str, cell: str) -> None:
         with _usage_errors():
-            self._run(_CELL.parse_args(self._words(line)), cell)
+            code = requests.code(cell, cell_label(self.shell), display=True, skipped=int(line != AUTOMATIC))
+            cells.run(_CELL.parse_args(self._words(line)), code)
 
     @_magic(line_magic, _LINE)
     def distributed_line(self, line: str) -> None:
         with _usage_errors():
-            verbs.perform(_LINE.parse_args(self._words(line) or ["status"]))
+            verb, _, rest = line.strip().partition(" ")
+            if verb == "compare":  # its argument is Python, not words
+                verbs.compare(rest.strip())
+            else:
+                verbs.perform(_LINE.parse_args(self._words(line) or ["status"]), self.router, self.tracker)
 
-    def _run(self, given: argparse.Namespace, cell: str) -> None:
+    @_local
+    def local(self, line: str, cell: str) -> None:
+        """Run this cell in the notebook, although `%distributed auto` is on."""
+        # A cell that starts with it never gets here: the router takes the line off.
+        if line.strip():
+            raise UsageError("%%local takes no options")
         assert self.shell is not None
-        namespace = self.shell.user_ns
-        api.check_names([*given.pull, *([] if given.o is None else [given.o])], sending=False)
-        api.check_names(given.push, sending=True)
-        if given.o in given.pull:
-            raise BadOption(f"-o and --pull both name `{given.o}`")
-        for name in set(given.push) - objects.Namespace.capture().values.keys() if given.push else ():
-            raise BadOption(f"cannot push `{name}`: the notebook has no such variable")
-        if given.timeout is not None:
-            seconds("the timeout", given.timeout)
-        code = api.code(cell, f"Cell In[{self._count()}]", display=True, skipped=1)
-        choice = worlds.choose(arguments.world_options(given))
-        ranks = rank_list(given.ranks, choice.placement.size)
-        settings = replace(views.defaults, view=given.view or views.defaults.view)
-        if given.show is not None:
-            settings.show = None if given.show == "all" else rank_list(given.show, choice.placement.size)
-        if given.fresh:
-            world, notes = api.World._unstarted(choice.options, choice.placement), list[str]()
-        else:
-            world, notes = worlds.obtain(choice, make_current=True)
-        try:
-            transfers = {
-                "push": tuple(given.push),
-                "pull": tuple(dict.fromkeys(given.pull)),
-                "pull_from": ranks[:1],
-                "binds": True,
-            }
-            request = world._request(
-                code, ranks, given.timeout, keep=given.o is not None, check=given.check, **transfers
-            )
-            run = world._perform(request, settings, notes)
-        finally:
-            if given.fresh:
-                world.close()
-        for name, value in run.outcome.pulled.get(ranks[0], {}).items():
-            namespace[name] = value
-            objects.note_snapshot(name, value, run.outcome.source)
-        if given.o is not None:
-            namespace[given.o] = run.results()
-            objects.note_snapshot(given.o, namespace[given.o], "-o")
+        self.shell.run_cell(cell)
 
 
 def load(shell: Any) -> None:
     with _usage_errors():
         warm.get()
     shell.register_magics(Distributed(shell))
-    shell.input_transformers_post.append(_check_syntax)
 
 
 def unload(shell: Any) -> None:
     """The worlds stay, so that `%reload_ext` costs no variables."""
-    shell.magics_manager.registry.pop("Distributed").tracker.close()
-    shell.input_transformers_post.remove(_check_syntax)
+    magics = shell.magics_manager.registry.pop("Distributed")
+    for part in (magics.tracker, magics.router, magics.editor):
+        part.close()
     for table in shell.magics_manager.magics.values():
         table.pop("distributed", None)
+        table.pop("local", None)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._control import objects
 from .._wire import reads
@@ -14,11 +15,32 @@ from .._wire.fingerprint import ATOMS
 _ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b[^\n{$]*\n")
 
 
+class Ordinary(NamedTuple):
+    """A cell that succeeded in the notebook itself."""
+
+    label: str
+    python: str
+    time: float
+
+
+def cell_label(shell: Any) -> str:
+    """Of the running cell. In IPython 9, `execution_count` has already moved on."""
+    return f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"
+
+
 class Tracker:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._before: dict[str, int] = {}
-        self._runs = 0
+        self._runs, self._began = 0, 0.0
+        # Cells from before the extension was loaded are taken to have succeeded, if IPython does not know better.
+        history = shell.history_manager
+        earlier = [
+            n for n in range(1, len(history.input_hist_parsed) - 1) if n not in getattr(history, "exceptions", ())
+        ]
+        self.cells: list[Ordinary] = []
+        for number in earlier:
+            self._remember(f"Cell In[{number}]", history.input_hist_parsed[number])
         self._unexplained = False  # code has started that is not known to be a distributed cell
         self._hooks = {
             name: getattr(self, name) for name in ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
@@ -31,6 +53,14 @@ class Tracker:
         for name, hook in self._hooks.items():
             self._shell.events.unregister(name, hook)
 
+    def _remember(self, label: str, python: str) -> frozenset[str]:
+        """Return the names that the cell surely assigned."""
+        with suppress(SyntaxError, ValueError):
+            assigned = reads.of_cell(python).assigned
+            self.cells.append(Ordinary(label, python, self._began))
+            return assigned
+        return frozenset()
+
     def pre_execute(self) -> None:
         """Also fires for a widget's callback and for a silent request, which no `pre_run_cell` follows."""
         self._unexplained = True
@@ -39,7 +69,7 @@ class Tracker:
     def pre_run_cell(self, info: Any) -> None:
         self._unexplained = False
         objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
-        self._runs = objects.runs
+        self._runs, self._began = objects.runs, time.monotonic()
         self._before = {} if quiet else {name: id(value) for name, value in self._shell.user_ns.items()}
 
     def post_execute(self) -> None:
@@ -49,15 +79,16 @@ class Tracker:
 
     def post_run_cell(self, result: Any) -> None:
         before, self._before = self._before, {}
-        if not before or result is None:
+        if result is None or _ONLY_DISTRIBUTED.match(result.info.raw_cell):
             return
+        assigned: frozenset[str] = frozenset()
+        if result.success and result.info.store_history:
+            assigned = self._remember(cell_label(self._shell), self._shell.history_manager.input_hist_parsed[-1])
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
-        if objects.runs == self._runs and objects.runs:
+        if before and objects.runs == self._runs and objects.runs:
             namespace = self._shell.user_ns
             names = {name for name, value in list(namespace.items()) if before.get(name) != id(value)}
-            with suppress(SyntaxError, ValueError):
-                assigned = reads.of_cell(reads.to_python(result.info.raw_cell)).assigned if result.success else ()
-                names |= {name for name in assigned if name in namespace and type(namespace[name]) in ATOMS}
+            names |= {name for name in assigned if name in namespace and type(namespace[name]) in ATOMS}
             objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)
         if objects.lock.acquire(blocking=False):
             try:

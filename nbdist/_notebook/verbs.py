@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import sys
+from collections.abc import Callable
 
 from IPython.display import display
 
-from .._api import worlds
+from .._api import requests, worlds
 from .._api.world import World
 from .._control import status
 from .._control.options import rank_list
-from .._view import page, views
+from .._view import reports, views
 from .._wire import text
 from .._wire.errors import BadOption
-from . import arguments
+from . import arguments, background, export
+from .routing import Router
+from .tracking import Tracker
 
 _LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed text, but not of displays
 
 
-def perform(given: argparse.Namespace) -> None:
-    {"start": _start, "status": _status, "stop": _stop, "restart": _restart, "stacks": _stacks, "log": _log}[
-        given.verb
-    ](given)
+def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None:
+    if given.verb == "auto":
+        router.auto = given.state == "on"
+        _say(
+            "Cells now run on the ranks, unless they start with `%%local`."
+            if router.auto
+            else "Cells now run in the notebook."
+        )
+    elif given.verb == "export":
+        problems = export.write(_current(), tracker.cells, given.file, given.force)
+        _say(f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems))
+    else:
+        _VERBS[given.verb](given)
 
 
 def _current() -> World:
@@ -31,10 +44,8 @@ def _current() -> World:
     return world
 
 
-def _say(message: str) -> None:
-    display(
-        {"text/plain": message, "text/html": page.standalone(page.note(message))}, raw=True
-    ) if views.in_notebook() else print(message)
+def _say(*messages: str) -> None:
+    display(reports.bundle(messages), raw=True)
 
 
 def _start(given: argparse.Namespace) -> None:
@@ -47,10 +58,7 @@ def _status(_: argparse.Namespace) -> None:
     world = worlds.peek()
     headline = f"{world._describe()}." if world else "There is no current world."
     others = [f"Also running: {other._describe()}." for other in worlds.all_open() if other is not world]
-    table = world._table() if world else None
-    plain = "\n".join([headline, *([page.text_table(*table)] if table else []), *others])
-    html = page.note(headline) + (page.table(*table) if table else "") + "".join(map(page.note, others))
-    display({"text/plain": plain, "text/html": page.standalone(html)}, raw=True)
+    display(reports.bundle([headline, *others], *(world._table() if world else ())), raw=True)
 
 
 def _stop(given: argparse.Namespace) -> None:
@@ -86,3 +94,41 @@ def _log(given: argparse.Namespace) -> None:
         display({"text/plain": whole}, raw=True)
     else:
         sys.stdout.write(whole or f"Rank {given.rank} has printed nothing.\n")
+
+
+def _interrupt(_: argparse.Namespace) -> None:
+    count = background.interrupt()
+    _say(f"Interrupting {text.count(count, 'cell')}." if count else "No cell is running in the background.")
+
+
+def _debug(given: argparse.Namespace) -> None:
+    world = _current()
+    if given.rank is None and world._failed_rank is None:
+        raise BadOption("no cell has failed on these ranks")
+    rank = world._failed_rank if given.rank is None else given.rank
+    code = requests.code("get_ipython().debugger()", "<debug>", display=False)
+    world._perform(world._request(code, rank, None), views.Settings("text"), remember=False)
+
+
+def compare(expression: str) -> None:
+    try:
+        name = ast.unparse(ast.parse(expression, mode="eval"))
+    except SyntaxError:
+        raise BadOption("compare takes one Python expression, as in %distributed compare model") from None
+    world = _current()
+    code = requests.code(f"get_ipython().summarise({name}, {name!r})", "<compare>", display=False)
+    run = world._perform(world._request(code, None, None, keep=True), remember=False)
+    display(reports.comparison(run.outcome.values), raw=True)
+
+
+_VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "start": _start,
+    "status": _status,
+    "stop": _stop,
+    "restart": _restart,
+    "stacks": _stacks,
+    "log": _log,
+    "wait": lambda _: background.wait(),
+    "interrupt": _interrupt,
+    "debug": _debug,
+}

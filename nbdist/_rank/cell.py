@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .._wire import definitions, pickling, text
 from .._wire import messages as m
-from .._wire.channel import Link
 from .._wire.output import End, Writer
-from . import capture, census, check, failures, returns
+from .._wire.profiles import Profile
+from .._wire.spill import Parcel
+from . import capture, census, check, failures, profiling, returns
+from .console import Caller
 from .devices import Device
 from .follow import Follower
 from .groups import Groups
@@ -32,22 +34,22 @@ class Cells:
     replicas: Replicas
     interrupts: Interrupts
     writer: Writer
-    link: Link
+    caller: Caller
     device: Device
 
     def run(self, run: m.Run) -> m.Finished:
         self.writer.spill, self.replicas.serial = run.spill, run.serial
-        failure = value = None
+        failure = value = profile = None
         pid = os.getpid()
         capture.running.set()
         self.groups.begin_cell()
         try:
             self.variables.prepare(run.preamble)
-            with ExitStack() as stack:
+            with ExitStack() as checking:
                 if run.check:
-                    stack.enter_context(check.checking(self.link, self.groups))
+                    checking.enter_context(check.checking(self.caller, self.groups))
                 with self.interrupts.allowed():
-                    value = self._perform(run)
+                    value, profile = self._measure(run)
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
@@ -61,9 +63,17 @@ class Cells:
             self.device.tidy()
         capture.running.clear()
         capture.emit(End(run.serial))
-        return m.Finished(failure, value, writes, self.groups.census.traffic(), census.resident(), notes)
+        return m.Finished(failure, value, writes, self.groups.census.traffic(), census.resident(), notes, profile)
 
-    def _perform(self, run: m.Run) -> m.Value | None:
+    def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
+        found: list[Profile] = []
+        with profiling.profiled(self.caller, run.profile, run.spill.folder, found) if run.profile else nullcontext():
+            result = self._perform(run)
+        self.variables.identify_classes(run.serial)
+        profile = pickling.dumps(found[0], run.spill) if found else None
+        return returns.pack({"result": result}, run.spill) if run.keep else None, profile
+
+    def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None
         if isinstance(task, m.Source):
             result = self.shell.run_source(task.python, definitions.cell_filename(run.serial), task.label, task.display)
@@ -75,8 +85,7 @@ class Cells:
                     result = asyncio.run(result)
         else:
             self.shell.user_ns.update(self._load(task))
-        self.variables.identify_classes(run.serial)
-        return returns.pack({"result": result}, run.spill) if run.keep else None
+        return result
 
     def _load(self, task: m.Invoke | m.Assign) -> Any:
         try:

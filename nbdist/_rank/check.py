@@ -8,23 +8,21 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 from .._wire import messages as m
 from .._wire import stacks
-from .._wire.channel import Link
 from .._wire.torch_private import dispatch
 from .._wire.traffic import Call, Lane, Route
+from .console import Caller
 from .failures import Refused
 from .groups import Groups
 
-_numbers = count(1)
 _EVEN = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv"}
 
 
 @contextmanager
-def checking(link: Link, groups: Groups) -> Iterator[None]:
+def checking(caller: Caller, groups: Groups) -> Iterator[None]:
     lock = threading.Lock()
     ordinals: Counter[tuple[bool, Lane | Route]] = Counter()
 
@@ -42,11 +40,8 @@ def checking(link: Link, groups: Groups) -> Iterator[None]:
         blocking = isinstance(on, Lane) and not given.get("async_op", True)
         with lock:
             ordinals[name == "send", on] += 1
-            number = next(_numbers)
-            link.send(number, m.Intent(on, ordinals[name == "send", on], call, blocking, _sizes(name, given, members)))
-            while (reply := link.receive())[0] != number:
-                pass
-        if not reply[1].go:
+            ordinal = ordinals[name == "send", on]
+        if not caller.ask(m.Intent(on, ordinal, call, blocking, _sizes(name, given, members))).go:
             raise Refused(f"{call} was stopped before it ran")
 
     with dispatch.intercept(before):

@@ -11,7 +11,7 @@ import torch
 
 from .._wire import messages as m
 from .._wire.channel import Link
-from . import capture
+from . import capture, lookup
 from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
@@ -34,7 +34,9 @@ class Control:
                 traceback.print_exc()
                 self._link.send(number, None)
 
-    def _answer(self, request: m.Probe | m.Pulse | m.Interrupt | m.Cut) -> object:
+    def _answer(self, request: m.Probe | m.Lookup | m.Pulse | m.Interrupt | m.Cut) -> object:
+        if isinstance(request, m.Lookup):
+            return lookup.answer(request)
         if isinstance(request, m.Pulse):
             cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
             return m.Vitals(capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())

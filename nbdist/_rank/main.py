@@ -29,6 +29,7 @@ from .._wire.output import Comm, Writer
 from .._wire.torch_private.groups import import_compiler
 from . import capture, failures, follow, frameworks, returns, widgets, workers
 from .cell import Cells
+from .console import Caller, Console
 from .control import Control
 from .devices import Device
 from .groups import Groups
@@ -74,8 +75,9 @@ def serve(boot: m.Boot, last_words: int) -> None:
         Groups(boot, lambda: follower.timeout),
         Replicas(shell.user_ns, device.torch),
     )
+    shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device)
-    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, link, device)
+    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device)
     frameworks.install(device.torch.type, lambda: replicas.serial)
     workers.install(shell.user_module)
     control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device)
@@ -108,7 +110,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
         number, request = link.receive()
         if isinstance(request, m.Exit):
             return _leave(shell.user_module)
-        if isinstance(request, m.Verdict):  # for a collective that was interrupted
+        if isinstance(request, m.Verdict | m.Answer):  # to a question that was interrupted
             continue
         interrupts.request = number
         try:

@@ -17,7 +17,7 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from traitlets import Type
 from traitlets.config import Config
 
-from .._wire import definitions
+from .._wire import definitions, summaries
 from .._wire.output import Clear, Display
 from . import capture
 
@@ -38,12 +38,15 @@ class _Publisher(DisplayPublisher):
 class RankShell(InteractiveShell):
     display_pub_class = Type(_Publisher)
 
+    console: Any = None
+
     @classmethod
     def create(cls) -> RankShell:
         if not cls.initialized():
             config = Config()
             config.HistoryManager.enabled = False
             config.InteractiveShell.cache_size = 0  # `Out` would pin every result's tensors
+            config.InteractiveShell.display_page = True  # `x?` has no pager
             cls.instance(config=config)
             del sys.ps1  # Lightning takes it for a session in which DDP cannot run
         return cls.instance()
@@ -61,6 +64,13 @@ class RankShell(InteractiveShell):
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
+
+    def debugger(self, force: bool = False) -> None:
+        self.console.post_mortem()
+
+    def summarise(self, value: object, name: str) -> dict[str, summaries.Leaf]:
+        """For `%distributed compare`."""
+        return summaries.of(value, name)
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""

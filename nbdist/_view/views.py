@@ -37,7 +37,8 @@ defaults = Settings()  # `%config Distributed` sets these
 
 
 class View(Protocol):
-    def paint(self) -> None: ...
+    def paint(self, urgent: bool = False) -> None:
+        """`urgent` shows what there is, however young the cell."""
 
     def finish(self) -> None: ...
 
@@ -69,13 +70,13 @@ class NotebookView:
         (self._handle.update if self._displayed else self._handle.display)(bundle, raw=True)
         self._displayed = True
 
-    def paint(self) -> None:
+    def paint(self, urgent: bool = False) -> None:
         transcript, now, body = self._transcript, time.monotonic(), None
         with transcript.lock:
             changed = self._painted != (revision := (transcript.revision, transcript.widgets.revision))
             if self._mode == "text":
                 self._painted, plain = revision, self._page.text() if changed else ""
-            elif self._live is None and now - self._began < _QUICK:
+            elif self._live is None and now - self._began < _QUICK and not urgent:
                 return
             elif changed or self._live is None:
                 self._painted, body = revision, self._page.body()
@@ -162,7 +163,7 @@ class TextView:
         if WIDGET not in shown.data:
             self.add(rank, page.as_text(shown, self._transcript).split("\n"), "stdout")
 
-    def paint(self) -> None:
+    def paint(self, urgent: bool = False) -> None:
         transcript = self._transcript
         with transcript.lock:
             self._end_idle_lines()
@@ -172,6 +173,7 @@ class TextView:
                 if pane.raised and rank not in self._raised and not transcript.ended:
                     self._raised.add(rank)
                     batches.append((rank, pane.raised.split("\n"), "stderr"))
+        notes += [transcript.error] if transcript.ended and transcript.error else []
         sys.stderr.writelines(f"{one}\n" for one in notes)
         for rank, lines, stream in self._thinned(batches) if in_notebook() else batches:
             target = getattr(sys, stream)

@@ -41,6 +41,8 @@ def dissect(value: Any) -> Parts:
         attributes = tuple(getattr(value, "__dict__", {}).items())
         if kind in _MAPPINGS:
             return Parts(frame, (tuple(value), tuple(value.values()), attributes))
+        if kind is set and all(type(item) is str for item in value):  # their order differs between processes
+            return Parts(frame, (tuple(sorted(value)), (), attributes))
         return Parts(frame, (bytes(value) if kind is bytearray else tuple(value), (), attributes))
     if kind is CellType:
         return Parts((), definitions.cell_contents(value))

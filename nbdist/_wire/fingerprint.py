@@ -84,6 +84,15 @@ class Printer:
         return description
 
 
+def _code(code: CodeType) -> tuple[Any, ...]:
+    """What it does, but not where it was written."""
+    constants = tuple(
+        _code(one) if type(one) is CodeType else repr(sorted(map(repr, one)) if type(one) is frozenset else one)
+        for one in code.co_consts
+    )
+    return code.co_code, constants, code.co_names, code.co_varnames
+
+
 def _constant(value: Any) -> object:
     """A description of what cannot change, or is not ours to follow. None for anything else."""
     kind = type(value)
@@ -92,7 +101,7 @@ def _constant(value: Any) -> object:
     if kind is pickle.PickleBuffer or kind is memoryview:
         return xxhash.xxh3_128_digest(value.raw() if kind is pickle.PickleBuffer else value.tobytes())
     if kind is CodeType:
-        return (id(value), hash(value))
+        return _code(value)
     if issubclass(kind, ModuleType) or (
         kind is BuiltinFunctionType and type(value.__self__) in (ModuleType, type(None))
     ):

@@ -6,6 +6,7 @@ second thread answers even while the main one is stuck. Output travels apart fro
     a cell:    [Follow]  [Survey -> Reached]*  [Compare -> Compared]  [Stage -> Staged]
                Run -> Finished  [Fetch -> Value]
     meanwhile: Probe -> Activity,  Pulse -> Vitals,  Interrupt -> Activity,  Cut,  Intent <- rank, answered by Verdict
+               Prompt <- rank, answered by Answer;  Lookup
     a start:   Hello <- rank,  Join -> Joined
     a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
 
@@ -200,6 +201,7 @@ class Run:
     spill: Spill
     keep: bool
     check: bool
+    profile: tuple[int, ...]  # the ranks that profile this cell together
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,7 @@ class Finished:
     traffic: Traffic
     memory: int
     notes: tuple[str, ...]
+    profile: Parcel | None
 
 
 @dataclass(frozen=True)
@@ -273,6 +276,31 @@ class Intent:
     call: Call
     blocking: bool  # hold the verdict until every member has come
     sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # elements sent to and expected from each peer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """With no text, it only shows `before` and gives the prompt up."""
+
+    text: str | None
+    before: str = ""
+    secret: bool = False
+    holds: bool = False  # keep the other ranks' prompts waiting after this one
+
+
+@dataclass(frozen=True)
+class Answer:
+    line: str | None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The attributes of a dotted name, or the rank's variables for an empty one, or its help."""
+
+    name: str
+    describe: bool = False
+    detail: int = 0
 
 
 @dataclass(frozen=True)

@@ -160,13 +160,13 @@ class _Flow:
         loads, stored = _own_names(code)
         later: set[str] = set()
         self.cell.attributes.update(code.co_names)
-        for inner in _nested(code):
+        for inner in nested(code):
             scope = of_code(inner)
             self.cell.attributes |= scope.attributes
             later |= scope.names
             if isinstance(node, ast.ClassDef) and not inner.co_flags & inspect.CO_OPTIMIZED:
                 loads += _own_names(inner)[0]
-                for part in _nested(inner):  # a comprehension in the class body runs at once
+                for part in nested(inner):  # a comprehension in the class body runs at once
                     loads += of_code(part).names if part.co_name.startswith("<") else ()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             stored.add(node.name)
@@ -200,8 +200,13 @@ class _Flow:
                     self.cell.reads[name] = self.cell.reads.get(name, known) & known
 
 
-def _nested(code: CodeType) -> list[CodeType]:
+def nested(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def stored_names(code: CodeType) -> set[str]:
+    """All that top-level code may bind."""
+    return {one.argval for one in dis.get_instructions(code) if one.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 
 def _names_in(targets: Iterable[ast.expr], context: type) -> set[str]:

@@ -1,0 +1,51 @@
+"""Answers the ranks' prompts on the caller's thread, one rank at a time."""
+
+from __future__ import annotations
+
+import builtins
+import getpass
+import signal
+import threading
+from collections.abc import Callable
+
+from .._control.job import Job
+from .._view import page
+from .._wire import messages as m
+from .._wire import text
+
+
+class Prompter:
+    def __init__(self, job: Job, reply: Callable[[int, int, m.Answer], None], *, attended: bool) -> None:
+        self._job, self._reply, self._attended = job, reply, attended
+        self._holder: int | None = None  # the rank whose debugger has the prompt
+
+    def serve(self, interrupt: Callable[[], None]) -> None:
+        waiting = self._job.prompts
+        if self._holder in self._job.over:
+            self._holder = None
+        while due := next((one for one in list(waiting) if self._holder in (None, one[0])), None):
+            waiting.remove(due)
+            rank, number, prompt = due
+            if rank in self._job.over or (self._job.interrupts and prompt.text is not None):
+                continue
+            self._holder = rank if prompt.holds else None
+            if prompt.before.strip() and self._attended:
+                print("\n".join(page.labelled([rank], prompt.before.strip("\n").split("\n"))), flush=True)
+            try:
+                self._reply(rank, number, self._ask(rank, prompt))
+            except KeyboardInterrupt:
+                interrupt()
+
+    def _ask(self, rank: int, prompt: m.Prompt) -> m.Answer:
+        if prompt.text is None or not self._attended:
+            return m.Answer(None, "the cell runs in the background")
+        # Only an exception gets a thread out of input().
+        ours = threading.current_thread() is threading.main_thread()
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler) if ours else None
+        try:
+            return m.Answer((getpass.getpass if prompt.secret else builtins.input)(f"[rank {rank}] {prompt.text}"))
+        except Exception as error:
+            return m.Answer(None, text.summary(error))
+        finally:
+            if ours:
+                signal.signal(signal.SIGINT, previous)

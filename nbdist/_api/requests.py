@@ -1,0 +1,65 @@
+"""Checks what the caller asks for, before anything starts."""
+
+from __future__ import annotations
+
+import keyword
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._control import isolation, placement
+from .._control.job import Code, Function
+from .._control.ledger import RANK_NAMES
+from .._control.options import Options
+from .._launchers import warm
+from .._wire import numa, reads, text
+from .._wire.errors import BadOption
+
+
+def place(options: Options) -> placement.Placement:
+    found = warm.get(options.env).ready()
+    visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    where = placement.place(options, found, visible)
+    if where.numa is not None:
+        numa.library()
+        if where.numa != "auto" and where.numa not in numa.nodes():
+            raise BadOption(
+                f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
+            )
+    check_isolation(options, where)
+    return where
+
+
+def check_isolation(options: Options, where: placement.Placement) -> None:
+    if options.isolation != "off":
+        if where.device != "cuda":
+            raise BadOption("isolation watches GPUs, and these ranks use none")
+        isolation.lister()
+
+
+def function(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Function:
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}; for one argument, write args=(x,)")
+    return Function(fn, tuple(args), dict(kwargs or {}))
+
+
+def code(source: str, label: str, *, display: bool, skipped: int = 0) -> Code:
+    """Raises SyntaxError. `skipped` lines of the cell come before `source`."""
+    source = source.replace("\r\n", "\n")
+    try:
+        python = reads.to_python("\n" * skipped + source)
+        return Code(python, label, reads.of_cell(python), display)
+    except SyntaxError as error:
+        lines = ("\n" * skipped + source).split("\n")
+        error.filename, error.text = label, error.text or lines[min(error.lineno or 1, len(lines)) - 1]
+        raise error.with_traceback(None) from None
+
+
+def check_names(names: Iterable[str], *, sending: bool) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+            raise BadOption(f"{name!r} is not a variable name")
+        if sending and name in RANK_NAMES:
+            raise BadOption(f"`{name}` is each rank's own, and cannot be sent")

@@ -1,0 +1,212 @@
+"""`nbdist.sweep`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from IPython.display import DisplayHandle
+
+from .._control import objects
+from .._control.options import Options, seconds
+from .._view import reports, views
+from .._wire import profiles, text
+from .._wire.errors import BadOption, RankError, TransferError
+from . import records, worlds
+from .requests import function
+from .results import Results
+
+WORLD = "_world"
+
+
+@dataclass(frozen=True)
+class Record:
+    config: Any
+    results: Results | None  # None if it failed
+    error: Exception | None
+    seconds: float
+    path: Path
+
+
+class Sweep(tuple[Record, ...]):
+    """A record for each config, in their order."""
+
+    def to_pandas(self) -> Any:
+        """A row for each config, with its keys, its result, `seconds` and `error`."""
+        import pandas
+
+        return pandas.DataFrame(self._rows())
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for record in self:
+            row = dict(record.config) if isinstance(record.config, Mapping) else {"config": record.config}
+            result = _typical(record.results) if record.results else {}
+            extras = dict(result) if isinstance(result, Mapping) else {"result": result}
+            error = record.error and text.summary(record.error).partition("\n")[0]
+            for key, value in (*extras.items(), ("seconds", round(record.seconds, 3)), ("error", error)):
+                row[f"{key}_" if key in row else key] = value
+            rows.append(row)
+        return rows
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        header = list(dict.fromkeys(key for row in self._rows() for key in row))
+        cells = [
+            ["" if row.get(key) is None else text.shorten(str(row[key]), 100) for key in header] for row in self._rows()
+        ]
+        return reports.bundle([f"{text.count(len(self), 'config')}:"], list(map(str, header)), cells)
+
+    def __repr__(self) -> str:
+        return self._repr_mimebundle_()["text/plain"]
+
+
+def _typical(results: Results) -> Any:
+    """The mean over the ranks where there is one, else the first rank's value."""
+    value = next(iter(results))
+    with suppress(ValueError):
+        value = results.aggregate("mean")
+
+    def plain(item: Any) -> Any:
+        return item.item() if getattr(item, "ndim", None) == 0 else item
+
+    return {key: plain(item) for key, item in value.items()} if isinstance(value, Mapping) else plain(value)
+
+
+def sweep(
+    fn: Callable[[Any], Any],
+    configs: Iterable[Any],
+    *,
+    folder: str | os.PathLike[str],
+    n: int | None = None,
+    profile: bool = False,
+    timeout: float | None = None,
+    **options: Any,
+) -> Sweep:
+    """Run `fn(config)` on the ranks for each config, and keep each record in `folder`.
+
+    What is already done there is skipped. A config that fails is recorded, and tried again by the next call. A dict
+    may hold world options for itself under the key "_world".
+    """
+    if isinstance(configs, Mapping | str):
+        raise BadOption("configs must be a list of configs, not a single one")
+    function(fn, (), None)
+    limit = None if timeout is None else seconds("the timeout", timeout)
+    place = Path(folder).expanduser().absolute()
+    plans = [_Plan.of(config, {"n": n, **options}, place) for config in configs]
+    place.mkdir(parents=True, exist_ok=True)
+    prints = objects.lasting_prints(fn)
+    done = _load(plans, prints)
+    before, bar = worlds.all_open(), _Progress(len(plans))
+    try:
+        for index, plan in enumerate(plans):
+            bar.show([done[one.path] for one in plans if one.path in done])
+            if plan.path not in done:
+                choice = worlds.choose(plan.options)
+                wanted = [worlds.choose(one.options).world for one in plans[index:] if one.path not in done]
+                _close(world for world in worlds.all_open() if world not in (*before, *wanted))
+                done[plan.path] = _run(fn, plan, choice, prints, limit, profile)
+        bar.show([done[plan.path] for plan in plans])
+    finally:
+        _close(world for world in worlds.all_open() if world not in before)
+    return Sweep(done[plan.path] for plan in plans)
+
+
+def _close(started: Iterable[Any]) -> None:
+    for world in started:
+        world.close()
+
+
+@dataclass(frozen=True)
+class _Plan:
+    config: Any
+    argument: Any
+    options: dict[str, Any]
+    identity: dict[str, Any]
+    path: Path
+
+    @classmethod
+    def of(cls, config: Any, options: dict[str, Any], folder: Path) -> _Plan:
+        argument = config
+        if isinstance(config, Mapping) and WORLD in config:
+            if not isinstance(config[WORLD], Mapping):
+                raise BadOption(f'"{WORLD}" must be a dict of world options, not {config[WORLD]!r}')
+            argument, options = (
+                {key: item for key, item in config.items() if key != WORLD},
+                options | dict(config[WORLD]),
+            )
+        checked = Options().updated(options)
+        # A result belongs to the number of ranks that made it, even where that was left to the default.
+        options = options | {"n": worlds.choose(options).placement.size}
+        given = {name: getattr(checked, name) for name, value in options.items() if value is not None} | {
+            "n": options["n"]
+        }
+        identity = {"config": records.canonical(argument), "world": records.canonical(given)}
+        return cls(config, argument, options, identity, records.path_of(folder, *identity.values()))
+
+
+def _load(plans: list[_Plan], prints: dict[str, str]) -> dict[Path, Record]:
+    done, changed = {}, set()
+    for plan in plans:
+        try:
+            facts, results = records.read(plan.path) if plan.path.exists() else ({}, None)
+        except records.Damaged as damage:
+            warnings.warn(f"{plan.path} is damaged ({damage}), so {plan.config!r} runs again", stacklevel=3)
+            continue
+        if results is not None:
+            done[plan.path] = Record(plan.config, results, None, facts["seconds"], plan.path)
+            changed |= {name for name, _ in prints.items() ^ facts["prints"].items()}
+    if changed:
+        message = f"{text.names(changed)} changed since some records were made, and those are kept."
+        warnings.warn(f"{message} To run them again, use another folder.", stacklevel=3)
+    return done
+
+
+def _run(
+    fn: Callable[[Any], Any],
+    plan: _Plan,
+    choice: worlds.Choice,
+    prints: dict[str, str],
+    limit: float | None,
+    profile: bool,
+) -> Record:
+    results = error = trace = None
+    facts: dict[str, Any] = plan.identity | {"prints": prints}
+    with worlds.borrowed(choice) as world:
+        began = time.monotonic()
+        try:
+            world._do(lambda runner: None)
+            began = time.monotonic()
+            run = world._perform(
+                world._request(function(fn, (plan.argument,), None), None, limit, keep=True, profile=profile)
+            )
+        except (RankError, TransferError) as failure:
+            error = failure.with_traceback(None)
+        else:
+            results = run.results()
+            facts["rank_seconds"] = {rank: pane.seconds for rank, pane in run.transcript.panes.items()}
+            trace = profiles.merge(run.outcome.profiles) if profile else None
+    facts |= {"seconds": time.monotonic() - began, "error": error and text.summary(error)}
+    records.write(plan.path, facts, results, trace)
+    return Record(plan.config, results, error, facts["seconds"], plan.path)
+
+
+class _Progress:
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._handle: Any = DisplayHandle()
+        self._last: dict[str, str] | None = None
+
+    def show(self, finished: list[Record]) -> None:
+        bundle = reports.progress(len(finished), self._total, sum(record.error is not None for record in finished))
+        if bundle != self._last and views.in_notebook():
+            (self._handle.update if self._last else self._handle.display)(bundle, raw=True)
+        elif bundle != self._last:
+            print(bundle["text/plain"], file=sys.stderr)
+        self._last = bundle
