@@ -62,13 +62,14 @@ def script(world: World, cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
     device = _CUDA if where.gpus else f'device = torch.device("{where.device}")'
     parts, label, was_block = [], None, False
     defined, written = {*RANK_NAMES, "torch", "dist", "os", "nbdist", "get_ipython", "display"}, set[str]()
+    defined = defined.union(*(step.bound() for step in kept))
     for step in kept:
-        for name in sorted((step.cell.reads.keys() - defined - step.bound()) & namespace.keys()):
+        for name in sorted((step.cell.reads.keys() - defined) & namespace.keys()):
             if not name.startswith("__"):
                 problems.append(f"{step.label}, line {step.line}: no cell that succeeded defines `{name}`")
         for name in sorted(step.pushed & written):
             problems.append(f"{step.label}, line 1: --push puts the notebook's `{name}` back, which a script cannot")
-        defined |= step.bound() | step.cell.reads.keys()
+        defined |= step.cell.reads.keys()
         written = written - step.bound() if step.ranks is None else written | step.bound() | step.touched(modules)
         body = _plain(step, problems)
         if step.ranks is not None and len(step.ranks) < where.size:

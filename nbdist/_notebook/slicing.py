@@ -60,6 +60,8 @@ class Step:
         return set(map(_root, found))
 
     def is_setting(self, modules: set[str]) -> bool:
+        if re.search(r"run_line_magic\('(env|set_env|cd|run)'", self.source):
+            return True
         return bool(self.touched(modules) & modules & {"os", "sys", "torch", "np", "numpy", "random"})
 
 
@@ -86,7 +88,7 @@ def needed(steps: Sequence[Step], modules: set[str], reserved: frozenset[str]) -
         kept, wanted, problems = list[Step](), set(always), list[str]()
         for step, pulled in zip(reversed(steps), reversed(snapshots), strict=True):
             if step.ranks is None:
-                changes = (step.bound() | (step.touched(modules) - pulled)) - reserved
+                changes = (step.bound() | (step.touched(modules) - pulled)) - reserved - {"get_ipython"}
                 if not kept or not (changes & wanted or step.is_setting(modules)):
                     continue
             for name in sorted(pulled & (step.pushed if step.ranks is not None else step.cell.reads.keys())):
