@@ -23,5 +23,6 @@ with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
             messages.append(len(cell.messages))
             assert "line 199999" in cell.text
         print(
-            f"{stream}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s, {max(messages)} messages"
+            f"{stream}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s,",
+            f"{max(messages)} messages",
         )

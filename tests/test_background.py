@@ -40,7 +40,7 @@ def test_interrupt(kernel):
 
 
 def test_submit_queues_with_the_arguments_of_the_moment(world, gate):
-    first, config = world.submit(lambda: open(gate).read(), ranks=0), {}
+    first, config = world.submit(gate.read_text, ranks=0), {}
     futures = [world.submit(dict, (config.update(lr=lr) or config,)) for lr in (1, 2)]
     failing, cancelled = world.submit(divmod, (1, 0)), world.submit(exec, ("import __main__; __main__.ran = 1",))
     assert cancelled.cancel() and not first.done()

@@ -40,7 +40,7 @@ def test_the_reference_has_every_option_verb_and_export():
 
 
 def test_the_manuals_examples_run(kernel):
-    for page in ("README.md", "docs/reference.md", "docs/output.md"):
+    for page in ("README.md", "docs/reference.md", "docs/output.md", "docs/sweeps.md"):
         cells = [
             kernel.run(source) for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
         ]

@@ -93,7 +93,7 @@ def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dic
 
 
 def read(path: Path) -> tuple[dict[str, Any], Results | None]:
-    """Raises Damaged, or BadOption for a record that is sound but cannot be opened here, and so must not be replaced."""
+    """Raises Damaged, or BadOption for a sound record that cannot be opened here, and must be kept."""
     try:
         with zipfile.ZipFile(path) as archive:
             if (bad := archive.testzip()) is not None:
@@ -112,7 +112,8 @@ def read(path: Path) -> tuple[dict[str, Any], Results | None]:
         results = Results(pickle.loads(pickled))
     except Exception as error:
         raise BadOption(
-            f"the results in {path} cannot be loaded ({text.summary(error)}). Define what they need, or delete the file."
+            f"the results in {path} cannot be loaded ({text.summary(error)}). "
+            "Define what they need, or delete the file."
         ) from None
     for rank, kept in ranks.items():
         results.outputs[int(rank)] = Output(kept["stdout"], kept["stderr"], tuple(kept["displays"]))

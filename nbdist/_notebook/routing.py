@@ -11,9 +11,7 @@ from .._wire import reads
 
 AUTOMATIC = "# auto"  # the option line of a cell that had none
 _CELL_MAGIC = re.compile(r"get_ipython\(\)\.run_cell_magic(\('(?:distributed|local)', .*\))\s*")
-_STAYS = re.compile(
-    r"get_ipython\(\)\.run_line_magic\('(distributed|load_ext', 'nbdist|reload_ext', 'nbdist|unload_ext|config', 'Distributed)"
-)
+_STAYS = re.compile(r"run_line_magic\('(distributed'|(re|un)?load_ext', 'nbdist|config', 'Distributed)")
 
 
 class Router:
