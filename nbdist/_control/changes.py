@@ -14,13 +14,17 @@ class Updates(NamedTuple):
     replaced: frozenset[int]  # cannot be patched, so whatever holds them gets a new object
 
 
-def outdated(tokens: Iterable[int], nodes: Mapping[int, Node], twins: Mapping[int, Twin]) -> set[int]:
+def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Twin]) -> set[int]:
     """The objects that the notebook changed since they were sent, or that hold one since replaced."""
-    found = set()
+    if not tokens:
+        return set()
+    found, latest = set(), max((twin.replaced for twin in twins.values()), default=0)
     for token in tokens:
         if (twin := twins.get(token)) is not None:
             node = nodes[token]
-            if node.print != twin.node.print or _superseded((*node.in_frame, *node.in_state), twin.synced, twins):
+            if node.print != twin.node.print or (
+                twin.synced < latest and _superseded((*node.in_frame, *node.in_state), twin.synced, twins)
+            ):
                 found.add(token)
     return found
 

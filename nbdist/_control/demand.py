@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import FunctionType
 from typing import Any
 
 from .._wire import definitions, memory
@@ -13,6 +14,9 @@ from . import objects
 from .crew import Crew
 from .ledger import RANK_NAMES, Ledger, Origin
 from .objects import Namespace, Scan
+
+
+_DEFINITIONS = (FunctionType, type)
 
 
 class Stance(Enum):
@@ -147,12 +151,11 @@ class Demand:
         tokens, classes = self.scan.graph(value.roots)
         while classes:
             more, classes = self.scan.graph(classes)
-            tokens |= more
-            classes -= tokens
+            tokens = tokens | more
+            classes = classes - tokens
         # Pickle, and so torch.save, finds a class or function by its name in `__main__`.
-        found = {
-            one.__qualname__: one for token in tokens if definitions.is_definition(one := self.scan.objects[token])
-        }
+        tokens = {token for token in tokens if issubclass(type(self.scan.objects[token]), _DEFINITIONS)}
+        found = {self.scan.objects[token].__qualname__: self.scan.objects[token] for token in tokens}
         names: set[str] = {name for name, one in found.items() if self._namespace.values.get(name) is one}
         for scope in self.scan.scopes(tokens):
             names |= scope.names

@@ -130,6 +130,7 @@ class Scan:
     def __init__(self, quiet: bool, budget: float = float("inf")) -> None:
         self.nodes: dict[int, Node] = {}
         self.objects: dict[int, Any] = {}
+        self._graphs: dict[tuple[int, ...], tuple[set[int], set[int]]] = {}
         self._quiet, self._budget = quiet, budget
 
     def _printer(self) -> Printer:
@@ -160,11 +161,16 @@ class Scan:
 
     def graph(self, roots: Iterable[int]) -> tuple[set[int], set[int]]:
         """All that the roots hold, short of other classes; and those classes, which are values of their own."""
+        if (key := tuple(roots)) not in self._graphs:
+            self._graphs[key] = self._walk(key)
+        return self._graphs[key]
+
+    def _walk(self, roots: tuple[int, ...]) -> tuple[set[int], set[int]]:
         inside, classes = set(roots), set()
-        pending = list(inside)
+        pending, printer = list(inside), self._printer()
         while pending:
             if (token := pending.pop()) not in self.nodes:
-                self.nodes[token] = self._printer().node(self.objects[token])
+                self.nodes[token] = printer.node(self.objects[token])
             node = self.nodes[token]
             for child in (*node.in_frame, *node.in_state):
                 if child in inside:

@@ -36,7 +36,7 @@ class _Stderr(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         assert _writer is not None
-        with suppress(ValueError):
+        if not _streams[0].closed:
             _streams[0].flush()
         _writer.stderr(bytes(data))
         return len(data)

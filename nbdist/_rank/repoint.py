@@ -13,22 +13,28 @@ from typing import Any
 from .._wire.definitions import main_namespace
 
 
+_DEEPEST = 8  # tuples within tuples
+
+
 def everywhere(pairs: list[tuple[Any, Any]]) -> None:
     """Tuples and bound methods cannot change, so they are copied, and their holders are repointed in turn."""
-    olds, successors = [old for old, _ in pairs], {id(old): new for old, new in pairs}
+    olds, successors = tuple(old for old, _ in pairs), {id(old): new for old, new in pairs}
     unlisted = _unlisted() if olds else []
-    while olds:
-        holders = gc.get_referrers(*olds)
+    for _ in range(_DEEPEST):
+        if not olds:
+            break
+        holders = [one for one in gc.get_referrers(*olds) if one is not olds]
         holders += [one for one in unlisted if not successors.keys().isdisjoint(map(id, gc.get_referents(one)))]
         copied, copies = [], {}
         for holder in holders:
-            if holder is not olds and holder is not unlisted and not isinstance(holder, FrameType):
+            if holder is not unlisted and not isinstance(holder, FrameType):
                 with suppress(Exception):
                     if (copy := _repoint(holder, successors)) is not None:
                         copied.append(holder)
                         copies[id(holder)] = copy
         holders.clear()
-        olds, successors = copied, copies
+        olds, successors = tuple(copied), copies
+        copied.clear()
 
 
 def _unlisted() -> list[Any]:

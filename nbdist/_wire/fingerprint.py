@@ -37,6 +37,10 @@ class Printer:
 
     def node(self, value: Any) -> Node:
         try:
+            if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
+                items = (*value, *value.values()) if type(value) is dict else tuple(value)
+                state, in_state = self._hash(items, items)
+                return Node(Print(1, state), (), in_state)
             parts, twin = self._dissect(value, value)
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
@@ -66,7 +70,7 @@ class Printer:
             if ATOMS.issuperset(map(type, value)):
                 return value
             twins = twin if type(twin) is kind and len(twin) == len(value) else value
-            return tuple(map(self._describe, value, twins))
+            return tuple([a if type(a) in ATOMS else self._describe(a, b) for a, b in zip(value, twins, strict=True)])
         if kind is anatomy.Contents:
             array = value.array
             return [str(array.dtype), tuple(array.shape), self._digest(array)]

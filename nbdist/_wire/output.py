@@ -84,6 +84,9 @@ class Writer:
         self._room = select.PIPE_BUF - len(marker) - _HEADER.size
 
     def stderr(self, data: bytes) -> None:
+        if len(data) <= self._room:
+            os.write(self._out, self._marker + _HEADER.pack(_STDERR, 0, len(data)) + data)
+            return
         for start in range(0, len(data), self._room):
             self._frame(self._out, _STDERR, data[start : start + self._room])
 
@@ -115,15 +118,11 @@ class Reader:
         data, at, marker = self._held + data, 0, self._marker
         found: list[tuple[str, list[bytes]] | Event] = []
 
-        def add_text(stream: str, piece: bytes) -> None:
-            if found and isinstance(last := found[-1], tuple) and last[0] == stream:
-                last[1].append(piece)
-            elif piece:
-                found.append((stream, [piece]))
-
+        flood: list[bytes] | None = None  # frames of standard error that follow each other
+        flood_end = 0
         while (start := data.find(marker, at)) >= 0:
             if start > at:
-                add_text(self._stream, data[at:start])
+                found.append((self._stream, [data[at:start]]))
             at, body = start, start + len(marker) + _HEADER.size
             if body > len(data):
                 break
@@ -132,7 +131,11 @@ class Reader:
                 break
             at = body + length
             if kind == _STDERR:
-                add_text("stderr", data[body:at])
+                if flood is not None and start == flood_end:
+                    flood.append(data[body:at])
+                else:
+                    found.append(("stderr", flood := [data[body:at]]))
+                flood_end = at
                 continue
             if kind.isupper():
                 self._partial[writer] = []
@@ -141,7 +144,8 @@ class Reader:
                 found.append(_load(b"".join(self._partial.pop(writer))))
         else:
             tail = next((n for n in range(len(marker) - 1, 0, -1) if data.endswith(marker[:n], at)), 0)
-            add_text(self._stream, data[at : len(data) - tail])
+            if at < len(data) - tail:
+                found.append((self._stream, [data[at : len(data) - tail]]))
             at = len(data) - tail
         self._held = data[at:]
         return [
