@@ -242,6 +242,14 @@ def test_what_a_dead_rank_wrote_is_lost_and_never_stood_in_for(main, world):
     assert on(world, "rebound, edited.sum().item()") == [([4], 0)] * 2
 
 
+def test_what_a_rank_wrote_in_the_cell_that_killed_it_is_lost_too(main, world):
+    main("rebound, edited = [1], [2]")
+    fails(world, nbdist.RankCrashed, "rebound = rebound * 2; edited.append(3); rank and os.abort()")
+    for name in ("rebound", "edited"):
+        with pytest.raises(nbdist.RankError, match=f"`{name}` was lost"):
+            on(world, name)
+
+
 def test_every_rank_dies_at_once(world):
     assert "Ranks 0-1 were replaced" in str(fails(world, nbdist.RankCrashed, "os._exit(1)"))
 

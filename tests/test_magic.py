@@ -56,6 +56,17 @@ def test_deleting_a_pulled_copy_spares_the_ranks(kernel):
     assert kernel.ranks("trained") == [[0, 0], [0, 1]]
 
 
+def test_a_cell_may_only_pull(kernel):
+    kernel.run("%%distributed\nmine = [rank]")
+    kernel.run("%%distributed --ranks 1 --pull mine")
+    assert kernel.value("mine") == [1]
+
+
+def test_options_that_keep_ranks_from_starting_do_not_stick(kernel):
+    assert kernel.fail("%%distributed --env GLOO_SOCKET_IFNAME=nope\n1").error["ename"] == "RankCrashed"
+    assert kernel.ranks("rank") == [0, 1]
+
+
 def test_stop_and_start_at_once(kernel):
     first = pids(kernel)
     kernel.run("%distributed stop\n%distributed start -n 2\n%distributed stop\n%distributed start -n 2")

@@ -128,6 +128,24 @@ def test_a_part_that_setstate_copies_still_follows(main, world):
     assert on(world, "c.items") == [[1, 2]] * 2
 
 
+def test_a_change_that_cannot_be_applied_fails_and_is_not_forgotten(main, world):
+    main(
+        """
+class Once:
+    def __setstate__(self, state):
+        used = __import__("builtins").__dict__.setdefault("used", [])
+        assert self not in used, "twice"
+        used.append(self); vars(self).update(state)
+once = Once(); once.x = 1
+"""
+    )
+    on(world, "once.x")
+    main("once.x = 2")
+    with pytest.raises(nbdist.RankError, match="twice"):
+        on(world, "once.x")
+    assert on(world, "once.x") == [2, 2]
+
+
 def test_closures_keep_sharing_their_variables(main, world):
     main("def make():\n  n = 0\n  def up():\n    nonlocal n; n += 1\n  return up, lambda: n\nup, get = make()")
     on(world, "up()")

@@ -23,7 +23,7 @@ from .._view import page, views
 from .._view.transcript import Transcript
 from .._view.widgets import Widgets
 from .._wire import text
-from .._wire.errors import BadOption, RankError, interruption
+from .._wire.errors import BadOption, RankCrashed, RankError, interruption
 from .._wire.output import Comm
 from .._wire.spill import Spill
 from . import waiting
@@ -271,6 +271,10 @@ class World:
             stage.follow(future := self._driver.submit(stage.job, work))
         try:
             value = future.result()
+        except RankCrashed:
+            if not self._driver.has_run:  # or its options would make every later cell fail too
+                self.close()
+            raise
         finally:
             del future, work  # a traceback holds this frame
         if interrupts:

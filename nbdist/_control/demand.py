@@ -15,7 +15,6 @@ from .crew import Crew
 from .ledger import RANK_NAMES, Ledger, Origin
 from .objects import Namespace, Scan
 
-
 _DEFINITIONS = (FunctionType, type)
 
 

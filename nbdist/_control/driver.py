@@ -25,6 +25,7 @@ class Driver:
     def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
         self.placement, self.options, self._on_widget = placement, options, on_widget
         self.runner: Runner | None = None
+        self.has_run = False
         self._alarm = Alarm()
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[tuple[Job, Callable[[Runner], Any] | None, Future[Any]]] = deque()
@@ -133,6 +134,7 @@ class Driver:
         if self.runner is None:
             self.runner = Runner(self.placement, self.options, self._alarm, job)
             self.runner.crew.on_poll, self.runner.crew.on_widget = self._between_polls, self._on_widget
+        self.has_run = True
         self.runner.options, self.runner.crew.job = self.options, job
         return self.runner
 

@@ -163,9 +163,17 @@ class Ledger:
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
         for name in writes.edited:
-            if slots[name].origin is Origin.COPY:
+            if name in slots and slots[name].origin is Origin.COPY:
                 slots[name].origin = Origin.EDITED
         return own
+
+    def distrust(self, rank: int) -> None:
+        """A shipment took effect only in part, so whatever came from the notebook is sent anew."""
+        holdings = self.ranks[rank]
+        holdings.twins.clear()
+        for name in [name for name, slot in holdings.slots.items() if slot.origin is Origin.COPY]:
+            del holdings.slots[name]
+            holdings.to_hide.add(name)
 
     def lose(self, rank: int) -> list[str]:
         """Start a rank over, and return the names that it had written."""

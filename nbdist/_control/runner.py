@@ -152,8 +152,14 @@ class Runner:
         finally:
             packed.discard()
         with objects.lock:
-            for rank, finished in record.finished.items():
-                sync.record(rank, finished.writes, frozenset() if rank in record.failures else _assigned(request, rank))
+            for rank in request.ranks:
+                if rank not in record.finished:
+                    self.ledger.record(rank, _presumed(request, record), frozenset(), request.namespace)
+                elif not record.finished[rank].committed:
+                    self.ledger.distrust(rank)
+                else:
+                    assigned = frozenset() if rank in record.failures else _assigned(request, rank)
+                    sync.record(rank, record.finished[rank].writes, assigned)
         for note in dict.fromkeys(note for finished in record.finished.values() for note in finished.notes):
             crew.job.note(note)
         record.clash = record.clash or self._find_clash(record)
@@ -248,6 +254,15 @@ def _assigned(request: Request, rank: int) -> frozenset[str]:
     if isinstance(request.task, Values):
         return frozenset(request.task.by_rank[rank])
     return request.task.cell.assigned if isinstance(request.task, Code) else frozenset()
+
+
+def _presumed(request: Request, record: Record) -> m.Writes:
+    """What a rank may have written before it died in this cell: what the code assigns, and what the others wrote."""
+    others = [finished.writes for finished in record.finished.values()]
+    bound: dict[str, str | None] = dict.fromkeys(request.task.cell.stores if isinstance(request.task, Code) else ())
+    for writes in others:
+        bound |= writes.bound
+    return m.Writes(bound, frozenset(), (), tuple({name for writes in others for name in writes.edited}))
 
 
 def _free_port() -> int:

@@ -62,9 +62,14 @@ def command(function: str, *arguments: object) -> list[str]:
     """Runs a function of this module in a new Python that finds the same packages, and no stray file of the user's."""
     here = os.getcwd() if os.path.isdir(".") and os.stat(".").st_nlink else ""
     path = [str(entry) for entry in sys.path if entry not in ("", ".", here)]
-    path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-    script = f"import sys; sys.path[:] = {path!r}; from {__name__} import {function}; {function}(*{arguments!r})"
-    return [sys.executable, "-c", script]
+    package = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
+    script = [
+        f"import importlib.util as util, sys; sys.path[:] = {path!r}",
+        f"spec = util.spec_from_file_location('nbdist', {package!r})",  # this very copy, wherever it lies
+        "spec.loader.exec_module(sys.modules.setdefault('nbdist', util.module_from_spec(spec)))",
+        f"from {__name__} import {function}; {function}(*{arguments!r})",
+    ]
+    return [sys.executable, "-c", "; ".join(script)]
 
 
 def _prctl(option: int, value: int) -> None:

@@ -44,6 +44,8 @@ class Router:
             magic, line, body = ast.literal_eval(match[1])
             if magic == "distributed":
                 requests.code(body, "the cell", display=True, skipped=1)
+                if not body:  # IPython refuses an empty body, but `--pull` alone is useful
+                    return [f"get_ipython().run_cell_magic('distributed', {line!r}, 'pass')\n"]
             elif not line.partition("#")[0].strip():
                 return reads.to_python("\n" + body).splitlines(keepends=True)
         elif self.auto and not self._depth and python.strip() and not _STAYS.search(python):

@@ -36,8 +36,7 @@ class Step:
         return {name for inner in reads.nested(code) for name in reads.of_code(inner).names}
 
     def bound(self) -> set[str]:
-        code = compile(self.tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        return reads.stored_names(code) | self.cell.assigned
+        return set(self.cell.stores)
 
     def touched(self, modules: set[str]) -> set[str]:
         """The names whose values it may change in place."""

@@ -40,11 +40,12 @@ class Cells:
     def run(self, run: m.Run) -> m.Finished:
         self.writer.spill, self.replicas.serial = run.spill, run.serial
         failure = value = profile = None
-        pid = os.getpid()
+        pid, committed = os.getpid(), False
         capture.running.set()
         self.groups.begin_cell()
         try:
             self.variables.prepare(run.preamble)
+            committed = True
             with ExitStack() as checking:
                 if run.check:
                     checking.enter_context(check.checking(self.caller, self.groups))
@@ -63,7 +64,9 @@ class Cells:
             self.device.tidy()
         capture.running.clear()
         capture.emit(End(run.serial))
-        return m.Finished(failure, value, writes, self.groups.census.traffic(), census.resident(), notes, profile)
+        return m.Finished(
+            failure, value, committed, writes, self.groups.census.traffic(), census.resident(), notes, profile
+        )
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []

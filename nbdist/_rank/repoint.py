@@ -12,7 +12,6 @@ from typing import Any
 
 from .._wire.definitions import main_namespace
 
-
 _DEEPEST = 8  # tuples within tuples
 
 

@@ -216,6 +216,7 @@ class Writes:
 class Finished:
     failure: Failed | None
     value: Value | None
+    committed: bool  # the preamble took effect
     writes: Writes
     traffic: Traffic
     memory: int

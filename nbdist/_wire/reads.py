@@ -8,7 +8,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from IPython.utils.text import DollarFormatter
 
 _LOADS = {"LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+_STORES = {"STORE_NAME", "STORE_GLOBAL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SHELL_CALLS = {"system", "getoutput", "run_line_magic", "run_cell_magic"}
 # The magics whose argument or body is Python.
@@ -68,6 +69,7 @@ class Cell:
     # A function reached through that name finds those in place.
     reads: dict[str, frozenset[str]] = field(default_factory=dict)
     assigned: frozenset[str] = frozenset()  # surely, if the cell runs to its end
+    stores: frozenset[str] = frozenset()  # possibly
     attributes: set[str] = field(default_factory=set)
 
 
@@ -84,8 +86,8 @@ def of_cell(python: str) -> Cell:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the ranks warn when they compile it
         tree = ast.parse(python)
-        _compile(tree)
-        return _analyse(tree)
+        stores = [one.argval for one in dis.get_instructions(_compile(tree)) if one.opname in _STORES]
+        return replace(_analyse(tree), stores=frozenset(stores))
 
 
 def _compile(tree: ast.Module) -> CodeType:
@@ -202,11 +204,6 @@ class _Flow:
 
 def nested(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
-def stored_names(code: CodeType) -> set[str]:
-    """All that top-level code may bind."""
-    return {one.argval for one in dis.get_instructions(code) if one.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 
 def _names_in(targets: Iterable[ast.expr], context: type) -> set[str]:
