@@ -39,11 +39,11 @@ CELL = """
 
 def main(theme: str = "Light", ranks: str = "4", file: str = str(DOCS / "view.png")) -> None:
     with tempfile.TemporaryDirectory() as folder, lab.running(Path(folder)) as page:
-        page.create("view.ipynb", SETUP, CELL.format(ranks), "")
+        page.create("view.ipynb", SETUP, CELL.format(ranks), "", "")
         page.set_theme(theme)
         page.run(0)
         page.run(1)
-        page.start(2)  # moves the selection out of the picture
+        page.start(3)  # moves the selection out of the picture
         page.output(1).locator(".nbd-chart").wait_for()
         page.cell(1).screenshot(path=file)
 

@@ -28,6 +28,9 @@ class _Stderr(io.RawIOBase):
 
     name = "<stderr>"
 
+    def __init__(self, writer: Writer) -> None:
+        self._send = writer.stderr
+
     def writable(self) -> bool:
         return True
 
@@ -35,17 +38,18 @@ class _Stderr(io.RawIOBase):
         return 2
 
     def write(self, data: Any) -> int:
-        assert _writer is not None
-        if not _streams[0].closed:
+        try:  # noqa: SIM105 (suppress() would double the cost of a line)
             _streams[0].flush()
-        _writer.stderr(bytes(data))
+        except ValueError:  # the user closed it
+            pass
+        self._send(data)
         return len(data)
 
 
 def install(writer: Writer) -> None:
     global _writer
     _writer, output.emit = writer, emit
-    for raw in (io.FileIO(1, "w", closefd=False), _Stderr()):
+    for raw in (io.FileIO(1, "w", closefd=False), _Stderr(writer)):
         _streams.append(io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True))
     sys.stdout, sys.stderr = _streams
     line_buffered = 1

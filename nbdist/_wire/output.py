@@ -65,7 +65,7 @@ class End:
 
 Event = Text | Display | Clear | Report | Comm | End
 
-_HEADER = struct.Struct("<cIH")  # kind, writer, length
+_HEADER = struct.Struct("<cIH")  # 7 bytes: kind, writer, length
 _STDERR, _MORE, _LAST = b"e", b"m", b"l"
 
 
@@ -81,11 +81,12 @@ class Writer:
         # Private copies, in case the user's code redirects descriptors 1 and 2.
         self._out, self._err = os.dup(1), os.dup(2)
         self._marker, self.spill = marker, spill
+        self._stderr_start = marker + _HEADER.pack(_STDERR, 0, 0)[:-2]
         self._room = select.PIPE_BUF - len(marker) - _HEADER.size
 
     def stderr(self, data: bytes) -> None:
         if len(data) <= self._room:
-            os.write(self._out, self._marker + _HEADER.pack(_STDERR, 0, len(data)) + data)
+            os.write(self._out, self._stderr_start + len(data).to_bytes(2, "little") + data)
             return
         for start in range(0, len(data), self._room):
             self._frame(self._out, _STDERR, data[start : start + self._room])
@@ -120,6 +121,14 @@ class Reader:
 
         flood: list[bytes] | None = None  # frames of standard error that follow each other
         flood_end = 0
+        # A flood on standard error is nothing but such frames, and is taken apart all at once.
+        frames = data.split(marker)[1:-1] if data.startswith(marker + _STDERR) else []
+        bodies = [
+            one[7:] for one in frames if len(one) > 7 and one[0] == _STDERR[0] and one[5] | one[6] << 8 == len(one) - 7
+        ]
+        if bodies and len(bodies) == len(frames):
+            found.append(("stderr", bodies))
+            at = data.rfind(marker)
         while (start := data.find(marker, at)) >= 0:
             if start > at:
                 found.append((self._stream, [data[at:start]]))
