@@ -146,6 +146,13 @@ once = Once(); once.x = 1
     assert on(world, "once.x") == [2, 2]
 
 
+def test_cached_functions_and_properties_travel(main, world):
+    main("import functools\nk = 1\n@functools.cache\ndef fib(n): return k if n < 2 else fib(n - 1) + fib(n - 2)")
+    main("class C:\n  @functools.cached_property\n  def p(self): return [fib(10)]")
+    assert on(world, "c = C(); c.p, c.p is c.p") == [([89], True)] * 2
+    assert on(world, "fib.cache_info().currsize") == [11, 11]
+
+
 def test_closures_keep_sharing_their_variables(main, world):
     main("def make():\n  n = 0\n  def up():\n    nonlocal n; n += 1\n  return up, lambda: n\nup, get = make()")
     on(world, "up()")

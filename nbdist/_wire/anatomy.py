@@ -68,6 +68,8 @@ def _is_enum_machinery(name: str, item: object) -> bool:
 
 def _dissect_reduced(value: Any) -> Parts:
     kind = type(value)
+    if (cache := definitions.reduce_cache(value)) is not None:
+        return Parts(cache, ())
     if tensors.is_sparse(value):
         return Parts(tensors.reduce_sparse(value), (), computed=True)
     reducer = cloudpickle.Pickler.dispatch_table.get(kind) if kind is not CodeType else None

@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
+from functools import cached_property, lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -26,6 +27,7 @@ from IPython.core.getipython import get_ipython
 from . import reads
 
 _NOTEBOOK = "notebook:"
+_CACHED_FUNCTION: type = type(lru_cache(len))
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CLASS_CACHES = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotations__", "__annotations_cache__"}
 
@@ -125,6 +127,25 @@ def set_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
         del cell.cell_contents
 
 
+def reduce_cache(value: Any) -> tuple[Any, ...] | None:
+    """functools' caches, which pickle by name or hold a lock. Each process fills its own."""
+    if type(value) is cached_property:
+        return _make_cached_property, (value.func, value.attrname)
+    if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
+        return _make_cached_function, (value.__wrapped__, *value.cache_parameters().values())
+    return None
+
+
+def _make_cached_property(function: Callable[..., Any], name: str | None) -> Any:
+    made = cached_property(function)
+    made.attrname = name
+    return made
+
+
+def _make_cached_function(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return lru_cache(maxsize, typed)(function)
+
+
 class Reducer:
     """Reduces the definitions of one pickle. `homeward` is true for one that goes to the notebook.
 
@@ -146,7 +167,7 @@ class Reducer:
         if kind is FunctionType and is_definition(value):
             self.met.append(value)
             return self._function(value)
-        reduced = by_cloudpickle(value)
+        reduced = reduce_cache(value) or by_cloudpickle(value)
         if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) == 6:
             self.met.append(value)
             return self._class(value, reduced)
