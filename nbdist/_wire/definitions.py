@@ -27,7 +27,7 @@ from IPython.core.getipython import get_ipython
 from . import reads
 
 _NOTEBOOK = "notebook:"
-_CACHED_FUNCTION: type = type(lru_cache(len))
+_CACHED_FUNCTION: Any = type(lru_cache(len))
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CLASS_CACHES = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotations__", "__annotations_cache__"}
 
@@ -131,7 +131,7 @@ def reduce_cache(value: Any) -> tuple[Any, ...] | None:
     """functools' caches, which pickle by name or hold a lock. Each process fills its own."""
     if type(value) is cached_property:
         return _make_cached_property, (value.func, value.attrname)
-    if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
+    if issubclass(type(value), _CACHED_FUNCTION) and value.__module__ == "__main__":
         return _make_cached_function, (value.__wrapped__, *value.cache_parameters().values())
     return None
 
