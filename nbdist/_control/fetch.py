@@ -51,13 +51,9 @@ def variables(crew: Crew, names: tuple[str, ...], ranks: tuple[int, ...]) -> dic
         found = blame.locate(partial(_labels, crew, failure.rank, names), partial(_trial, crew, failure.rank, names))
         raise TransferError(blame.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
     finally:
-        discard(values.values())
-
-
-def discard(values: Iterable[object]) -> None:
-    for value in values:
-        if isinstance(value, m.Value):
-            value.discard()
+        for value in values.values():
+            if isinstance(value, m.Value):
+                value.discard()
 
 
 def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dict[str, Any]]:

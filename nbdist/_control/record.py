@@ -24,6 +24,14 @@ class Record:
     intrusion: str | None = None  # another's process on our GPUs, if that is why the cell was stopped
     severed: bool = False  # some group's connections are gone
 
+    def discard(self) -> None:
+        """Remove the files of the results and profiles that nobody took."""
+        for finished in self.finished.values():
+            if finished.value is not None:
+                finished.value.discard()
+            if finished.profile is not None:
+                finished.profile.discard()
+
     def is_cause(self, rank: int) -> bool:
         """Whether a rank's error is its own, and not the echo of another's, of a cut or of an interrupt."""
         failure = self.failures[rank]

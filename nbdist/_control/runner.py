@@ -129,7 +129,8 @@ class Runner:
             hint = self.ledger.explain_missing(missing.rank, missing.name, request.namespace)
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}`. {hint or ''}".strip()) from None
         finally:
-            fetch.discard(one.value for one in (record.finished.values() if record else ()))
+            if record is not None:
+                record.discard()
         raise self._fail(Record(request.ranks), request, [f"That happened {moment}."])
 
     def _execute(self, request: Request) -> Record:
@@ -164,7 +165,7 @@ class Runner:
             crew.job.note(note)
         record.clash = record.clash or self._find_clash(record)
         if record.failures or record.clash or record.stuck or record.stopped or crew.dead():
-            fetch.discard(part for one in record.finished.values() for part in (one.value, m.Value(one.profile)))
+            record.discard()
             raise self._fail(record, request, [])
         return record
 
