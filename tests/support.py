@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import Future
@@ -102,12 +103,14 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, **environment):
+    def __init__(self, folder, prefix=(), **environment):
         self.folder = folder
         self.temp = folder / "tmp"
         self.temp.mkdir()
-        self.manager = KernelManager(transport="tcp", ip="127.0.0.1")
-        self.manager.kernel_spec.argv[0] = sys.executable
+        # A socket file reaches into another network namespace.
+        self.sockets = tempfile.TemporaryDirectory(dir="/tmp")
+        self.manager = KernelManager(transport="ipc", ip=f"{self.sockets.name}/kernel")
+        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
         places = {"TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython")}
         self.manager.start_kernel(cwd=folder, env=os.environ | NO_GPU | places | environment)
         self.client = self.manager.client()
@@ -121,6 +124,7 @@ class Kernel:
     def __exit__(self, *_):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self.sockets.cleanup()
 
     def start(self, source, stdin=False):
         cell = Cell(self.client.execute(dedent(source).lstrip("\n"), allow_stdin=stdin, stop_on_error=False))
@@ -162,7 +166,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return eval(self.run(f"print(repr({expression}))").text)
+        return eval(self.run(f"print(repr(({expression})))").text)
 
     def ranks(self, body, options=""):
         """Each rank's last expression."""

@@ -11,6 +11,7 @@ import nbdist
 from nbdist._control import isolation, placement
 from nbdist._control.options import Options
 from nbdist._launchers import hardware
+from nbdist._launchers.base import Node
 from nbdist._launchers.hardware import Accelerators
 from nbdist._wire import numa
 
@@ -38,7 +39,27 @@ NONE, MAC, ONE, FOUR = Accelerators(), Accelerators(mps=True), Accelerators(1, T
 def test_placement(found, visible, options, backend, devices, gpus):
     where = placement.place(Options().updated(options), found, visible)
     assert (where.backend, [where.device_of(rank) for rank in range(where.size)]) == (backend, devices.split())
-    assert placement.environment(where, 0, "id", 1, "lo").get("CUDA_VISIBLE_DEVICES", "") == gpus and where.reason
+    _, seats = placement.seat(where, Options(), [machine("here", range(where.size), found)])
+    assert placement.environment(where, seats[0], "id", 1).get("CUDA_VISIBLE_DEVICES", "") == gpus and where.reason
+
+
+def machine(host, ranks, found, **environ):
+    return Node(host, tuple(ranks), found, 8, 1 << 40, True, "10.0.0.1", "eth0", environ)
+
+
+@pytest.mark.parametrize(
+    ("second", "backend", "devices"),
+    [(FOUR, "nccl", "cuda:0 cuda:1 cuda:0 cuda:1"), (ONE, "gloo", "cuda:0 cuda:1 cuda:0 cuda:0")],
+)
+def test_a_cluster_is_placed_node_by_node_and_agrees_on_a_backend(second, backend, devices):
+    options = Options().updated({"launcher": "torchrun"})
+    nodes = [machine("a", (0, 1), FOUR, CUDA_VISIBLE_DEVICES="4,5,6,7"), machine("b", (2, 3), second)]
+    where, seats = placement.seat(placement.ask_of_cluster(options, 4), options, nodes)
+    assert (where.backend, [seat.device for seat in seats.values()]) == (backend, devices.split())
+    environ = placement.environment(where, seats[1], "id", 1)
+    assert (environ["CUDA_VISIBLE_DEVICES"], environ["GLOO_SOCKET_IFNAME"]) == ("4,5,6,7", "eth0")
+    with pytest.raises(ValueError, match="none on b"):
+        placement.seat(placement.ask_of_cluster(options, 4), options, [nodes[0], machine("b", (2, 3), NONE)])
 
 
 @pytest.mark.parametrize(

@@ -110,5 +110,5 @@ def test_a_world_listens_only_on_loopback(world):
     ranks = [psutil.Process(pid) for pid in on(world, "import os; dist.new_group(); os.getpid()")]
     links = [link for process in (*ranks, ranks[0].parent()) for link in process.net_connections("inet")]
     assert {link.laddr.ip for link in links} == {"127.0.0.1"}
-    address = world._driver.runner.crew.address
+    address = world._driver.runner.crew.launcher._address
     assert address.startswith("ipc://") and os.stat(os.path.dirname(address[6:])).st_mode & 0o777 == 0o700

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import keyword
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,27 +11,40 @@ from typing import Any
 from .._control import isolation, placement
 from .._control.job import Code, Function
 from .._control.ledger import RANK_NAMES
-from .._control.options import Options
+from .._control.options import MAX_RANKS, Options, whole_number
 from .._launchers import warm
 from .._wire import numa, reads, text
 from .._wire.errors import BadOption
 
 
 def place(options: Options) -> placement.Placement:
-    found = warm.get(options.env).ready()
-    visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    where = placement.place(options, found, visible)
+    if options.launcher != "local":
+        return _ask_of_cluster(options)
+    where = placement.place(options, warm.get(options.env).ready(), placement.visible_gpus(os.environ))
     if where.numa is not None:
         numa.library()
         if where.numa != "auto" and where.numa not in numa.nodes():
             raise BadOption(
                 f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
             )
-    check_isolation(options, where)
+    check_fit(options, where)
     return where
 
 
-def check_isolation(options: Options, where: placement.Placement) -> None:
+def _ask_of_cluster(options: Options) -> placement.Placement:
+    if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
+        raise BadOption("the ray launcher needs Ray: install it, or nbdist's ray extra")
+    size = options.n
+    if size is None:  # as if each node were like this machine
+        gpus = 0 if options.device == "cpu" else len(options.gpus or ()) or warm.get(options.env).ready().gpus
+        size = whole_number("the number of ranks", (gpus or 2) * (options.nodes or 1), 1, MAX_RANKS)
+    check_fit(options, where := placement.ask_of_cluster(options, size))
+    return where
+
+
+def check_fit(options: Options, where: placement.Placement) -> None:
+    """Of the options that adjust a world."""
+    placement.check_launcher(options, where.size)
     if options.isolation != "off":
         if where.device != "cuda":
             raise BadOption("isolation watches GPUs, and these ranks use none")

@@ -201,9 +201,15 @@ class World:
         return page.standalone(page.note(self._describe()) + rows)
 
     def _describe(self) -> str:
-        where = self._driver.placement
-        closed = ", closed" if self._driver.closed else ""
-        return f"{text.count(where.size, 'rank')} on {where.device} with {where.backend} ({where.reason}){closed}"
+        where = (self._driver.runner or self._driver).placement
+        parts = [text.count(where.size, "rank")]
+        if where.reason:  # a cluster's hardware is known only while its ranks run
+            parts.append(f"on {where.device} with {where.backend} ({where.reason})")
+        if where.launcher != "local":
+            parts.append(
+                f"through {where.launcher}" + (f" on {text.count(where.nodes, 'node')}" if where.nodes else "")
+            )
+        return " ".join(parts) + (", closed" if self._driver.closed else "")
 
     def _table(self) -> tuple[list[str], list[list[object]]]:
         header = ["rank", "state", "pid", "host", "device", "threads", "CPU", "memory", "GPU memory"]
@@ -271,8 +277,9 @@ class World:
             stage.follow(future := self._driver.submit(stage.job, work))
         try:
             value = future.result()
-        except RankCrashed:
+        except (RankCrashed, BadOption):
             if not self._driver.has_run:  # or its options would make every later cell fail too
+                self._driver.stillborn = True
                 self.close()
             raise
         finally:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, overload
 from .._control.options import Options
 from .._control.placement import Placement
 from .._wire import ambient, text
-from .requests import check_isolation, function, place
+from .requests import check_fit, function, place
 from .results import Results
 from .world import World
 
@@ -20,6 +20,7 @@ P = ParamSpec("P")
 
 _worlds: list[World] = []
 _current: World | None = None
+_previous: World | None = None  # current again if its successor cannot start
 
 
 class Choice(NamedTuple):
@@ -36,7 +37,8 @@ def all_open() -> list[World]:
 
 
 def peek() -> World | None:
-    return _current if _current in all_open() else None
+    stillborn = _current is not None and _current._driver.stillborn
+    return next((world for world in all_open() if world is (_previous if stillborn else _current)), None)
 
 
 def choose(given: Mapping[str, Any]) -> Choice:
@@ -46,13 +48,13 @@ def choose(given: Mapping[str, Any]) -> Choice:
     where = world._driver.placement if world else place(options)
     world = world or next((one for one in all_open() if one._driver.placement == where), None)
     options = world._driver.options.updated(given) if world else replace(options, n=where.size)
-    check_isolation(options, where)
+    check_fit(options, where)
     return Choice(options, where, world)
 
 
 def obtain(choice: Choice, *, make_current: bool) -> tuple[World, list[str]]:
     """The chosen world, whose ranks start with its first run, and what to tell the user."""
-    global _current
+    global _current, _previous
     world, notes = choice.world, []
     if world is None:
         if others := [other._size for other in all_open() if other._driver.runner]:
@@ -72,9 +74,11 @@ def obtain(choice: Choice, *, make_current: bool) -> tuple[World, list[str]]:
             notes.append(
                 f"torch may have read {text.names(late)} as it loaded. To be sure, use `%distributed restart`."
             )
+        if world._driver.runner and world._driver.options.terms() != choice.options.terms():
+            notes.append("The join file, the host and the elastic settings change at `%distributed restart`.")
         world._driver.options = choice.options
-    if make_current:
-        _current = world
+    if make_current and world is not _current:
+        _current, _previous = world, peek()
     return world, notes
 
 

@@ -36,6 +36,8 @@ def parse_stack(last_words: str) -> Stack:
 
 
 def headline(rank: int, member: Member) -> str:
+    if member.loss:
+        return member.loss
     if member.killed:
         return f"rank {rank} was killed {member.killed}"
     if member.code is None:
@@ -47,7 +49,9 @@ def headline(rank: int, member: Member) -> str:
 
 
 def details(member: Member) -> list[str]:
-    lines = []
+    lines: list[str] = []
+    if member.loss:
+        return lines
     if not member.killed and member.code is not None:
         if "op.preamble.length" in member.tail or "op.nread == op.preamble" in member.tail:
             lines.append(_GLOO_SIZES)

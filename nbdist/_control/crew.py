@@ -7,16 +7,14 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-import zmq
-
-from .._launchers.base import Exited, Launcher, Wrote
+from .._launchers.base import Exited, Launcher, Said, Woken, Wrote
 from .._wire import messages as m
 from .._wire import output, pickling, progress
-from .._wire.channel import Hub, Peer
+from .._wire.channel import Peer
 from .._wire.traffic import Stack, Traffic
 from .job import Job
 from .logs import Logs
@@ -42,6 +40,7 @@ class Member:
     killed: str | None = None  # why we killed it
     died: float | None = None
     code: int | None = None
+    loss: str | None = None  # what happened, if it went with its node
 
 
 class Died(Exception):
@@ -73,27 +72,28 @@ class Alarm:
 class Crew:
     def __init__(self, launcher: Launcher, size: int, alarm: Alarm, job: Job) -> None:
         self.launcher, self.job, self._alarm = launcher, job, alarm
-        self.address = f"ipc://{launcher.socket_folder}/control"
         self.logs = Logs(launcher.folder, size)
         self.on_widget: Callable[[int, output.Comm], None] = lambda rank, message: None
         self.marker = output.new_marker()
         self.members: dict[int, Member] = {}
+        self.down: set[int] = set()  # dead and mourned, but not yet replaced
         self.listeners: set[tuple[str, int]] = set()
         self.intents: list[tuple[int, int, m.Intent]] = []
         self.replies: dict[int, Any] = {}
         self.on_poll: Callable[[], None] = lambda: None
-        self._hub = Hub(self.address)
-        self._numbers, self._lives = count(1), count(1)
+        self._numbers = count(1)
         self._awaited: set[int] = set()
 
-    def start(self, rank: int, boot: Callable[[int], m.Boot]) -> None:
-        """`boot` takes the new process's life."""
+    def start(self, boot: m.Boot) -> None:
         readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
-        member = self.members[rank] = Member(next(self._lives), readers)
-        self.launcher.start(boot(member.life))
+        self.members[boot.rank] = Member(boot.life, readers)
+        self.down.discard(boot.rank)
+        self.launcher.start(boot)
 
     def dead(self, ranks: Iterable[int] | None = None) -> list[int]:
-        return [rank for rank in (self.members if ranks is None else ranks) if self.members[rank].died is not None]
+        """Among these ranks, or else among those that are not known to be down."""
+        ranks = [rank for rank in self.members if rank not in self.down] if ranks is None else ranks
+        return [rank for rank in ranks if self.members[rank].died is not None]
 
     def alive(self) -> list[int]:
         return [rank for rank, member in self.members.items() if member.died is None]
@@ -107,7 +107,7 @@ class Crew:
 
     def tell(self, rank: int, message: object, role: str = m.MAIN, number: int = 0) -> None:
         """Send a message whose reply, if any, is of no interest."""
-        self._hub.send(Peer(rank, self.members[rank].life, role), number, message)
+        self.launcher.send(Peer(rank, self.members[rank].life, role), number, message)
 
     def send(self, rank: int, message: object, role: str = m.MAIN) -> int:
         """The reply will stand in `replies` under the number returned, unless that is forgotten first."""
@@ -121,23 +121,32 @@ class Crew:
             self.replies.pop(number, None)
 
     def poll(self, timeout: float | None) -> None:
-        descriptors = [self._alarm.descriptor, *self.launcher.descriptors()]
-        watched = [(source, zmq.POLLIN) for source in (self._hub.socket, *descriptors)]
-        ready = zmq.zmq_poll(watched, -1 if timeout is None else max(0, round(timeout * 1000 + 0.5)))
-        for source, _ in ready:
-            if source is self._hub.socket:
-                for arrival in self._hub.receive():
-                    self._receive(*arrival)
-            elif source == self._alarm.descriptor:
+        for news in self.launcher.poll(timeout, [self._alarm.descriptor]):
+            if isinstance(news, Said):
+                self._receive(*news)
+            elif isinstance(news, Woken):
                 self._alarm.wait()
-            else:
-                for news in self.launcher.read(source):
-                    self._observe(news)
+            elif news.rank in self.members:
+                self._observe(news)
         self.on_poll()
 
+    def gather(self) -> None:
+        """Wait until each rank has a node to start on."""
+
+        def poll() -> None:
+            self.job.check()
+            self.poll(1)
+
+        self.launcher.gather(poll, self.job.note)
+
+    def failure(self, rank: int, failed: m.Failed) -> m.Failure:
+        """With its time on our clock."""
+        failure: m.Failure = pickling.take(failed.parcel)
+        return replace(failure, time=failure.time - self.launcher.skew(rank))
+
     def _receive(self, peer: Peer, number: int, message: object) -> None:
-        member = self.members[peer.rank]
-        if peer.life != member.life:
+        member = self.members.get(peer.rank)
+        if member is None or peer.life != member.life:
             return
         if isinstance(message, m.Hello):
             member.pid, member.host, member.gpu = message.pid, message.host, message.gpu
@@ -150,12 +159,12 @@ class Crew:
             self.intents.append((peer.rank, number, message))
         elif number in self._awaited:
             self._awaited.remove(number)
-            self.replies[number] = pickling.take(message.parcel) if isinstance(message, m.Failed) else message
+            self.replies[number] = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message
 
     def _observe(self, news: Wrote | Exited) -> None:
         member = self.members[news.rank]
         if isinstance(news, Exited):
-            member.died, member.code = time.time(), news.code
+            member.died, member.code, member.loss = time.time(), news.code, news.loss
         elif news.stream == "last words":
             member.last_words = (member.last_words + news.data.decode(errors="replace"))[-100_000:]
         else:
@@ -216,8 +225,11 @@ class Crew:
         return answers
 
     def consult(self, ranks: Iterable[int], request: object, seconds: float = 1) -> dict[int, Any]:
+        return self.consult_each(dict.fromkeys(ranks, request), seconds)
+
+    def consult_each(self, requests: Mapping[int, object], seconds: float, role: str = m.CONTROL) -> dict[int, Any]:
         """Ask the control threads. A rank that holds the GIL is left out of the answer."""
-        numbers = {rank: self.send(rank, request, m.CONTROL) for rank in ranks}
+        numbers = {rank: self.send(rank, request, role) for rank, request in requests.items()}
         self.wait(lambda: all(n in self.replies or self.dead([rank]) for rank, n in numbers.items()), seconds)
         answers = {rank: self.replies[n] for rank, n in numbers.items() if self.replies.get(n) is not None}
         self.forget(numbers.values())
@@ -236,5 +248,4 @@ class Crew:
         for rank in self.alive():
             self.kill(rank, "to stop it")
         self.wait(lambda: not self.alive(), 10)
-        self._hub.close()
         self.launcher.close()

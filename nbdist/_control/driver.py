@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._wire.output import Comm
-from .crew import Alarm
+from .crew import Alarm, Crew
 from .job import Job
 from .options import Options
 from .placement import Placement
 from .runner import Runner
+from .site import Site
 
 T = TypeVar("T")
 _EXIT_GRACE = 2.0  # for the ranks' atexit handlers
@@ -25,8 +26,8 @@ class Driver:
     def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
         self.placement, self.options, self._on_widget = placement, options, on_widget
         self.runner: Runner | None = None
-        self.has_run = False
-        self._alarm = Alarm()
+        self.has_run = self.stillborn = False
+        self._alarm, self._site = Alarm(), Site(placement)
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[tuple[Job, Callable[[Runner], Any] | None, Future[Any]]] = deque()
         self._asides: deque[tuple[Callable[[Runner], Any], Future[Any]]] = deque()
@@ -102,8 +103,9 @@ class Driver:
                 self.runner.crew.poll(None)
             else:
                 self._between_polls()
-                self._alarm.wait()
+                self._site.wait(self._alarm)
         self._stop_ranks()
+        self._site.close()
         with self._lock:
             for future in [queued[2] for queued in self._queue] + [aside[1] for aside in self._asides]:
                 if future.set_running_or_notify_cancel():
@@ -132,8 +134,17 @@ class Driver:
 
     def _ready(self, job: Job) -> Runner:
         if self.runner is None:
-            self.runner = Runner(self.placement, self.options, self._alarm, job)
-            self.runner.crew.on_poll, self.runner.crew.on_widget = self._between_polls, self._on_widget
+            crew = Crew(self._site.launcher(self.options, job.check), self.placement.size, self._alarm, job)
+            try:
+                crew.on_poll = self._check_wanted
+                self.runner = Runner(crew, self.placement, self.options)
+            except BaseException as error:
+                crew.on_poll = lambda: None
+                crew.close(grace=0)
+                if not isinstance(error, KeyboardInterrupt):  # then nodes may go on joining
+                    self._site.close()
+                raise
+            crew.on_poll, crew.on_widget = self._between_polls, self._on_widget
         self.has_run = True
         self.runner.options, self.runner.crew.job = self.options, job
         return self.runner
@@ -145,9 +156,12 @@ class Driver:
             if not self.runner.usable:
                 self._stop_ranks()
 
-    def _between_polls(self) -> None:
+    def _check_wanted(self) -> None:
         if self._current is not None and (self._closing or self._current is self._doomed):
             raise RuntimeError("the ranks were stopped while this was running")
+
+    def _between_polls(self) -> None:
+        self._check_wanted()
         with suppress(IndexError):
             work, future = self._asides.popleft()
             if self.runner is None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -12,8 +14,8 @@ from typing import Any
 from .._wire import ambient, text
 from .._wire.errors import BadOption
 
-MAX_LOCAL_RANKS = 256
-SHAPING = ("n", "device", "gpus", "backend", "numa", "init_method")
+MAX_RANKS = 256
+SHAPING = ("n", "device", "gpus", "backend", "numa", "init_method", "launcher", "nodes")
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,17 @@ class Options:
     gpus: tuple[int | str, ...] | None = None
     backend: str | None = None
     numa: int | str = "off"
-    init_method: str = "file"
+    init_method: str | None = None
+    launcher: str = "local"
+    nodes: int | None = None
     threads: int | None = None
     isolation: str = "off"
     collective_timeout: float = 1800
     spill_threshold: int = 1_000_000
     env: dict[str, str] = field(default_factory=dict)
+    join_file: str | None = None
+    host: str | None = None
+    elastic: dict[str, str] = field(default_factory=dict)
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         """These options, with those that are given and not None in their place."""
@@ -41,7 +48,16 @@ class Options:
         changes = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
         if changes.get("device", self.device) != self.device:  # what suited the old device may not suit this one
             changes = {"gpus": None, "backend": None, "isolation": "off"} | changes
-        return replace(self, **changes | {"env": self.env | changes.get("env", {})})
+        elastic = self.elastic
+        if changes.get("launcher", self.launcher) != self.launcher:
+            changes = dict.fromkeys(("nodes", "join_file", "host", "init_method")) | {"isolation": "off"} | changes
+            elastic = {}
+        merged = {"env": self.env | changes.get("env", {}), "elastic": elastic | changes.get("elastic", {})}
+        return replace(self, **changes | merged)
+
+    def terms(self) -> tuple[object, ...]:
+        """What a cluster is opened with, and so cannot change while its ranks run."""
+        return self.join_file, self.host, self.elastic
 
     def shape(self) -> tuple[object, ...]:
         return tuple(getattr(self, name) for name in SHAPING)
@@ -114,8 +130,38 @@ def _environment(value: object) -> dict[str, str]:
     return checked
 
 
+def _join_file(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
+        raise BadOption(f"the join file must be a path, not {value!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _host(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value, re.ASCII) or value == "0.0.0.0":
+        raise BadOption(f"host must be the IPv4 address or name at which the nodes reach this machine, not {value!r}")
+    return value
+
+
+def _elastic(value: object) -> dict[str, str]:
+    from .._launchers.torchrun import FIELDS
+
+    if not isinstance(value, Mapping):
+        raise BadOption(f"elastic must map fields of torch's LaunchConfig to values, not {value!r}")
+    checked = {}
+    for name, item in value.items():
+        if name in ("min_nodes", "max_nodes", "nproc_per_node"):
+            raise BadOption(f"{name} follows from the numbers of ranks and nodes, and cannot be given")
+        choice("a key of elastic", name, FIELDS)
+        checked[name] = ",".join(f"{k}={v}" for k, v in item.items()) if isinstance(item, Mapping) else str(item)
+        if name in ("max_restarts", "rdzv_timeout", "shutdown_timeout"):
+            whole_number(name, int(checked[name]) if checked[name].isdecimal() else item, int(name == "rdzv_timeout"))
+        elif name == "monitor_interval" and not re.fullmatch(r"\d*\.?\d+", checked[name]):
+            raise BadOption(f"monitor_interval must be a number of seconds, not {item!r}")
+    return checked
+
+
 _CHECKS: dict[str, Any] = {
-    "n": lambda value: whole_number("the number of ranks", value, 1, MAX_LOCAL_RANKS),
+    "n": lambda value: whole_number("the number of ranks", value, 1, MAX_RANKS),
     "device": lambda value: choice("device", value, ("cpu", "cuda", "mps")),
     "gpus": _gpus,
     "backend": lambda value: choice("backend", value, ("gloo", "nccl")),
@@ -126,4 +172,9 @@ _CHECKS: dict[str, Any] = {
     "collective_timeout": lambda value: seconds("the collective timeout", value),
     "spill_threshold": lambda value: whole_number("the spill threshold", value, 0),
     "env": _environment,
+    "launcher": lambda value: choice("launcher", value, ("local", "torchrun", "ray")),
+    "nodes": lambda value: whole_number("the number of nodes", value, 1, MAX_RANKS),
+    "join_file": _join_file,
+    "host": _host,
+    "elastic": _elastic,
 }

@@ -1,12 +1,15 @@
-"""Where the ranks run, as a pure function of the hardware and the options."""
+"""Where the ranks run, as a function of the hardware and the options."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from .._launchers import network
+from .._launchers.base import Node
 from .._launchers.hardware import Accelerators
-from .._wire import text
+from .._wire import numa, text
+from .._wire.ambient import GPU_VISIBILITY
 from .._wire.errors import BadOption
 from .options import Options
 
@@ -25,6 +28,8 @@ class Placement:
     reason: str = field(compare=False)
     numa: int | str | None = None
     init_method: str = "file"
+    launcher: str = "local"
+    nodes: int | None = None
 
     def device_of(self, rank: int) -> str:
         return f"cuda:{rank % len(self.gpus)}" if self.gpus else self.device
@@ -38,10 +43,88 @@ class Placement:
         return 0 < len(self.gpus) < self.size
 
 
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place."""
+
+    node: Node
+    node_rank: int
+    local_rank: int
+    where: Placement  # of its node's ranks alone
+    cpus: int  # that those share
+
+    @property
+    def device(self) -> str:
+        return self.where.device_of(self.local_rank)
+
+
 def place(options: Options, found: Accelerators, visible: str | None) -> Placement:
     """`visible` is the notebook's CUDA_VISIBLE_DEVICES."""
     chosen = _devices(options, found, visible)
-    return replace(chosen, numa=None if options.numa == "off" else options.numa, init_method=options.init_method)
+    return replace(chosen, numa=_numa(options), init_method=options.init_method or "file")
+
+
+def _numa(options: Options) -> int | str | None:
+    return None if options.numa == "off" else options.numa
+
+
+def visible_gpus(environ: Mapping[str, str]) -> str | None:
+    return environ.get("HIP_VISIBLE_DEVICES") or environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def check_launcher(options: Options, size: int) -> None:
+    """Refuse the options that do not go with the launcher, or with each other."""
+    launcher, nodes, elastic = options.launcher, options.nodes or 1, options.elastic
+    objections = {
+        "more than one node needs the torchrun or the ray launcher": launcher == "local" and nodes > 1,
+        "a join file is for the torchrun launcher": launcher != "torchrun" and options.join_file,
+        "elastic is for the torchrun launcher": launcher != "torchrun" and elastic,
+        "host is for the ray launcher, or for torchrun with a join file": (
+            options.host and launcher != "ray" and not options.join_file
+        ),
+        f"torchrun on {nodes} nodes needs a join file": launcher == "torchrun" and nodes > 1 and not options.join_file,
+        f"{size} ranks cannot be spread evenly over {nodes} nodes": size % nodes,
+        "the file init method needs the local launcher": launcher != "local" and options.init_method == "file",
+        "isolation needs the local launcher": launcher != "local" and options.isolation != "off",
+        "Ray chooses the GPUs, so the gpus option cannot be given": launcher == "ray" and options.gpus,
+        "this rdzv_backend needs an rdzv_endpoint": (
+            elastic.get("rdzv_backend", "c10d") != "c10d" and "rdzv_endpoint" not in elastic
+        ),
+    }
+    for objection in (objection for objection, applies in objections.items() if applies):
+        raise BadOption(objection)
+
+
+def ask_of_cluster(options: Options, size: int) -> Placement:
+    """What is left empty is settled by `seat`, once the nodes have said what they have."""
+    devices = (options.device or "", tuple(map(str, options.gpus or ())), options.backend or "", "")
+    return Placement(size, *devices, _numa(options), options.init_method or "env", options.launcher, options.nodes)
+
+
+def seat(asked: Placement, options: Options, nodes: Sequence[Node]) -> tuple[Placement, dict[int, Seat]]:
+    """The whole world's placement with nothing left open, and each rank's seat."""
+    world, places, cpus = asked, [asked], [node.cpus for node in nodes]
+    if asked.launcher != "local":
+        places = [_on_node(replace(options, device=asked.device or None), node) for node in nodes]
+        if len({place.device for place in places}) > 1:
+            bare = ", ".join(node.host for node, place in zip(nodes, places, strict=True) if not place.gpus)
+            raise BadOption(f"torch sees GPUs on some nodes, but none on {bare}; to go without, choose the cpu device")
+        least = next((place for place in places if place.backend == "gloo"), places[0])
+        world = replace(asked, device=least.device, backend=least.backend, reason=least.reason, nodes=len(nodes))
+    elif isinstance(asked.numa, int):
+        cpus = [min(cpus[0], len(numa.nodes()[asked.numa]))]
+    return world, {
+        rank: Seat(node, index, local_rank, places[index], cpus[index])
+        for index, node in enumerate(nodes)
+        for local_rank, rank in enumerate(node.ranks)
+    }
+
+
+def _on_node(options: Options, node: Node) -> Placement:
+    try:
+        return _devices(replace(options, n=len(node.ranks)), node.accelerators, visible_gpus(node.environ))
+    except BadOption as error:
+        raise BadOption(f"on {node.host}, {error}") from None
 
 
 def _devices(options: Options, found: Accelerators, visible: str | None) -> Placement:
@@ -94,19 +177,25 @@ def check_memory(size: int, available: int, forked: bool) -> None:
         raise BadOption(f"{size} ranks need about {text.size(needed)} of memory, and {text.size(available)} is free")
 
 
-def environment(placement: Placement, rank: int, run_id: str, port: int, loopback: str) -> dict[str, str]:
-    """What torchrun would set for this rank, and what keeps its traffic on this machine."""
-    variables = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(placement.size))
-    variables |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "ROLE_NAME": "default"}
-    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": run_id}
+def environment(world: Placement, seat: Seat, run_id: str, port: int) -> dict[str, str]:
+    """What torchrun set for this rank, or else would set, and what keeps its traffic on the right interface."""
+    node, alone = seat.node, world.nodes in (None, 1)
+    rank = node.ranks[seat.local_rank]
+    variables = dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)) | {"LOCAL_RANK": str(seat.local_rank)}
+    variables |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world.size))
+    variables |= {"LOCAL_WORLD_SIZE": str(len(node.ranks)), "ROLE_NAME": "default"}
+    variables |= {"GROUP_RANK": str(seat.node_rank), "GROUP_WORLD_SIZE": str(world.nodes or 1)}
+    variables |= {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": run_id}
     variables |= {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
-    variables |= {"TORCHELASTIC_USE_AGENT_STORE": "False", "GLOO_SOCKET_IFNAME": loopback, "PYTHONUNBUFFERED": "1"}
+    variables |= {"TORCHELASTIC_USE_AGENT_STORE": "False", "PYTHONUNBUFFERED": "1", **node.identities.get(rank, {})}
+    variables |= {name: node.environ[name] for name in GPU_VISIBILITY if name in node.environ}
+    interface = network.LOOPBACK_INTERFACE if alone else node.environ.get("GLOO_SOCKET_IFNAME", node.interface)
     # Each entry costs time whenever the recorder is read.
-    variables |= {"TORCH_FR_BUFFER_SIZE": "32"}
-    if placement.gpus:
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-    if placement.backend == "nccl":  # its watchdog would kill the process that we mean to repair
+    variables |= {"GLOO_SOCKET_IFNAME": interface, "TORCH_FR_BUFFER_SIZE": "32"}
+    if seat.where.gpus:
+        names = {"CUDA_VISIBLE_DEVICES"} | ({"HIP_VISIBLE_DEVICES"} & node.environ.keys())  # ROCm prefers the latter
+        variables |= dict.fromkeys(names, ",".join(seat.where.gpus))
+    if world.backend == "nccl":  # its watchdog would kill the process that we mean to repair
         variables |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-        variables |= {"NCCL_SOCKET_IFNAME": loopback}
+        variables |= {"NCCL_SOCKET_IFNAME": interface} if alone else {}
     return variables

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from .._launchers import network
 from .._wire import messages as m
-from .._wire import text
+from .._wire import spill, text
 from .._wire.errors import RankCrashed
 from .._wire.traffic import GroupSpec, Replica
 from . import crashes
@@ -26,32 +25,41 @@ class _Failed(Exception):
     """The ranks that are left cannot be mended."""
 
 
+class _Apart(Exception):
+    """No process group can be made for now, though the ranks that are left are well."""
+
+
 class Mechanic:
     def __init__(
         self,
         crew: Crew,
         ledger: Ledger,
-        launch: Callable[[int], None],
+        launch: Callable[[list[int]], None],
         default: Callable[[], GroupSpec],
         init_method: str,
     ) -> None:
-        """`launch` starts a rank's process, and `default` describes the default group."""
+        """`launch` starts ranks' processes, and `default` describes the default group."""
         self._crew, self._ledger, self._launch, self._default = crew, ledger, launch, default
         self._init_method, self._epochs = init_method, count()
+        self._stores: list[str] = []  # the files of the groups in use
+        self.apart = False  # the ranks have no working process group
 
     def start(self) -> None:
         """Raises RankCrashed, or KeyboardInterrupt."""
         try:
             self._start(range(len(self._ledger.ranks)), self._crew.job.check)
             self._join((self._default(),), 1)
-        except _Failed as failure:
+        except (_Failed, _Apart) as failure:
             raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._crew.dead()), 0)) from None
 
     def mend(self, rebuild: bool) -> list[str]:
         """Return the sentences that end the error's message. Raises RankCrashed if no world is left."""
         lost: dict[int, list[str]] = {}
         try:
+            rebuild = rebuild or self.apart
             advice = self._mend(rebuild or bool(self._crew.dead()), lost)
+        except _Apart as obstacle:
+            return self._carry_on(str(obstacle), lost)
         except _Failed as failure:
             for rank in self._crew.alive():
                 self._crew.kill(rank, "to restart it")
@@ -67,7 +75,7 @@ class Mechanic:
         if not lost:
             return [("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice]
         lines = []
-        for names, ranks in text.alike({rank: frozenset(names) for rank, names in lost.items()}).items():
+        for names, ranks in _by_names(lost):
             verb = "was" if len(ranks) == 1 else "were"
             lines.append(
                 f"{text.who(ranks).capitalize()} {verb} replaced"
@@ -76,6 +84,27 @@ class Mechanic:
         if kept := self._crew.members.keys() - lost.keys():
             lines.append(f"The variables on {text.who(kept)} are intact.")
         return [" ".join(lines), *advice]
+
+    def _carry_on(self, obstacle: str, lost: dict[int, list[str]]) -> list[str]:
+        crew, self.apart = self._crew, True
+        lines = [
+            f"{text.who(ranks).capitalize()} lost {text.names(names)}." for names, ranks in _by_names(lost) if names
+        ]
+        if not crew.alive() and not crew.launcher.expects_return():
+            raise RankCrashed(" ".join([obstacle, *lines]))
+        if crew.alive():
+            some = text.spans(crew.alive()).replace(" ", "") if crew.down else "0"
+            lines.append(
+                f"The variables on {text.who(crew.alive())} are intact, and a cell with --ranks {some} "
+                "can save or pull them, though there is no process group."
+            )
+        if not crew.down:
+            then = "The next cell tries again."
+        elif crew.launcher.expects_return():
+            then = "The next cell waits for torchrun to restart its workers."
+        else:
+            then = "`%distributed restart` starts over."
+        return [obstacle, *lines, then]
 
     def _mend(self, rebuild: bool, lost: dict[int, list[str]]) -> list[str]:
         crew = self._crew
@@ -87,16 +116,17 @@ class Mechanic:
         if rebuild := rebuild or bool(crew.dead()):
             groups = merge_groups(self._default(), [one.groups for one in inventories.values()])
             for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
-                lost |= {rank: self._ledger.lose(rank) for rank in crew.dead()}
+                lost |= {rank: self._ledger.lose(rank) for rank in crew.dead(crew.members)}
                 try:
-                    self._start(crew.dead(), lambda: None)
+                    crew.down.update(crew.dead())
+                    self._start(sorted(crew.down), lambda: None)
                     self._cut()
                     self._join(groups, max([1, *(one.names_used for one in inventories.values())]))
                     break
                 except _Failed:
                     if not attempts_left or not crew.dead():
                         raise
-            self._remove_strays()
+            crew.launcher.remove_strays()
         return self._reset_models({rank: one for rank, one in inventories.items() if rank not in lost}, rebuild)
 
     def _reset_models(self, inventories: Mapping[int, m.Inventory], rebuilt: bool) -> list[str]:
@@ -128,8 +158,11 @@ class Mechanic:
 
     def _start(self, ranks: Iterable[int], check: Callable[[], None]) -> None:
         crew, deadline = self._crew, time.monotonic() + START_TIMEOUT
-        for rank in (ranks := list(ranks)):
-            self._launch(rank)
+        if not (ranks := list(ranks)):
+            return
+        if absent := crew.launcher.absent():
+            raise _Apart(f"There is no node for {text.who(absent)}.")
+        self._launch(ranks)
         while late := [rank for rank in ranks if not crew.members[rank].connected >= {m.MAIN, m.CONTROL}]:
             check()
             if crew.dead(ranks):
@@ -139,12 +172,9 @@ class Mechanic:
             crew.poll(1)
 
     def _join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
-        crew, folder = self._crew, self._crew.launcher.folder
-        old = glob.glob(os.path.join(glob.escape(folder), "store-*"))
+        crew, folder, epoch = self._crew, self._crew.launcher.folder, next(self._epochs)
+        rendezvous = os.path.join(folder, f"store-{epoch}") if self._init_method == "file" else self._host_store()
         crew.listeners.clear()
-        rendezvous = os.path.join(folder, f"store-{next(self._epochs)}")
-        if self._init_method != "file":
-            rendezvous = str(self._ask({0: m.HostStore()}).get(0))
         if crew.dead():
             raise _Failed(self._obituary())
         request = m.Join(self._init_method, rendezvous, groups, names_used)
@@ -153,9 +183,22 @@ class Mechanic:
             raise _Failed(self._obituary())
         for rank, joined in answers.items():
             crew.members[rank].traffic = joined.traffic
-        for path in old:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+        self.apart = False
+        while self._stores:
+            spill.remove_all([folder], self._stores.pop())
+        self._stores += [f"store-{epoch}", f"store-{epoch}.*"]
+
+    def _host_store(self) -> str:
+        """A rank that cannot reach the store would wait for minutes, and then have to be killed."""
+        nodes = self._crew.launcher.nodes()
+        host = nodes[0].address if len(nodes) > 1 else network.LOOPBACK
+        if (port := self._ask({0: m.HostStore(host)}).get(0)) is None:
+            raise _Failed(self._obituary())
+        answers = self._ask({node.ranks[0]: m.Reach(host, port) for node in nodes[1:]})
+        if cut_off := [node for node in nodes if answers.get(node.ranks[0]) is False]:
+            hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
+            raise _Apart(f"The link from {hosts} to {nodes[0].host} at {host} is down, or a firewall blocks it.")
+        return f"{host}:{port}"
 
     def _ask(self, requests: Mapping[int, object]) -> dict[int, Any]:
         """Ask for a step that must not hang, even if it is a collective and a rank fails in it."""
@@ -183,12 +226,9 @@ class Mechanic:
         member = self._crew.members[rank]
         return "\n".join([f"{crashes.headline(rank, member)}.", *crashes.last_output(member, 30)])
 
-    def _remove_strays(self) -> None:
-        """A rank that died may have been writing a value."""
-        for folder in filter(None, (self._crew.launcher.folder, self._crew.launcher.shared_memory)):
-            for path in glob.glob(os.path.join(glob.escape(folder), "spill-*")):
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
+
+def _by_names(lost: Mapping[int, list[str]]) -> Iterable[tuple[frozenset[str], list[int]]]:
+    return text.alike({rank: frozenset(names) for rank, names in lost.items()}).items()
 
 
 def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:

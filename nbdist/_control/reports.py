@@ -100,9 +100,10 @@ def _followers(record: Record, causes: Mapping[int, m.Failure]) -> list[str]:
 
 
 def _crashed(dead: Mapping[int, Member]) -> list[str]:
-    lines = []
+    lines: list[str] = []
     for index, rank in enumerate(sorted(dead, key=lambda rank: dead[rank].died or 0)):
-        lines += [f"{crashes.headline(rank, dead[rank])}.", *(crashes.details(dead[rank]) if index < 2 else ())]
+        if (headline := f"{crashes.headline(rank, dead[rank])}.") not in lines:  # a lost node's ranks share theirs
+            lines += [headline, *(crashes.details(dead[rank]) if index < 2 else ())]
     return lines
 
 

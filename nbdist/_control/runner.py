@@ -8,96 +8,86 @@ import socket
 import sys
 import uuid
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
-from .._launchers import hardware, warm
-from .._launchers.local import LocalLauncher
-from .._wire import ambient, definitions, numa, pickling, progress
+from .._wire import ambient, definitions, pickling, progress
 from .._wire import messages as m
 from .._wire.ambient import Ambient
-from .._wire.errors import RankCrashed, RankError, TransferError
-from .._wire.spill import Spill
+from .._wire.courier import WINDOW
+from .._wire.errors import BadOption, RankCrashed, RankError, TransferError
+from .._wire.profiles import Profile
+from .._wire.spill import Parcel, Spill
 from .._wire.traffic import GroupSpec
 from . import diagnosis, fetch, objects, placement, reports, shipment, tasks
-from .crew import Alarm, Crew, Died
-from .job import Code, Job, Outcome, Request, Values
+from .crew import Crew, Died
+from .job import Code, Outcome, Request, Values
 from .ledger import RANK_NAMES, Ledger
 from .options import Options
-from .placement import Placement
+from .placement import Placement, Seat
 from .record import Record
 from .repair import Mechanic
 from .sync import Sync
 from .watch import Watch
 
 _serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
+_lives = count(1)  # likewise, since a cluster may still deliver messages from before a restart
 
 
 class Runner:
-    def __init__(self, where: Placement, options: Options, alarm: Alarm, job: Job) -> None:
-        placement.check_memory(where.size, hardware.available_memory(), warm.forks())
-        self.placement, self.options = where, options
+    def __init__(self, crew: Crew, where: Placement, options: Options) -> None:
+        self.crew, self.placement, self.options = crew, where, options
         self.usable = True
-        self._cpus, self._run_id, self._port = hardware.allowed_cpus(), uuid.uuid4().hex, _free_port()
+        self.seats: dict[int, Seat] = {}
+        self._run_id, self._port = uuid.uuid4().hex, _free_port()
         self._ambients: dict[int, Ambient] = {}
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self._noted: set[object] = set()
         self.ledger = Ledger(where.size)
-        if isinstance(where.numa, int):
-            self._cpus = min(self._cpus, len(numa.nodes()[where.numa]))
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
-        launcher = LocalLauncher(options.env, job.check)
-        try:
-            self.crew = Crew(launcher, where.size, alarm, job)
-        except BaseException:
-            launcher.close()
-            raise
-        if where.shares_gpus:
-            job.note(f"{where.reason}, so gloo is used.")
-        self._mechanic = Mechanic(self.crew, self.ledger, self._launch, self._default_group, where.init_method)
-        try:
-            self._mechanic.start()
-        except BaseException:
-            self.crew.close(grace=0)
-            raise
+        crew.gather()
+        self._mechanic = Mechanic(crew, self.ledger, self._launch, self._default_group, where.init_method)
+        self._mechanic.start()
 
-    @property
-    def threads(self) -> int:
-        return placement.threads(self.options, self.placement.size, self._cpus, os.environ)
+    def threads(self, rank: int) -> int:
+        seat = self.seats[rank]
+        environ = seat.node.environ | ambient.changed_environment() if self.crew.launcher.remote else os.environ
+        return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 
     def _spill(self) -> Spill:
-        return Spill(self.crew.launcher.folder, self.crew.launcher.shared_memory, self.options.spill_threshold)
+        launcher, threshold = self.crew.launcher, self.options.spill_threshold
+        # Only a file is streamed, and sent once for all ranks of a node.
+        return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
 
-    def _ambient(self) -> Ambient:
-        return Ambient.capture(self.options.env, self.threads, self.options.collective_timeout)
+    def _ambients_of(self, ranks: Iterable[int]) -> dict[int, Ambient]:
+        now = Ambient.capture(self.options.env, self.options.collective_timeout, self.crew.launcher.remote)
+        nodes = {rank: self.seats[rank].node.ranks[0] for rank in ranks}
+        by_node = {first: replace(now, threads=self.threads(first)) for first in set(nodes.values())}
+        return {rank: by_node[first] for rank, first in nodes.items()}
 
     def _default_group(self) -> GroupSpec:
         members = tuple(range(self.placement.size))
         return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
 
-    def _launch(self, rank: int) -> None:
-        where, crew, now = self.placement, self.crew, self._ambient()
-        environ = placement.environment(
-            where, rank, self._run_id, self._port, "lo0" if sys.platform == "darwin" else "lo"
-        )
-        environ = (
-            {name: os.environ[name] for name in ambient.GPU_VISIBILITY if name in os.environ}
-            | environ
-            | self.options.env
-        )
-        if where.gpus and "HIP_VISIBLE_DEVICES" in environ:  # ROCm prefers it
-            environ["HIP_VISIBLE_DEVICES"] = environ["CUDA_VISIBLE_DEVICES"]
-        self._ambients[rank] = now
-        device = where.device_of(rank)
-        crew.start(
-            rank,
-            lambda life: m.Boot(
-                rank, where.size, life, crew.address, crew.marker, device, where.numa, environ, now, self._spill()
-            ),
-        )
+    def _launch(self, ranks: list[int]) -> None:
+        crew, first = self.crew, not self.seats
+        if first or crew.launcher.remote:  # a node may have come back as another machine
+            nodes = crew.launcher.nodes()
+            for node in nodes if first else ():
+                placement.check_memory(len(node.ranks), node.memory, node.forks)
+            self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
+        if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
+            crew.job.note(f"{crowded[0].reason}, so gloo is used.")
+        self._ambients |= self._ambients_of(ranks)
+        for rank in ranks:
+            seat, where = self.seats[rank], self.placement
+            environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
+            setting = (seat.device, where.numa, environ, self._ambients[rank], self._spill(), crew.launcher.remote)
+            crew.start(m.Boot(rank, where.size, next(_lives), crew.marker, *setting))
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
         """What the ranks' threads print between cells shows with the next one."""
@@ -105,7 +95,7 @@ class Runner:
 
     def run(self, request: Request) -> Outcome:
         crew = self.crew
-        crew.job.sink(None, progress.Began({rank: self.placement.device_of(rank) for rank in request.ranks}))
+        crew.job.sink(None, progress.Began({rank: self.seats[rank].device for rank in request.ranks}))
         while self._late:
             crew.job.sink(*self._late.popleft())
         crew.poll(0)
@@ -113,11 +103,13 @@ class Runner:
         try:
             if crew.dead():
                 raise Died
+            if self._mechanic.apart:
+                self._reunite(request.ranks)
             record, moment = self._execute(request), "after the cell ran"
             outcome = Outcome(
                 self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
             )
-            outcome.profiles = {r: pickling.take(one.profile) for r, one in record.finished.items() if one.profile}
+            outcome.profiles = {r: self._profile(r, one.profile) for r, one in record.finished.items() if one.profile}
             if request.pull:
                 outcome.pulled = fetch.variables(crew, request.pull, request.pull_from)
             for name in set(request.pull) & set(request.gives):
@@ -133,11 +125,38 @@ class Runner:
                 record.discard()
         raise self._fail(Record(request.ranks), request, [f"That happened {moment}."])
 
+    def _reunite(self, ranks: tuple[int, ...]) -> None:
+        """The world has no process group. A cell for some ranks can do without one, to rescue their variables."""
+        crew = self.crew
+        rescue = len(ranks) < self.placement.size and crew.down.isdisjoint(ranks)
+        if not rescue and crew.launcher.absent() and crew.launcher.expects_return():
+            crew.gather()
+        if crew.dead():
+            raise Died
+        if rescue and crew.down:
+            return
+        lines = self._mend(True)
+        if not self.usable or (self._mechanic.apart and not rescue):
+            raise RankCrashed("\n".join(["the cell did not run.", *lines]), min(crew.down, default=0))
+        for line in lines if not self._mechanic.apart else ():
+            crew.job.note(line)
+
+    def _mend(self, rebuild: bool) -> list[str]:
+        try:
+            return self._mechanic.mend(rebuild)
+        except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
+            self.usable = False
+            return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
+
+    def _profile(self, rank: int, parcel: Parcel) -> Profile:
+        profile: Profile = pickling.take(parcel)
+        return replace(profile, origin=profile.origin - round(self.crew.launcher.skew(rank) * 1e9))
+
     def _execute(self, request: Request) -> Record:
         """Raises the cell's error, if it has one."""
         crew, spill, serial = self.crew, self._spill(), next(_serials)
         self._follow(request.ranks)
-        packed = request.packed or tasks.pack(request, spill)
+        packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
             with objects.lock:
                 sync, preambles = self._send_variables(request, packed, spill)
@@ -146,7 +165,15 @@ class Runner:
             profiled = request.ranks if request.profile else ()
             crew.job.begun.set()
             runs = {
-                rank: m.Run(serial, packed.by_rank[rank], preambles[rank], spill, request.keep, request.check, profiled)
+                rank: m.Run(
+                    serial,
+                    packed.by_rank[rank],
+                    preambles[rank],
+                    spill.threshold,
+                    request.keep,
+                    request.check,
+                    profiled,
+                )
                 for rank in request.ranks
             }
             record = Watch(crew, runs, request.timeout, self.options.isolation).run()
@@ -170,10 +197,9 @@ class Runner:
         return record
 
     def _follow(self, ranks: tuple[int, ...]) -> None:
-        now = self._ambient()
-        if behind := [rank for rank in ranks if self._ambients[rank] != now]:
-            self.crew.ask_all(dict.fromkeys(behind, m.Follow(now)))
-            self._ambients |= dict.fromkeys(behind, now)
+        if behind := {rank: now for rank, now in self._ambients_of(ranks).items() if self._ambients[rank] != now}:
+            self.crew.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
+            self._ambients |= behind
 
     def _send_variables(
         self, request: Request, packed: tasks.Tasks, spill: Spill
@@ -200,9 +226,9 @@ class Runner:
         values, rank = request.namespace.values, request.ranks[0]
         own = {
             "rank": rank,
-            "local_rank": rank,
+            "local_rank": self.seats[rank].local_rank,
             "world_size": self.placement.size,
-            "device": self.placement.device_of(rank),
+            "device": self.seats[rank].device,
         }
         for name in sorted((rank_names & values.keys()) - self._noted):
             if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.placement.size > 1):
@@ -217,7 +243,7 @@ class Runner:
 
     def _find_clash(self, record: Record) -> diagnosis.Clash | None:
         crew = self.crew
-        if record.stuck:
+        if record.stuck or self._mechanic.apart:
             return None
         clash = diagnosis.out_of_step({rank: member.traffic for rank, member in crew.members.items()})
         if clash is None or (crew.dead() and None in clash.calls.values()):  # a dead rank's counts are old
@@ -243,11 +269,7 @@ class Runner:
         hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
         traffic = {rank: member.traffic for rank, member in crew.members.items()}
         damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
-        try:
-            aftermath += self._mechanic.mend(record.severed or damaged or diagnosis.out_of_step(traffic) is not None)
-        except (RankCrashed, KeyboardInterrupt) as failure:
-            self.usable = False
-            aftermath += [f"The ranks are gone, and the next cell starts new ones: {failure}"]
+        aftermath += self._mend(record.severed or damaged or diagnosis.out_of_step(traffic) is not None)
         return reports.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
 
 

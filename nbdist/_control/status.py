@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
-
-import psutil
 
 from .._wire import messages as m
 from .._wire import text
@@ -29,16 +26,14 @@ class RankStatus:
 def of(runner: Runner) -> tuple[RankStatus, ...]:
     crew = runner.crew
     vitals: dict[int, m.Vitals] = crew.consult(crew.alive(), m.Pulse(), 0.5)
+    silent = {rank: m.Gauge(crew.members[rank].pid) for rank in crew.alive() if rank not in vitals}  # hold the GIL
+    gauged = crew.consult_each(silent, 1, m.KEEPER)
     found = []
     for rank, member in crew.members.items():
-        own = vitals.get(rank, m.Vitals(True, runner.threads, 0.0, 0, None))
-        cpu, memory = own.cpu, own.memory
-        if rank not in vitals and member.died is None:  # it holds the GIL
-            with suppress(psutil.Error):
-                process = psutil.Process(member.pid)
-                cpu, memory = process.cpu_percent(0.02), process.memory_info().rss
+        own = vitals.get(rank, m.Vitals(True, runner.threads(rank), 0.0, 0, None))
+        cpu, memory = gauged.get(rank, (own.cpu, own.memory))
         state = "dead" if member.died is not None else "busy" if own.busy else "idle"
-        device = runner.placement.device_of(rank)
+        device = runner.seats[rank].device
         found.append(RankStatus(rank, state, member.pid, member.host, device, own.threads, cpu, memory, own.gpu_memory))
     return tuple(found)
 
@@ -48,6 +43,9 @@ def stacks(runner: Runner) -> str:
     found = {rank: one.stack for rank, one in crew.consult(crew.alive(), m.Probe(), 0.5).items()}
     found |= watch.silent_stacks(crew, [rank for rank in crew.alive() if rank not in found])
     lines = reports.positions(found, whole=True)
-    for state, ranks in (("idle", [rank for rank, stack in found.items() if not stack]), ("dead", crew.dead())):
+    for state, ranks in (
+        ("idle", [rank for rank, stack in found.items() if not stack]),
+        ("dead", crew.dead(crew.members)),
+    ):
         lines += [f"{text.who(ranks)}: {state}"] * bool(ranks)
     return "\n".join(lines)

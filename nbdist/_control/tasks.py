@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._wire import messages as m
@@ -17,6 +17,15 @@ from .job import Code, Function, Request
 class Tasks:
     by_rank: dict[int, m.Source | m.Invoke | m.Assign] = field(default_factory=dict)
     definitions: list[Any] = field(default_factory=list)  # the notebook's functions and classes in them
+
+    def spilled(self, spill: Spill) -> Tasks:
+        """Move what was packed before there was a folder into files, so that it travels once."""
+        moved = {
+            id(task): replace(task, parcel=spill.pack([memoryview(one) for one in task.parcel.inline]))
+            for task in {id(task): task for task in self.by_rank.values()}.values()
+            if not isinstance(task, m.Source)
+        }
+        return Tasks({rank: moved.get(id(task), task) for rank, task in self.by_rank.items()}, self.definitions)
 
     def discard(self) -> None:
         for task in self.by_rank.values():

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .._wire import messages as m
-from .._wire import pickling, progress, text
+from .._wire import progress, text
 from .._wire.traffic import Activity, Lane, Stack
 from . import crashes, diagnosis, isolation, reports
 from .arbiter import Arbiter
@@ -19,6 +19,7 @@ from .record import Record
 PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02
 DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
 SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
+REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
 SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
 TIMEOUT_GRACE = CUT_GRACE = 10.0
 PATROL_PERIOD = 1.0
@@ -78,7 +79,7 @@ class Watch:
                 self.record.finished[rank], member.traffic = reply, reply.traffic
                 self._arbiter.refuse([rank])
                 if reply.failure is not None:
-                    self.record.failures[rank] = pickling.take(reply.failure.parcel)
+                    self.record.failures[rank] = crew.failure(rank, reply.failure)
                     self._hurry()
                 crew.set_state(rank, self._final_phase(rank), memory=reply.memory)
         for rank in set(crew.dead()) - self._mourned:
@@ -154,10 +155,8 @@ class Watch:
 
     def _stop(self) -> None:
         crew, running = self._crew, self._running()
-        numbers = {rank: crew.send(rank, m.Interrupt(self._numbers[rank]), m.CONTROL) for rank in running}
-        crew.wait(lambda: all(n in crew.replies or crew.dead([rank]) for rank, n in numbers.items()), 0.5)
-        answers = {rank: crew.replies[n].stack for rank, n in numbers.items() if crew.replies.get(n) is not None}
-        crew.forget(numbers.values())
+        activities = crew.consult_each({rank: m.Interrupt(self._numbers[rank]) for rank in running}, 0.5)
+        answers = {rank: activity.stack for rank, activity in activities.items()}
         self.record.stacks = (
             silent_stacks(crew, [rank for rank in running if rank not in answers]) | answers | self.record.stacks
         )
@@ -205,6 +204,10 @@ class Watch:
         before, now = self._seen[rank]
         return 1.0 if before is None else (now.cpu - before.cpu) / (now.clock - before.clock)
 
+    def _is_receiving(self, rank: int) -> bool:
+        before, now = self._seen[rank]
+        return before is None or before.received != now.received
+
     def _show(self, positions: Mapping[int, Position], answered: list[int]) -> None:
         for rank in answered:
             position, detail = positions[rank], ""
@@ -236,7 +239,7 @@ class Watch:
         suspects, patience = diagnosis.stuck(positions), 0.0 if self._trouble else DEADLOCK_AFTER
         if not suspects and self._all_silent(positions, running):
             suspects = {rank: diagnosis.need(rank, positions[rank].pending[0], positions) for rank in running}
-            patience = SILENCE_AFTER
+            patience = REMOTE_SILENCE_AFTER if self._crew.launcher.remote else SILENCE_AFTER
         previous, self._suspects, stuck = self._suspects, {}, {}
         for rank, need in suspects.items():
             look = (need.wait, positions[rank].traffic.issued, self._crew.members[rank].stack)
@@ -262,6 +265,7 @@ class Watch:
             positions[rank].state == "waiting"
             and rank in self._seen
             and self._load(rank) < 0.05
+            and not self._is_receiving(rank)
             and not _on_gpu(positions[rank])
             for rank in running
         )

@@ -2,41 +2,97 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
+import zmq
+
+from .._wire.channel import Peer
 from .._wire.messages import Boot
+from .hardware import Accelerators
 
 
 @dataclass(frozen=True)
-class Wrote:
+class Node:
+    """A machine, and the ranks that it runs."""
+
+    host: str
+    ranks: tuple[int, ...]
+    accelerators: Accelerators
+    cpus: int
+    memory: int  # free bytes
+    forks: bool
+    address: str  # where other nodes reach it
+    interface: str  # the one with that address
+    environ: dict[str, str]  # its own choice of GPUs, threads and interface
+    identities: dict[int, dict[str, str]] = field(default_factory=dict)  # the variables that torchrun gave each rank
+
+
+class Said(NamedTuple):
+    peer: Peer
+    number: int
+    message: Any
+
+
+class Wrote(NamedTuple):
     rank: int
-    stream: str
+    stream: str  # "stdout", "stderr" or "last words", which holds stacks
     data: bytes
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(NamedTuple):
     """Comes after all that the rank wrote."""
 
     rank: int
     code: int | None  # negative for a signal; None if nobody saw it end
+    loss: str | None = None  # what happened, if its whole node is gone
+
+
+class Woken(NamedTuple):
+    source: Any
+
+
+News = Said | Wrote | Exited | Woken
 
 
 class Launcher(Protocol):
-    folder: str  # private, and removed with the ranks
-    socket_folder: str  # the same, with a path short enough for a socket
+    folder: str  # private, on the notebook's machine, and emptied with the ranks
     shared_memory: str | None
+    remote: bool  # the ranks share neither files nor an environment with the notebook
+
+    def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
+        """Wait until no rank is absent. `poll` must call ours, and may raise."""
+
+    def absent(self) -> list[int]:
+        """The ranks that have no node to start on."""
+
+    def expects_return(self) -> bool:
+        """Whether absent ranks may come back with no help from the user."""
+
+    def nodes(self) -> list[Node]:
+        """In rank order."""
+
+    def skew(self, rank: int) -> float:
+        """The seconds by which a rank's wall clock is ahead of ours."""
 
     def start(self, boot: Boot) -> None: ...
 
-    def descriptors(self) -> list[int]:
-        """When one of these is readable, `read` has news."""
+    def send(self, peer: Peer, number: int, message: object) -> None: ...
 
-    def read(self, descriptor: int) -> list[Wrote | Exited]:
-        """Streams are "stdout", "stderr" and "last words", which holds stacks."""
+    def poll(self, timeout: float | None, also: Sequence[Any]) -> list[News]:
+        """Wait for news, or until one of these descriptors or sockets is readable. It may return early."""
 
     def signal(self, rank: int, number: int) -> None:
         """SIGKILL also ends all that the rank started."""
 
-    def close(self) -> None: ...
+    def remove_strays(self) -> None:
+        """Remove every spill file. A rank that died may have been writing one."""
+
+    def close(self) -> None:
+        """End the ranks, and remove their files."""
+
+
+def readable(sources: Sequence[Any], timeout: float | None) -> list[Any]:
+    milliseconds = -1 if timeout is None else max(0, round(timeout * 1000 + 0.5))
+    return [source for source, _ in zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], milliseconds)]

@@ -49,6 +49,14 @@ def allowed_cpus() -> int:
     return min([count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
+def usage(pid: int) -> tuple[float, int] | None:
+    """A process's percent of a core, and its resident bytes."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.cpu_percent(0.02), process.memory_info().rss
+    return None
+
+
 def available_memory() -> int:
     # A cgroup's usage counts the page cache, which gives way, so only its limit is taken.
     limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")

@@ -6,16 +6,20 @@ import fcntl
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from .._wire.messages import Boot
-from . import supervisor, warm
-from .base import Exited, Wrote
+from .._wire import ambient, spill
+from .._wire.channel import Hub, Peer
+from .._wire.messages import Boot, Gauge
+from . import hardware, network, supervisor, warm
+from .base import Exited, News, Node, Said, Woken, Wrote, readable
 
 SHARED_MEMORY = "/dev/shm"
 _STREAMS = ("stdout", "stderr", "last words")
@@ -30,21 +34,24 @@ class _Process:
 
 
 class LocalLauncher:
-    def __init__(self, overrides: Mapping[str, str], check: Callable[[], None]) -> None:
-        self._overrides = overrides
+    remote = False
+
+    def __init__(self, overrides: Mapping[str, str], size: int, check: Callable[[], None]) -> None:
+        self._overrides, self._size = overrides, size
+        self._answers: list[News] = []
         self._processes: dict[int, _Process] = {}
         self._owners: dict[int, _Process] = {}
         self._folders: list[str] = []
         self._supervisor = warm.get(overrides, hold=True)
         try:
-            self._supervisor.ready(check)
+            self._accelerators = self._supervisor.ready(check)
             self.folder = self._make_folder(None)
-            self.socket_folder = (
-                self.folder if len(os.fsencode(self.folder)) <= _LONGEST_FOLDER else self._make_folder("/tmp")
-            )
+            short = self.folder if len(os.fsencode(self.folder)) <= _LONGEST_FOLDER else self._make_folder("/tmp")
+            self._address = f"ipc://{short}/control"
             self.shared_memory = self._make_folder(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+            self._hub = Hub(self._address)
         except BaseException:
-            self.close()
+            self._release()
             raise
 
     def _make_folder(self, parent: str | None) -> str:
@@ -52,7 +59,28 @@ class LocalLauncher:
         self._supervisor.send(supervisor.Folders((folder,), keep_track=True))
         return folder
 
+    def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
+        """This machine is always there."""
+
+    def absent(self) -> list[int]:
+        return []
+
+    def expects_return(self) -> bool:
+        return True
+
+    def nodes(self) -> list[Node]:
+        names = (*ambient.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+        room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm.forks())
+        reach = (network.LOOPBACK, network.LOOPBACK_INTERFACE)
+        environ = {name: os.environ[name] for name in names if name in os.environ}
+        return [Node(socket.gethostname(), tuple(range(self._size)), *room, *reach, environ)]
+
+    def skew(self, rank: int) -> float:
+        return 0
+
     def start(self, boot: Boot) -> None:
+        folders = spill.Spill(self.folder, self.shared_memory, boot.spill.threshold)
+        boot = replace(boot, address=self._address, spill=folders)
         if not self._supervisor.alive():
             dead, self._supervisor = self._supervisor, warm.get(self._overrides, hold=True)
             warm.release(dead)
@@ -72,10 +100,22 @@ class LocalLauncher:
         for descriptor in theirs:
             os.close(descriptor)
 
-    def descriptors(self) -> list[int]:
-        return list(self._owners)
+    def send(self, peer: Peer, number: int, message: object) -> None:
+        if isinstance(message, Gauge):
+            self._answers.append(Said(peer, number, hardware.usage(message.pid)))
+        else:
+            self._hub.send(peer, number, message)
 
-    def read(self, descriptor: int) -> list[Wrote | Exited]:
+    def poll(self, timeout: float | None, also: Sequence[Any]) -> list[News]:
+        news, self._answers = self._answers, []
+        for source in readable([self._hub.socket, *also, *self._owners], 0 if news else timeout):
+            if source is self._hub.socket:
+                news += map(Said._make, self._hub.receive())
+            else:
+                news += [Woken(source)] if source in also else self._read(source)
+        return news
+
+    def _read(self, descriptor: int) -> list[News]:
         if (process := self._owners.get(descriptor)) is None:
             return []
         stream = process.pipes[descriptor]
@@ -88,12 +128,12 @@ class LocalLauncher:
                 self._close_pipe(descriptor)
             return [Wrote(process.rank, stream, data)] if data else []
         words, ended, code = data.partition(supervisor.EXIT_MARK)
-        news: list[Wrote | Exited] = [Wrote(process.rank, stream, words)] if words else []
+        news: list[News] = [Wrote(process.rank, stream, words)] if words else []
         if data and not ended:
             return news
         self._close_pipe(descriptor)
         for other in list(process.pipes):
-            news += self.read(other)
+            news += self._read(other)
             if other in process.pipes:
                 self._close_pipe(other)
         del self._processes[process.rank]
@@ -107,7 +147,14 @@ class LocalLauncher:
         if rank in self._processes:
             self._supervisor.send(supervisor.Signal(self._processes[rank].key, number))
 
+    def remove_strays(self) -> None:
+        spill.remove_all(self._folders)
+
     def close(self) -> None:
+        self._hub.close()
+        self._release()
+
+    def _release(self) -> None:
         for rank in self._processes:
             self.signal(rank, signal.SIGKILL)
         for descriptor in list(self._owners):

@@ -58,8 +58,8 @@ class Folders:
     keep_track: bool
 
 
-def command(function: str, *arguments: object) -> list[str]:
-    """Runs a function of this module in a new Python that finds the same packages, and no stray file of the user's."""
+def command(module: str, function: str, *arguments: object) -> list[str]:
+    """Runs a function of ours in a new Python that finds the same packages, and no stray file of the user's."""
     here = os.getcwd() if os.path.isdir(".") and os.stat(".").st_nlink else ""
     path = [str(entry) for entry in sys.path if entry not in ("", ".", here)]
     package = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
@@ -67,7 +67,7 @@ def command(function: str, *arguments: object) -> list[str]:
         f"import importlib.util as util, sys; sys.path[:] = {path!r}",
         f"spec = util.spec_from_file_location('nbdist', {package!r})",  # this very copy, wherever it lies
         "spec.loader.exec_module(sys.modules.setdefault('nbdist', util.module_from_spec(spec)))",
-        f"from {__name__} import {function}; {function}(*{arguments!r})",
+        f"from {module} import {function}; {function}(*{arguments!r})",
     ]
     return [sys.executable, "-c", "; ".join(script)]
 
@@ -188,7 +188,7 @@ class _Supervisor:
                 file.seek(0)
                 os.set_inheritable(file.fileno(), True)
                 os.set_inheritable(last_words, True)
-                os.execv(sys.executable, command("spawned", file.fileno(), last_words))
+                os.execv(sys.executable, command(__name__, "spawned", file.fileno(), last_words))
         except BaseException:
             traceback.print_exc()
         os._exit(1)

@@ -41,7 +41,7 @@ class Supervisor:
         with theirs:
             theirs.setblocking(True)
             self._process = subprocess.Popen(
-                supervisor.command("supervise", theirs.fileno(), os.getpid(), fork),
+                supervisor.command(supervisor.__name__, "supervise", theirs.fileno(), os.getpid(), fork),
                 env={**environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

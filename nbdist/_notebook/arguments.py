@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from .._control.options import MAX_LOCAL_RANKS, Options
+from .._control.options import MAX_RANKS, Options
 from .._view.views import MODES
 from .._wire.errors import BadOption
 
@@ -52,7 +52,7 @@ def ranks(value: str) -> tuple[int, ...]:
     chosen: list[int] = []
     for part in value.strip("[]() ").rstrip(",").split(","):
         match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
-        if match is None or not int(match[1]) <= int(match[2] or match[1]) < 1000 * MAX_LOCAL_RANKS:
+        if match is None or not int(match[1]) <= int(match[2] or match[1]) < 1000 * MAX_RANKS:
             raise argparse.ArgumentTypeError(f"expected ranks such as 0,2-3, not {value!r}")
         chosen += range(int(match[1]), int(match[2] or match[1]) + 1)
     return tuple(chosen)
@@ -95,7 +95,11 @@ def _add_world_options(parser: Parser) -> None:
     shape("--gpus", metavar="0,2", help="which visible GPUs to use, by number or UUID (default: all)")
     shape("--backend", metavar="gloo|nccl", help="the process group's backend (default: nccl with a GPU per rank)")
     shape("--numa", metavar="auto|NODE|off", help="bind each rank's CPUs and memory to a node; auto takes its GPU's")
-    shape("--init-method", metavar="env|tcp|file", help="how the ranks find each other (default: a private file)")
+    shape(
+        "--init-method", metavar="env|tcp|file", help="how the ranks find each other (default: file; env on a cluster)"
+    )
+    shape("--launcher", metavar="local|torchrun|ray", help="what starts the ranks (default: local)")
+    shape("--nodes", type=_whole, metavar="K", help="spread the ranks evenly over K machines")
     adjust = parser.add_argument_group("options that adjust the world, and stay in force").add_argument
     adjust(
         "--threads", type=_whole, metavar="N", help="threads per rank (default: the allowed CPUs divided by the ranks)"
@@ -111,11 +115,15 @@ def _add_world_options(parser: Parser) -> None:
     adjust(
         "--env", type=_assignment, action="append", metavar="KEY=VALUE", help="set an environment variable on the ranks"
     )
+    cluster = parser.add_argument_group("options for a cluster, which take effect as its world starts").add_argument
+    cluster("--join-file", metavar="PATH", help="write the keys here, and wait for torchrun on the nodes")
+    cluster("--host", metavar="ADDRESS", help="where the nodes reach this machine")
+    cluster("--elastic", type=_assignment, action="append", metavar="KEY=VALUE", help="a field of torch's LaunchConfig")
 
 
 def world_options(parsed: argparse.Namespace) -> dict[str, Any]:
     given = {one.name: getattr(parsed, one.name) for one in fields(Options)}
-    return given | {"env": dict(parsed.env) if parsed.env else None}
+    return given | {name: dict(given[name]) for name in ("env", "elastic") if given[name]}
 
 
 def cell_parser() -> Parser:

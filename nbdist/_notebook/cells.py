@@ -27,6 +27,8 @@ def run(given: argparse.Namespace, code: Code) -> None:
     gives = tuple(dict.fromkeys([*given.pull, *([] if given.o is None else [given.o])]))
     _check(given, gives)
     choice = worlds.choose(arguments.world_options(given))
+    if given.fresh and choice.options.join_file:
+        raise BadOption("--fresh cannot start more nodes; use %distributed restart, or add --launcher local")
     ranks = rank_list(given.ranks, choice.placement.size)
     settings = replace(views.defaults, view=given.view or views.defaults.view)
     if given.show is not None:

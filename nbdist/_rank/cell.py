@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import os
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._wire import definitions, pickling, text
@@ -38,7 +38,7 @@ class Cells:
     device: Device
 
     def run(self, run: m.Run) -> m.Finished:
-        self.writer.spill, self.replicas.serial = run.spill, run.serial
+        self.writer.spill, self.replicas.serial = replace(self.writer.spill, threshold=run.spill_threshold), run.serial
         failure = value = profile = None
         pid, committed = os.getpid(), False
         capture.running.set()
@@ -54,11 +54,11 @@ class Cells:
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-            failure = failures.pack(error, run.spill)
+            failure = failures.pack(error, self.writer.spill)
         if os.getpid() != pid:
             os._exit(0)
         self.groups.end_cell()
-        notes = self.follower.stale_sources()
+        notes = self.follower.notes()
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
@@ -70,11 +70,12 @@ class Cells:
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []
-        with profiling.profiled(self.caller, run.profile, run.spill.folder, found) if run.profile else nullcontext():
+        spill = self.writer.spill
+        with profiling.profiled(self.caller, run.profile, spill.folder, found) if run.profile else nullcontext():
             result = self._perform(run)
         self.variables.identify_classes(run.serial)
-        profile = pickling.dumps(found[0], run.spill) if found else None
-        return returns.pack({"result": result}, run.spill) if run.keep else None, profile
+        profile = pickling.dumps(found[0], spill) if found else None
+        return returns.pack({"result": result}, spill) if run.keep else None, profile
 
     def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None

@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import socket
 import traceback
+from dataclasses import replace
 
 import psutil
 import torch
 
 from .._wire import messages as m
 from .._wire.channel import Link
-from . import capture, lookup
+from . import capture, lookup, sockets
 from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
 
 
 class Control:
-    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: Device) -> None:
+    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: Device, remote: bool) -> None:
+        self._remote = remote
         self._link, self._groups, self._interrupts = link, groups, interrupts
         self._device, self._process = device, psutil.Process()
         self._process.cpu_percent()
@@ -44,9 +46,9 @@ class Control:
             self._groups.cut(request.listeners)
             return m.Done()
         try:
-            return self._groups.census.activity(
-                self._interrupts.request, isinstance(request, m.Probe) and request.traces
-            )
+            traces = isinstance(request, m.Probe) and request.traces
+            activity = self._groups.census.activity(self._interrupts.request, traces)
+            return replace(activity, received=sockets.received()) if self._remote and activity.pending else activity
         finally:
             if isinstance(request, m.Interrupt):
                 self._interrupts.send(request.request)

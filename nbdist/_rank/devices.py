@@ -25,7 +25,8 @@ class Device:
         if self.torch.type == "mps":
             staging.install()
         if boot.numa is not None:
-            automatic = numa.choose(list(numa.nodes()), boot.rank, boot.world_size, self.address)
+            place, count = int(boot.environ["LOCAL_RANK"]), int(boot.environ["LOCAL_WORLD_SIZE"])
+            automatic = numa.choose(list(numa.nodes()), place, count, self.address)
             numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
 
     def reserved(self) -> int | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import socket
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -31,6 +31,7 @@ class Follower:
     def __init__(self, first: Ambient, fixed: Iterable[str]) -> None:
         self._fixed = {name for name in fixed if ambient.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
         self._sources: dict[str, tuple[str, int, object]] = {}
+        self._notes: list[str] = []
         self._modules = set(sys.modules)
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
@@ -51,8 +52,11 @@ class Follower:
         if new.path != old.path:
             _merge_path(old.path, new.path)
         if new.directory not in (None, old.directory):
-            with suppress(OSError):
+            try:
                 os.chdir(str(new.directory))
+            except OSError:
+                where = f"The ranks on {socket.gethostname()} cannot enter {new.directory}"
+                self._notes = [f"{where}, so relative paths there mean other files than in the notebook."]
         for name, (read, write) in ambient.torch_settings().items():
             if name in new.torch and new.torch[name] not in (old.torch[name], read()):
                 write(new.torch[name])
@@ -67,9 +71,9 @@ class Follower:
         importlib.invalidate_caches()
         return m.Done()
 
-    def stale_sources(self) -> tuple[str, ...]:
-        """A note for each of the user's modules whose file changed after the rank loaded it."""
-        notes = []
+    def notes(self) -> tuple[str, ...]:
+        """What could not be followed, such as a module of the user's whose file changed after it was loaded."""
+        notes, self._notes = self._notes, []
         reloaded = getattr(ambient.reloader(), "enabled", False) and ambient.reloader()
         for name, (path, loaded, spec) in list(self._sources.items()):
             if (changed := _modified(path)) != loaded:

@@ -20,8 +20,6 @@ from . import repoint, sockets
 from .adoption import Adoption
 from .census import Census
 
-LOOPBACK = "127.0.0.1"
-
 
 class Groups:
     def __init__(self, boot: m.Boot, timeout: Callable[[], float]) -> None:
@@ -88,12 +86,14 @@ class Groups:
         repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
         return m.Joined(self.census.traffic())
 
-    def host_store(self, _: m.HostStore) -> int:
+    def host_store(self, request: m.HostStore) -> int:
         """Left to itself, a TCPStore listens on every interface."""
-        listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+        listener = socket.create_server((request.host, 0), backlog=1024)
         port: int = listener.getsockname()[1]
         store: Any = dist.TCPStore  # type: ignore[attr-defined]
-        self._server = store(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._server = store(
+            request.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         return port
 
     def _initialise(self, request: m.Join) -> None:
@@ -106,10 +106,11 @@ class Groups:
             os.symlink(request.rendezvous, self._door)
             init(store=dist.FileStore(self._door, -1))  # type: ignore[attr-defined]
             return
-        self.announce(0, m.Listeners(frozenset([(LOOPBACK, int(request.rendezvous))])))
+        host, _, port = request.rendezvous.rpartition(":")
+        self.announce(0, m.Listeners(frozenset([(host, int(port))])))
         # As under torchrun, the store is already there, and every rank is its client.
-        os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=request.rendezvous, TORCHELASTIC_USE_AGENT_STORE="True")
-        init(init_method="env://" if request.init_method == "env" else f"tcp://{LOOPBACK}:{request.rendezvous}")
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="True")
+        init(init_method="env://" if request.init_method == "env" else f"tcp://{request.rendezvous}")
 
 
 def _delta(spec: GroupSpec) -> timedelta | None:

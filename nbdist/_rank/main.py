@@ -27,7 +27,7 @@ from .._wire import messages as m
 from .._wire.channel import Link, Peer
 from .._wire.output import Comm, Writer
 from .._wire.torch_private.groups import import_compiler
-from . import capture, failures, follow, frameworks, returns, widgets, workers
+from . import capture, failures, follow, frameworks, returns, sockets, widgets, workers
 from .cell import Cells
 from .console import Caller, Console
 from .control import Control
@@ -56,7 +56,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
     os.environ.clear()
     os.environ.update(boot.ambient.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
-    writer = Writer(boot.marker, boot.spill)
+    writer = Writer(boot.marker, boot.spill, boot.remote)
     capture.install(writer)
     widgets.install()
     follower = follow.Follower(boot.ambient, fixed=boot.environ.keys())
@@ -80,7 +80,9 @@ def serve(boot: m.Boot, last_words: int) -> None:
     cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device)
     frameworks.install(device.torch.type, lambda: replicas.serial)
     workers.install(shell.user_module)
-    control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device)
+    control = Control(
+        Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device, boot.remote
+    )
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
 
@@ -100,6 +102,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
         m.Follow: lambda request: follower.follow(request.ambient),
         m.Run: cells.run,
         m.HostStore: groups.host_store,
+        m.Reach: sockets.can_reach,
         m.Join: groups.join,
         m.Inspect: inspect,
         m.Plan: replicas.plan,

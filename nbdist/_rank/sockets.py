@@ -1,14 +1,19 @@
-"""Frees a blocked gloo collective, which ignores signals and `abort()`, by shutting its sockets down."""
+"""The rank's TCP sockets. A blocked gloo collective ignores signals and `abort()`, but not their being shut down."""
 
 from __future__ import annotations
 
 import os
 import socket
 import stat
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from .._wire.messages import Reach
+
 Address = tuple[str, int]
+_BYTES_RECEIVED = slice(128, 136)  # in Linux's tcp_info
 
 
 def _tcp_sockets() -> Iterator[socket.socket]:
@@ -33,6 +38,24 @@ def _ends(link: socket.socket) -> list[Address]:
 
 def listeners() -> set[Address]:
     return {ends[0] for link in _tcp_sockets() if len(ends := _ends(link)) == 1 and ends[0][1]}
+
+
+def received() -> int:
+    """Grows while a collective moves, however slow the link. Where that cannot be seen, it always grows."""
+    if sys.platform != "linux":
+        return time.monotonic_ns()
+    total = 0
+    for link in _tcp_sockets():
+        with suppress(OSError):
+            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop)
+            total += int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder)
+    return total
+
+
+def can_reach(request: Reach) -> bool:
+    with suppress(OSError), socket.create_connection((request.host, request.port), timeout=3.5):
+        return True
+    return False
 
 
 def cut(addresses: frozenset[Address]) -> None:

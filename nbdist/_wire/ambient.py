@@ -5,11 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
+import psutil
 from IPython.core.getipython import get_ipython
 
+from .stacks import LIBRARIES
+
+_OWN_LIBRARIES = "\0"  # in a path that travels, stands for those of the machine where it arrives
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
 _RANK_VARIABLES |= {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"}
 GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -47,6 +52,16 @@ def read_at_import(environ: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
+@cache
+def _inherited() -> dict[str, str]:
+    return psutil.Process().environ()
+
+
+def changed_environment() -> dict[str, str]:
+    """What was set since this process began. The rest describes this machine, and would mislead another."""
+    return {name: value for name, value in os.environ.items() - _inherited().items() if not is_ranks_own(name)}
+
+
 @dataclass(frozen=True)
 class Ambient:
     environ: dict[str, str]
@@ -58,8 +73,11 @@ class Ambient:
     timeout: float
 
     @classmethod
-    def capture(cls, overrides: Mapping[str, str], threads: int, timeout: float) -> Ambient:
-        environ = {name: value for name, value in os.environ.items() if not is_ranks_own(name)}
+    def capture(cls, overrides: Mapping[str, str], timeout: float, remote: bool) -> Ambient:
+        """For `remote` ranks, without what belongs to this machine. The threads are left to the caller."""
+        environ, path = changed_environment() if remote else _environment(), tuple(map(str, sys.path))
+        if remote:
+            path = tuple(dict.fromkeys(_OWN_LIBRARIES if entry.startswith(LIBRARIES) else entry for entry in path))
         try:
             directory = os.getcwd()
         except OSError:
@@ -68,9 +86,16 @@ class Ambient:
         if (state := reloader()) is not None and state.enabled:
             autoreload = (state.check_all, tuple(state.modules), tuple(state.skip_modules))
         settings = {name: read() for name, (read, _) in torch_settings().items()}
-        return cls(
-            environ | dict(overrides), tuple(map(str, sys.path)), directory, autoreload, settings, threads, timeout
-        )
+        return cls(environ | dict(overrides), path, directory, autoreload, settings, 1, timeout)
+
+    def over_this_process(self) -> Ambient:
+        """Fill in what a remote notebook left out."""
+        path = (own for entry in self.path for own in (sys.path if entry == _OWN_LIBRARIES else [entry]))
+        return replace(self, environ=_environment() | self.environ, path=tuple(dict.fromkeys(path)))
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not is_ranks_own(name)}
 
 
 def reloader() -> Any:

@@ -18,18 +18,18 @@ class Peer(NamedTuple):
         return f"{self.rank} {self.life} {self.role}".encode()
 
 
-def _socket(context: zmq.Context[Any], kind: int) -> Any:
+def new_socket(context: zmq.Context[Any], kind: int) -> Any:
     socket = context.socket(kind)
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     return socket
 
 
 class Hub:
-    """The notebook's end. One thread uses it."""
+    """The end that a machine's ranks connect to. One thread uses it."""
 
     def __init__(self, address: str) -> None:
         self._context: zmq.Context[Any] = zmq.Context()
-        self.socket = _socket(self._context, zmq.ROUTER)
+        self.socket = new_socket(self._context, zmq.ROUTER)
         self.socket.backlog = 1024
         self.socket.bind(address)
 
@@ -55,7 +55,7 @@ class Link:
     """A rank's end. One thread at a time uses it."""
 
     def __init__(self, context: zmq.Context[Any], address: str, peer: Peer) -> None:
-        self._socket = _socket(context, zmq.DEALER)
+        self._socket = new_socket(context, zmq.DEALER)
         self._socket.identity = peer.identity()
         self._socket.connect(address)
 

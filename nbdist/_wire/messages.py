@@ -2,12 +2,13 @@
 
 A rank has two sockets. On `MAIN`, its main thread answers each request with one reply. On `CONTROL`, a
 second thread answers even while the main one is stuck. Output travels apart from both: see `output`.
+What is addressed to its `KEEPER` is answered by the launcher on its machine.
 
     a cell:    [Follow]  [Survey -> Reached]*  [Compare -> Compared]  [Stage -> Staged]
                Run -> Finished  [Fetch -> Value]
     meanwhile: Probe -> Activity,  Pulse -> Vitals,  Interrupt -> Activity,  Cut,  Intent <- rank, answered by Verdict
                Prompt <- rank, answered by Answer;  Lookup
-    a start:   Hello <- rank,  Join -> Joined
+    a start:   Hello <- rank,  [HostStore,  Reach],  Join -> Joined
     a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
 
 Any request on `MAIN` may be answered by `Failed`.
@@ -23,7 +24,7 @@ from .fingerprint import Print
 from .spill import Parcel, Spill
 from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
 
-MAIN, CONTROL = "main", "control"
+MAIN, CONTROL, KEEPER = "main", "control", "keeper"
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,14 @@ class Boot:
     rank: int
     world_size: int
     life: int  # tells a replacement from the process that it replaces
-    address: str
     marker: bytes
     device: str
     numa: int | str | None
     environ: dict[str, str]  # on top of the ambient one
     ambient: Ambient
-    spill: Spill
+    spill: Spill  # the launcher puts its own folders in
+    remote: bool
+    address: str = ""  # the launcher's
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ class Run:
     serial: int  # the same on every rank
     task: Source | Invoke | Assign
     preamble: Preamble
-    spill: Spill
+    spill_threshold: int
     keep: bool
     check: bool
     profile: tuple[int, ...]  # the ranks that profile this cell together
@@ -240,6 +242,13 @@ class Probe:
 @dataclass(frozen=True)
 class Pulse:
     pass
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """For the keeper: a process's percent of a core, and its resident bytes."""
+
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -314,7 +323,17 @@ class Verdict:
 
 @dataclass(frozen=True)
 class HostStore:
-    """Serve a TCP store on a free loopback port, and answer with the port."""
+    """Serve a TCP store on a free port, and answer with the port."""
+
+    host: str
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Can the rank connect to this address?"""
+
+    host: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -322,7 +341,7 @@ class Join:
     """Leave all groups, and make these. The first is the default group."""
 
     init_method: str
-    rendezvous: str  # the path of a file, or a port
+    rendezvous: str  # the path of a file, or host:port
     groups: tuple[GroupSpec, ...]
     names_used: int
 

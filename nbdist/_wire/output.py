@@ -77,7 +77,9 @@ def new_marker() -> bytes:
 
 
 class Writer:
-    def __init__(self, marker: bytes, spill: Spill) -> None:
+    def __init__(self, marker: bytes, spill: Spill, remote: bool) -> None:
+        """The notebook cannot open a `remote` rank's files, so there even a large event goes down the pipe."""
+        self._remote = remote
         # Private copies, in case the user's code redirects descriptors 1 and 2.
         self._out, self._err = os.dup(1), os.dup(2)
         self._marker, self.spill = marker, spill
@@ -93,7 +95,7 @@ class Writer:
 
     def event(self, event: Event) -> None:
         data = pickle.dumps(event, 5)
-        if len(data) > self.spill.threshold and not isinstance(event, End):
+        if len(data) > self.spill.threshold and not self._remote and not isinstance(event, End):
             data = pickle.dumps(self.spill.pack([memoryview(data)]))
         for descriptor in (self._out, self._err) if isinstance(event, End) else (self._out,):
             for start in range(0, len(data), self._room):

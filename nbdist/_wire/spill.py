@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import mmap
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,11 +36,7 @@ class Parcel:
         """Writable buffers that belong to the caller alone, and outlive the file."""
         if self.path is None:
             return [memoryview(bytearray(part)) for part in self.inline]
-        whole, parts, offset = _map(self.path), [], 0
-        for size in self.sizes:
-            parts.append(whole[offset : offset + size])
-            offset += size + -size % ALIGNMENT
-        return parts
+        return _split(_map(self.path), self.sizes)
 
     def discard(self) -> None:
         if self.path is not None:
@@ -60,12 +57,9 @@ class Spill:
         total = sum(sizes)
         if total <= self.threshold:
             return Parcel(sizes, inline=tuple(map(bytes, buffers)))
-        if self.shared_memory is not None:
-            with suppress(OSError):
-                # DataLoader workers die of a bus error when shared memory fills up, so half is left to them.
-                usage = shutil.disk_usage(self.shared_memory)
-                if usage.free - total > usage.total // 2:
-                    return Parcel(sizes, path=_write(self.shared_memory, buffers))
+        with suppress(OSError):
+            if (folder := self.place(total)) != self.folder:
+                return Parcel(sizes, path=_write(folder, buffers))
         try:
             return Parcel(sizes, path=_write(self.folder, buffers))
         except OSError as error:
@@ -73,6 +67,61 @@ class Spill:
                 f"cannot write {text.size(total)} to the temp folder {os.path.dirname(self.folder)}: "
                 f"{error.strerror}. Free some space there, or set TMPDIR before Python starts."
             ) from None
+
+    def place(self, total: int) -> str:
+        if self.shared_memory is None:
+            return self.folder
+        # DataLoader workers die of a bus error when shared memory fills up, so half is left to them.
+        usage = shutil.disk_usage(self.shared_memory)
+        return self.shared_memory if usage.free - total > usage.total // 2 else self.folder
+
+
+class Intake:
+    """Another machine's spill file as it comes in. What the disk cannot take stays in memory."""
+
+    def __init__(self, spill: Spill, total: int) -> None:
+        self._path: str | None = None
+        self._written, self._rest = 0, bytearray()
+        with suppress(OSError):
+            descriptor, self._path = tempfile.mkstemp(dir=spill.place(total), prefix="copy-")
+            os.close(descriptor)
+
+    def add(self, data: bytes) -> None:
+        taken = 0
+        if self._path is not None and not self._rest:
+            with suppress(OSError), open(self._path, "r+b", buffering=0) as file:
+                file.seek(self._written)
+                taken = file.write(data)
+        self._written += taken
+        self._rest += data[taken:]
+
+    def parcel(self, sizes: tuple[int, ...]) -> Parcel:
+        if not self._rest:
+            return Parcel(sizes, path=self._path)
+        if self._path is not None:
+            with suppress(OSError):  # its ranks have been ended, so nobody will open the parcel
+                self._rest[:0] = _map(self._path) if self._written else b""
+            self.discard()
+        return Parcel(sizes, inline=tuple(map(bytes, _split(memoryview(self._rest), sizes))))
+
+    def discard(self) -> None:
+        Parcel((), path=self._path).discard()
+        self._path = None
+
+
+def remove_all(folders: Iterable[str], pattern: str = "spill-*") -> None:
+    for folder in folders:
+        for path in glob.glob(os.path.join(glob.escape(folder), pattern)):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def _split(whole: memoryview, sizes: tuple[int, ...]) -> list[memoryview]:
+    parts, offset = [], 0
+    for size in sizes:
+        parts.append(whole[offset : offset + size])
+        offset += size + -size % ALIGNMENT
+    return parts
 
 
 def _write(folder: str, buffers: Sequence[memoryview]) -> str:

@@ -82,6 +82,7 @@ class Activity:
     cpu: float  # seconds used so far, without our own threads
     clock: float
     memory: int
+    received: int = 0  # bytes over TCP, counted only on a cluster
 
 
 class GroupSpec(NamedTuple):

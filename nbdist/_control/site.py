@@ -1,0 +1,56 @@
+"""Where a world's ranks come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._launchers.base import Launcher
+from .._launchers.local import LocalLauncher
+from .._wire import ambient
+from .crew import Alarm
+from .options import Options
+from .placement import Placement
+
+if TYPE_CHECKING:
+    from .._launchers.cluster import Cluster
+
+
+class Site:
+    """A cluster is kept from one set of ranks to the next, so that a restart does not cost the user's allocation."""
+
+    def __init__(self, where: Placement) -> None:
+        self._where = where
+        self._cluster: Cluster | None = None
+        self._terms: object = None
+
+    def launcher(self, options: Options, check: Callable[[], None]) -> Launcher:
+        if self._where.launcher == "local":
+            return LocalLauncher(options.env, self._where.size, check)
+        if self._cluster is not None and (self._terms != options.terms() or not self._cluster.expects_return()):
+            self.close()
+        if self._cluster is None:
+            self._cluster, self._terms = _open(self._where, options), options.terms()
+        self._cluster.prepare(ambient.changed_environment() | options.env)
+        return self._cluster
+
+    def wait(self, alarm: Alarm) -> None:
+        """Until the alarm rings, at most. Workers can join meanwhile."""
+        if self._cluster is None or self._cluster.poll(None, [alarm.descriptor]):
+            alarm.wait()
+
+    def close(self) -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster is not None:
+            cluster.dismiss()
+
+
+def _open(where: Placement, options: Options) -> Cluster:
+    from .._launchers import on_ray, torchrun
+
+    if where.launcher == "ray":
+        gpus = True if options.backend == "nccl" else None if options.device is None else options.device == "cuda"
+        return on_ray.reserve(where.size, where.nodes, options.threads or 1, gpus, options.host)
+    if options.join_file is None:
+        return torchrun.run_here(where.size, options.elastic)
+    return torchrun.invite(where.size, where.nodes or 1, options.join_file, options.host, options.elastic)

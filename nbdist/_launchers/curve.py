@@ -1,0 +1,141 @@
+"""The two ends of the encrypted connection between the notebook and a worker.
+
+Heartbeats are ZeroMQ's own. They come from its native thread, so no Python code can hold them up.
+"""
+
+from __future__ import annotations
+
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from .._wire.channel import new_socket
+from .._wire.errors import BadOption
+from .base import readable
+from .ticket import Ticket
+
+SILENCE = 8  # seconds without an answer, after which each end gives the other up
+_CONNECT_TIMEOUT = 20
+
+
+class Disconnected(Exception):
+    """The notebook cannot be reached, or no longer can."""
+
+
+def _socket(context: zmq.Context[Any], kind: int) -> Any:
+    made = new_socket(context, kind)
+    made.heartbeat_ivl, made.heartbeat_timeout, made.handshake_ivl = 1000, SILENCE * 1000, 120_000
+    return made
+
+
+class Gateway:
+    """The notebook's end. A peer that lacks the ticket's keys fails the handshake, so none of its data gets here."""
+
+    def __init__(self, host: str) -> None:
+        if not zmq.has("curve"):
+            raise BadOption("this pyzmq was built without CURVE, which a cluster needs; install its wheel")
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._doorman = new_socket(self._context, zmq.REP)
+        self._doorman.bind("inproc://zeromq.zap.01")
+        self._socket = _socket(self._context, zmq.ROUTER)
+        ours, theirs = zmq.curve_keypair(), zmq.curve_keypair()
+        self._socket.curve_secretkey, self._socket.curve_server = ours[1], True
+        self._socket.router_mandatory, self._socket.backlog = True, 1024
+        try:
+            port = self._socket.bind_to_random_port(f"tcp://{socket.gethostbyname(host)}")
+        except (OSError, UnicodeError, zmq.ZMQError) as error:
+            self.close()
+            raise BadOption(
+                f"cannot listen on {host}, which must be an IPv4 address of this machine: {error}"
+            ) from None
+        self.ticket = Ticket(host, port, *(key.decode() for key in (ours[0], *theirs)))
+        self.sources = [self._socket, self._doorman]
+
+    def receive(self) -> list[tuple[bytes, bytes]]:
+        """Frames that have arrived, each with its sender."""
+        with suppress(zmq.Again):
+            while True:  # ZeroMQ RFC 27
+                version, request, _, _, _, mechanism, *keys = self._doorman.recv_multipart(zmq.NOBLOCK)
+                known = mechanism == b"CURVE" and keys == [z85.decode(self.ticket.public_key)]
+                self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+        return [(sender, frame) for sender, frame in _drain(self._socket)]
+
+    def post(self, receiver: bytes, frame: bytes) -> bool:
+        """False if the connection is gone."""
+        try:
+            self._socket.send_multipart([receiver, frame])
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True
+
+    def close(self) -> None:
+        self._context.destroy(linger=500)
+
+
+class Uplink:
+    """A worker's end. It never connects a second time, since frames may have been lost in between."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._where = f"the notebook at {ticket.host}:{ticket.port}"
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._socket = _socket(self._context, zmq.DEALER)
+        self._socket.curve_serverkey = ticket.notebook_key.encode()
+        self._socket.curve_publickey, self._socket.curve_secretkey = (
+            ticket.public_key.encode(),
+            ticket.secret_key.encode(),
+        )
+        events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._monitor = self._socket.get_monitor_socket(events)
+        self.sources = [self._socket, self._monitor]
+        try:
+            self._connect(ticket)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self, ticket: Ticket) -> None:
+        try:
+            self._socket.connect(f"tcp://{socket.gethostbyname(ticket.host)}:{ticket.port}")
+        except (OSError, UnicodeError) as error:
+            raise Disconnected(f"cannot find {self._where}: {error}") from None
+        began = time.monotonic()
+        if not readable([self._monitor], _CONNECT_TIMEOUT):
+            raise Disconnected(
+                f"cannot reach {self._where} within {time.monotonic() - began:.0f} s. Is it still running? "
+                "If it has another address on this network, give that to --host."
+            )
+        while (event := recv_monitor_message(self._monitor)["event"]) != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            if event == zmq.EVENT_DISCONNECTED:
+                raise Disconnected(f"{self._where} does not take this join file's key. Each start writes a new file.")
+
+    def receive(self) -> list[bytes]:
+        """Frames that have arrived. Once there are none left of a broken connection, raises Disconnected."""
+        broken = self._monitor.poll(0)
+        frames = [frame for (frame,) in _drain(self._socket)]
+        if broken and not frames:
+            raise Disconnected(f"{self._where} has vanished, or has not answered for {SILENCE} s")
+        return frames
+
+    def post(self, frame: bytes) -> None:
+        with suppress(zmq.Again):
+            self._socket.send(frame, zmq.NOBLOCK)
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._context.destroy(linger=500)
+
+
+def _drain(source: Any) -> list[list[bytes]]:
+    """At most so many that a flood cannot keep the caller here."""
+    messages: list[list[bytes]] = []
+    with suppress(zmq.Again):
+        while len(messages) < 256:
+            messages.append(source.recv_multipart(zmq.NOBLOCK))
+    return messages

@@ -1,0 +1,171 @@
+"""What torchrun or Ray runs on a node: a worker, which stands in for the notebook there.
+
+    notebook <=== one encrypted connection ===> worker ---> supervisor --- fork ---> the node's ranks
+
+The ranks are not the engine's own processes, so it sees no crash of theirs, and stops no survivor. A node's first
+worker relays for all its ranks, which is how a large value gets there once. The others only hold their places.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from .._wire import ambient
+from .._wire import messages as m
+from .._wire.courier import Courier
+from .._wire.errors import BadOption, RankCrashed
+from .._wire.spill import Spill
+from . import network, ticket
+from .base import Said, Woken, readable
+from .curve import Disconnected, Uplink
+from .local import LocalLauncher
+from .ticket import Ticket
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A worker's first frame. It and a refusal are JSON, which any version of nbdist can read."""
+
+    host: str
+    versions: dict[str, str]
+    world_size: int
+    ranks: list[int]
+    first: int  # the lowest rank on its node, whose worker relays
+    identity: dict[str, str]
+    restarts: bool  # its engine would start it again
+
+
+class Prepare(NamedTuple):
+    """Get ready to start ranks. The answer is Prepared, or Leaving."""
+
+    serial: int
+    environ: dict[str, str]
+
+
+class Prepared(NamedTuple):
+    serial: int
+    node: Any
+
+
+class Order(NamedTuple):
+    """A call of the node's launcher."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+class Ping(NamedTuple):
+    sent: float
+    answered: float = 0
+
+
+class Dismiss(NamedTuple):
+    """The world has stopped."""
+
+
+class Leaving(NamedTuple):
+    reason: str
+
+
+class _Relay:
+    def __init__(self, uplink: Uplink, address: str, cpus: int | None) -> None:
+        self._uplink, self._address, self._cpus = uplink, address, cpus
+        self._local: LocalLauncher | None = None
+        self.courier = Courier(uplink.post, self._spill, lends=False)
+
+    def _spill(self) -> Spill:
+        assert self._local is not None
+        return Spill(self._local.folder, self._local.shared_memory, 0)
+
+    def serve(self) -> None:
+        while True:
+            if self._local is None or self.courier.congested:  # then the ranks' pipes fill, and hold a flood back
+                readable(self._uplink.sources, None)
+            else:
+                for news in self._local.poll(None, self._uplink.sources):
+                    if isinstance(news, Said) and news.peer.role == m.MAIN:
+                        self.courier.send(news)
+                    elif not isinstance(news, Woken):
+                        self.courier.send_now(news)
+            for frame in self._uplink.receive():
+                if frame.startswith(b"{"):
+                    raise BadOption(f"the notebook turned this worker away: {json.loads(frame)['refused']}")
+                if isinstance(message := self.courier.receive(frame), Dismiss):
+                    return
+                self._handle(message)
+
+    def _handle(self, message: object) -> None:
+        if isinstance(message, Ping):
+            self.courier.send_now(message._replace(answered=time.time()))
+        elif isinstance(message, Prepare):
+            self.release()
+            self._local = LocalLauncher(message.environ, 0, lambda: None)
+            (node,) = self._local.nodes()
+            reach = {"address": self._address, "interface": network.interface_of(self._address)}
+            self.courier.send_now(Prepared(message.serial, replace(node, cpus=self._cpus or node.cpus, **reach)))  # type: ignore[arg-type]
+        elif isinstance(message, Order) and message.method == "close":
+            self.release()
+        elif isinstance(message, Order) and self._local is not None:
+            getattr(self._local, message.method)(*map(_at_home, message.arguments))
+
+    def release(self) -> None:
+        local, self._local = self._local, None
+        if local is not None:
+            self.courier.abandon()
+            local.close()
+
+
+def _at_home(argument: object) -> object:
+    if isinstance(argument, m.Boot | m.Follow):
+        return replace(argument, ambient=argument.ambient.over_this_process())
+    return argument
+
+
+def work(key: Ticket, arrival: Arrival, cpus: int | None = None) -> None:
+    """Returns when the world stops. Raises Disconnected, BadOption or RankCrashed if this worker must give up."""
+    uplink = Uplink(key)
+    relay = _Relay(uplink, network.address_towards(key.host), cpus)
+    try:
+        uplink.post(json.dumps(asdict(arrival)).encode())
+        relay.serve()
+    except (Exception, SystemExit) as error:
+        relay.courier.send_now(Leaving(str(error)))
+        raise
+    finally:
+        uplink.close()
+        relay.release()
+
+
+def under_torchrun(path: str) -> None:
+    def end(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)
+        sys.exit(f"its worker got {signal.Signals(number).name}, as when torchrun stops or restarts its workers")
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, end)
+    try:
+        work(ticket.read(path), _from_environment())
+    except (BadOption, Disconnected, RankCrashed) as error:
+        sys.exit(f"nbdist: {error}")
+
+
+def _from_environment() -> Arrival:
+    try:
+        rank, local_rank, size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+        restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+    except (KeyError, ValueError):
+        raise BadOption(
+            "RANK, LOCAL_RANK and WORLD_SIZE are not set. Run the torchrun command that the notebook printed."
+        ) from None
+    if os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default, and not the user's choice
+        del os.environ["OMP_NUM_THREADS"]
+    identity = {name: value for name, value in os.environ.items() if ambient.is_ranks_own(name)}
+    identity = {name: value for name, value in identity.items() if name not in ambient.GPU_VISIBILITY}
+    return Arrival(socket.gethostname(), ticket.versions(), size, [rank], rank - local_rank, identity, restarts)

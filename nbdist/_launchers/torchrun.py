@@ -1,0 +1,118 @@
+"""Workers through torchrun: the command for the user's nodes, or torch's elastic agent on this machine."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from functools import partial
+
+import psutil
+
+from .._wire import text
+from . import network, supervisor
+from .cluster import Cluster
+
+# The fields of torch's LaunchConfig that can be written as text, and what torchrun calls them.
+FLAGS = {"run_id": "--rdzv-id", "rdzv_configs": "--rdzv-conf"} | {
+    name: "--" + name.replace("_", "-")
+    for name in (
+        *("max_restarts", "monitor_interval", "rdzv_backend", "rdzv_endpoint", "role", "local_addr", "start_method"),
+        *("log_line_prefix_template", "event_log_handler", "signals_to_handle", "shutdown_timeout"),
+    )
+}
+FIELDS = (*FLAGS, "rdzv_timeout")
+_PATIENCE = 900  # torch's own default for a rendezvous
+_LINGER = 5
+# torch takes a node whose clock is 15 s behind for dead. This allows a day.
+_MEETING = "is_host=0,keep_alive_max_attempt=18000"
+
+
+def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Mapping[str, str]) -> Cluster:
+    """Write the join file. The user runs torchrun."""
+    with Cluster.opening(size, host or network.public_address(), _patience(elastic)) as cluster:
+        cluster.publish(join_file)
+        ours: dict[str, str] = {}
+        if "rdzv_endpoint" in elastic:
+            cluster.drive(_idle)
+        else:  # torchrun would serve its rendezvous on a node, but which machines those are is not known here
+            with socket.create_server((cluster.ticket.host, 0), backlog=1024) as listener:
+                cluster.drive(partial(_serve_store, listener.fileno()), descriptors=[listener.fileno()])
+                ours = {
+                    "rdzv_endpoint": f"{cluster.ticket.host}:{listener.getsockname()[1]}",
+                    "rdzv_configs": _MEETING,
+                }
+        words = ["torchrun", *_arguments(size, nodes, ours, elastic)]
+        cluster.instructions = _instructions(words, nodes, join_file, elastic.get("rdzv_backend") == "static")
+        return cluster
+
+
+def run_here(size: int, elastic: Mapping[str, str]) -> Cluster:
+    with Cluster.opening(size, network.LOOPBACK, _patience(elastic)) as cluster:
+        cluster.publish(path := os.path.join(cluster.engine_folder, "join"))
+        ours = {"local_addr": network.LOOPBACK}
+        if "rdzv_endpoint" not in elastic:  # a TCP store would listen on every interface
+            ours |= {"rdzv_endpoint": os.path.join(cluster.engine_folder, "store"), "rdzv_configs": "store_type=file"}
+        arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.engine_folder, "--no-python"]
+        worker = supervisor.command(f"{__package__}.relay", "under_torchrun", path)
+        cluster.drive(partial(_run_agent, [*arguments, *worker]), {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+        return cluster
+
+
+def _patience(elastic: Mapping[str, str]) -> float:
+    return float(elastic.get("rdzv_timeout", _PATIENCE))
+
+
+def _arguments(size: int, nodes: int, ours: Mapping[str, str], elastic: Mapping[str, str]) -> list[str]:
+    chosen = {"rdzv_backend": "c10d", "run_id": uuid.uuid4().hex[:8], **ours, **elastic}
+    configs = [ours.get("rdzv_configs"), elastic.get("rdzv_configs")]
+    if timeout := chosen.pop("rdzv_timeout", None):
+        configs.append(f"{'timeout' if chosen['rdzv_backend'] == 'static' else 'join_timeout'}={timeout}")
+    chosen["rdzv_configs"] = ",".join(filter(None, configs))
+    flags = [f"{FLAGS[name]}={value}" for name, value in chosen.items() if value]
+    return [f"--nnodes={nodes}", f"--nproc-per-node={size // nodes}", *flags]
+
+
+def _instructions(words: list[str], nodes: int, join_file: str, numbered: bool) -> list[str]:
+    def command(*more: str) -> str:
+        return f"`{shlex.join([*words, *more, '-m', 'nbdist', join_file])}`"
+
+    wrote = "Wrote the join file. It holds the keys to this notebook: copy it to any node that cannot read it."
+    if numbered:
+        return [wrote, *(f"On node {node}, run: {command(f'--node-rank={node}')}" for node in range(nodes))]
+    return [wrote, f"On {'the node' if nodes == 1 else 'each of ' + text.count(nodes, 'node')}, run: {command()}"]
+
+
+def _idle(stop: threading.Event) -> None:
+    stop.wait()
+
+
+def _serve_store(listener: int, stop: threading.Event) -> None:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    with socket.socket(fileno=os.dup(listener)) as copy:
+        host, port = copy.getsockname()
+    store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    stop.wait()
+    # The agents meet here once more as they end. One connection is the store's own.
+    deadline, connections = time.monotonic() + _LINGER, psutil.Process().net_connections
+    while time.monotonic() < deadline and sum(bool(one.raddr) and one.laddr.port == port for one in connections()) > 1:
+        time.sleep(0.05)
+    del store
+
+
+def _run_agent(arguments: list[str], stop: threading.Event) -> None:
+    from torch.distributed import run
+
+    def end() -> None:
+        stop.wait()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the agent installs its own
+    threading.Thread(target=end, daemon=True).start()
+    run.main(arguments)

@@ -1,0 +1,152 @@
+"""Messages between two machines, with the spill files that they name.
+
+A file goes ahead of the first message that names it, in chunks, and the message arrives naming the copy. Only so
+many bytes may be unacknowledged, so neither side's memory grows with the file.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from .spill import Intake, Parcel, Spill
+
+CHUNK, WINDOW = 256 << 10, 8 << 20
+
+
+class _Chunk(NamedTuple):
+    path: str
+    total: int
+    data: bytes
+
+
+class _Forget(NamedTuple):
+    path: str
+    discard: bool
+
+
+class _Receipt(NamedTuple):
+    size: int
+
+
+class _Abandoned(NamedTuple):
+    """The rest of any unfinished file will not come."""
+
+
+class Courier:
+    def __init__(self, post: Callable[[bytes], object], spill: Callable[[], Spill], *, lends: bool) -> None:
+        """If it `lends`, a copy serves many messages and lasts as long as its original. Otherwise files move."""
+        self._post, self._spill, self._lends = post, spill, lends
+        self._queue: deque[Iterator[bytes]] = deque()
+        self._lent: set[str] = set()
+        self._intakes: dict[str, Intake] = {}
+        self._in_flight = self._unreceipted = 0
+
+    @property
+    def congested(self) -> bool:
+        return self._in_flight >= WINDOW
+
+    def send_now(self, message: object) -> None:
+        """Ahead of whatever waits. The message must name no file."""
+        self._send(pickle.dumps(message, 5))
+
+    def send(self, message: object) -> None:
+        self.recall()
+        files: list[str] = []
+
+        def name(value: object) -> object:
+            if type(value) is not Parcel or value.path is None:
+                return None
+            files.append(value.path)
+            return value.path, value.sizes
+
+        pickler: Any = _Pickler(frame := io.BytesIO(), 5)
+        pickler.name = name
+        pickler.dump(message)
+        fresh = [path for path in dict.fromkeys(files) if path not in self._lent]
+        self._queue += [_chunks(path, open(path, "rb")) for path in fresh]  # noqa: SIM115
+        self._queue.append(iter([frame.getvalue()]))
+        for path in fresh:
+            if self._lends:
+                self._lent.add(path)
+            else:
+                os.unlink(path)
+                self._enqueue(_Forget(path, discard=False))
+        self._pump()
+
+    def recall(self) -> None:
+        """Have the copies removed whose originals are gone."""
+        for path in [path for path in self._lent if not os.path.exists(path)]:
+            self._lent.remove(path)
+            self._enqueue(_Forget(path, discard=True))
+        self._pump()
+
+    def abandon(self) -> None:
+        """Drop all that has not left yet."""
+        self._queue.clear()
+        self._lent.clear()
+        self.send_now(_Abandoned())
+
+    def receive(self, frame: bytes) -> Any:
+        """The message in a frame, or None if that was the courier's own business."""
+        unpickler: Any = _Unpickler(io.BytesIO(frame))
+        unpickler.intakes = self._intakes
+        message = unpickler.load()
+        if isinstance(message, _Receipt):
+            self._in_flight -= message.size
+            return self._pump()
+        self._unreceipted += len(frame)
+        if self._unreceipted >= WINDOW // 8:
+            self._post(pickle.dumps(_Receipt(self._unreceipted)))
+            self._unreceipted = 0
+        if isinstance(message, _Chunk):
+            if message.path not in self._intakes:
+                self._intakes[message.path] = Intake(self._spill(), message.total)
+            return self._intakes[message.path].add(message.data)
+        if isinstance(message, _Forget):
+            intake = self._intakes.pop(message.path)
+            return intake.discard() if message.discard else None
+        if isinstance(message, _Abandoned):
+            while self._intakes:
+                self._intakes.popitem()[1].discard()
+            return None
+        return message
+
+    def _enqueue(self, message: object) -> None:
+        self._queue.append(iter([pickle.dumps(message)]))
+
+    def _pump(self) -> None:
+        while self._queue and not self.congested:
+            if (frame := next(self._queue[0], None)) is None:
+                self._queue.popleft()
+            else:
+                self._send(frame)
+
+    def _send(self, frame: bytes) -> None:
+        self._in_flight += len(frame)
+        self._post(frame)
+
+
+def _chunks(path: str, file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        total = os.fstat(file.fileno()).st_size
+        while data := file.read(CHUNK):
+            yield pickle.dumps(_Chunk(path, total, data), 5)
+
+
+class _Pickler(pickle.Pickler):
+    name: Callable[[object], object]
+
+    def persistent_id(self, value: object) -> object:
+        return self.name(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    intakes: dict[str, Intake]
+
+    def persistent_load(self, name: tuple[str, tuple[int, ...]]) -> Parcel:
+        return self.intakes[name[0]].parcel(name[1])

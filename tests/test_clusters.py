@@ -1,0 +1,288 @@
+"""Joining, leaving and failing, on hosts that are network namespaces."""
+
+import json
+import os
+import pickle
+import signal
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+import zmq
+from hosts import invite, join, network, start_ray
+from support import in_thread, until
+
+import nbdist
+from nbdist._launchers import on_ray, relay, ticket
+from nbdist._launchers.cluster import Cluster
+from nbdist._launchers.curve import Disconnected, Uplink
+from nbdist._wire.courier import CHUNK, WINDOW, Courier
+from nbdist._wire.spill import Spill
+
+SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
+TRAINING = """
+    import copy, torch
+    from torch import nn
+    def train(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+    net, data = nn.Linear(3, 2).double(), torch.randn(8, 3).double()
+"""
+
+
+def hosts_of(kernel):
+    return kernel.ranks("import socket; socket.gethostname()")
+
+
+def workers(agent):
+    return psutil.Process(agent.pid).children()
+
+
+def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
+    with network("alpha", "beta") as hosts, hosts[0].kernel(tmp_path) as kernel:
+        start, agents = join(kernel, hosts, "-n 2")
+        assert hosts_of(kernel) == ["alpha", "beta"] and "Rank 1 joined from beta" in start.text
+        kernel.run(TRAINING)
+        kernel.run(
+            "%%distributed --pull ddp\nddp = nn.parallel.DistributedDataParallel(net); train(ddp, data[rank::2])"
+        )
+        assert kernel.value(
+            "train(alone := copy.deepcopy(net), data) or torch.allclose(alone.weight, ddp.weight, rtol=0, atol=1e-12)"
+        )
+        kernel.run("%%distributed --ranks 1 --pull big\nbig = torch.arange(1 << 25)")
+        assert kernel.value("big.nbytes == 256 << 20 and torch.equal(big, torch.arange(1 << 25))")
+
+        keys = [value for name, value in json.loads((tmp_path / "join file").read_text()).items() if "key" in name]
+        seen = [
+            str(psutil.Process(pid).cmdline()) + str(psutil.Process(pid).environ())
+            for host in hosts
+            for pid in host.processes()
+        ]
+        seen += [agent.log.read_text() for agent in agents] + [str(cell.messages) for cell in kernel.cells.values()]
+        assert len(keys) == 3 and not any(key in text for key in keys for text in seen)
+        assert (tmp_path / "join file").stat().st_mode & 0o777 == 0o600
+
+        cell = kernel.start("%%distributed\nprint('summing', rank)\nwhile True: dist.all_reduce(torch.ones(1))")
+        kernel.wait(lambda: cell.has_sent("summing 1"))
+        hosts[0].sh("ip link set to-beta nomaster")
+        assert kernel.finish(cell).error["ename"] == "RankCrashed"
+        assert (
+            "host beta (10.9.0.2) was lost with rank 1" in cell.traceback
+            and "Rank 1 lost `big`, `ddp`" in cell.traceback
+        )
+        assert "There is no node for rank 1" in kernel.fail("%%distributed\n1").traceback
+        kernel.run("%%distributed --ranks 0 --pull rescued\nrescued = ddp")
+        assert kernel.value("torch.equal(rescued.weight, ddp.weight)")
+        until(lambda: not hosts[1].files())
+        kernel.run("%distributed stop")
+        assert agents[0].wait() == 0 and not (tmp_path / "join file").exists()
+
+
+def test_neither_a_held_gil_nor_a_slow_link_is_a_fault_and_a_broken_one_costs_nothing(tmp_path):
+    with network("alpha", "beta", "gamma") as (alpha, beta, gamma), alpha.kernel(tmp_path) as kernel:
+        _, agents = join(kernel, [beta, gamma], "-n 2")
+        # Both last longer than any silence that is tolerated. The notebook holds its own GIL meanwhile.
+        beta.sh("tc qdisc add dev eth0 root tbf rate 800kbit burst 16kb latency 100ms")
+        kernel.run("%%distributed --background\nkept = rank; dist.broadcast(torch.ones(300_000), 0)")
+        kernel.run("%distributed wait")
+        kernel.run("%%distributed --background\nimport ctypes; ctypes.PyDLL(None).sleep(11);")
+        kernel.run(
+            "import nbdist, ctypes; assert nbdist.current().status()[1].memory; ctypes.PyDLL(None).sleep(10)\n%distributed wait"
+        )
+
+        beta.sh(f"ip neighbour replace {gamma.address} lladdr 02:00:00:00:00:01 dev eth0")
+        assert "The link from gamma (rank 1) to beta" in kernel.fail("%%distributed\ndist.barrier()").traceback
+        beta.sh(f"ip neighbour delete {gamma.address} dev eth0")
+        assert kernel.ranks(f"{SUM} + kept") == [3, 4]
+
+        kernel.manager.signal_kernel(signal.SIGKILL)
+        assert [agent.wait() for agent in agents] == [1, 1]
+        until(lambda: not any(host.files() or host.processes() for host in (alpha, beta, gamma)))
+        assert not (tmp_path / "join file").exists()
+
+
+def test_workers_that_torchrun_restarts_rejoin(tmp_path):
+    with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
+        kernel.run("%%distributed --launcher torchrun --elastic max_restarts=1\nmine = rank")
+        listening = alpha.start("ss -Htln")
+        assert listening.wait() == 0 and {
+            line.split()[3].rpartition(":")[0] for line in listening.log.read_text().splitlines()
+        } == {"127.0.0.1"}
+        worker = psutil.Process(kernel.ranks("import os; os.getppid()")[0]).parent()
+        assert worker.parent().ppid() == kernel.value("__import__('os').getpid()")
+        cell = kernel.start("%%distributed\nimport time; print('asleep'); time.sleep(600)")
+        kernel.wait(lambda: cell.has_sent("asleep"))
+        worker.kill()
+        assert "was lost with ranks 0-1" in kernel.finish(cell).traceback and "lost `mine`" in cell.traceback
+        assert "Ranks 0-1 were replaced, and lost `mine`" in kernel.run("%%distributed\n1").text
+        assert kernel.ranks(f"import os; {SUM}, os.environ['TORCHELASTIC_RESTART_COUNT']") == [(3, "1")] * 2
+        assert "`mine` was lost" in kernel.fail("%%distributed\nmine").traceback
+        kernel.run("%distributed stop")
+        until(lambda: not alpha.files() and len(alpha.processes()) == 2)  # the kernel, and its warm supervisor
+
+
+def test_missing_ranks_are_listed_and_other_versions_are_refused(tmp_path):
+    identity = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "3"}
+    command = f"{sys.executable} -m nbdist '{tmp_path}/join file'"
+    with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
+        cell, _ = invite(kernel, "-n 3")
+        kernel.manager.interrupt_kernel()
+        assert "ranks 0-2 did not join yet" in kernel.finish(cell).traceback
+        assert "has the join file" in kernel.fail("%distributed start -n 4").text
+
+        cell, _ = invite(kernel, "-n 3 --elastic rdzv_timeout=4")
+        worker = alpha.start(command, **identity)
+        assert "rank 0 joined from alpha, but ranks 1-2 did not join" in kernel.finish(cell).traceback
+        assert worker.wait() == 0
+
+        (other := tmp_path / "other/torch-1.0.dist-info").mkdir(parents=True)
+        (other / "METADATA").write_text("Name: torch\nVersion: 1.0+cu90\n")
+        cell, _ = invite(kernel, "-n 3")
+        worker = alpha.start(command, PYTHONPATH=str(other.parent), **identity)
+        assert "host alpha has torch 1.0, but the notebook has torch 2." in kernel.finish(cell).traceback
+        assert worker.wait() == 1 and "has torch 1.0" in worker.log.read_text()
+
+
+def test_ray_starts_a_cluster_of_its_own_and_ends_it(tmp_path):
+    with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
+        assert kernel.ranks(SUM, "-n 3 --launcher ray") == [6] * 3
+        kernel.run("%distributed stop")
+        until(lambda: not alpha.files() and len(alpha.processes()) == 2)
+
+
+def test_ray_shares_a_nodes_gpus_says_what_is_missing_and_gives_all_back(tmp_path):
+    """The GPUs are only numbers that Ray was told of, so the ranks use the CPU."""
+    with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
+        address = start_ray([alpha], "--num-cpus=4 --num-gpus=2", {alpha: {"CUDA_VISIBLE_DEVICES": "6,7"}})
+        kernel.run(f"import ray; ray.init('{address}');")
+        seen = kernel.ranks("import os; sorted(os.environ['CUDA_VISIBLE_DEVICES'].split(','))", "--launcher ray")
+        assert seen == [["6", "7"]] * 2 and "GPU" not in kernel.value("ray.available_resources()")
+        assert (
+            "need 1 CPU and 1 GPU, and it has 2 CPUs and 0 GPUs free"
+            in kernel.fail("%distributed start -n 1 --launcher ray").text
+        )
+        assert (
+            "need 2 nodes with 1 CPU and 1 GPU, and it has 1 node"
+            in kernel.fail("%distributed start --nodes 2 --launcher ray").text
+        )
+        kernel.run("%distributed stop --all")
+        until(
+            lambda: kernel.value("ray.available_resources().get('GPU'), ray.available_resources().get('CPU')") == (2, 4)
+        )
+
+
+def test_ray_numbers_ranks_node_by_node():
+    places = [("a", {"V": "1"}), ("b", {"V": "0"}), ("a", {"V": "3"})]
+    assert on_ray.number(places, 1) == [(0, [0, 1], {"V": "1,3"}), (1, [2], {"V": "0"})]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
+    cluster, trap = Cluster(1, "127.0.0.1", 60), pickle.dumps(Trap(tmp_path / "sprung"))
+    arrival = json.dumps(vars(relay.Arrival("h", ticket.versions(), 1, [0], 0, {}, False))).encode()
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+
+    def serve(future):
+        until(lambda: cluster.poll(0.05, ()) or future.done())
+        return future.result()
+
+    def plain():
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.DEALER) as peer,
+            peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
+        ):
+            peer.linger = 0
+            peer.connect(f"tcp://127.0.0.1:{cluster.ticket.port}")
+            peer.send(arrival), peer.send(trap), monitor.recv_multipart()
+
+    try:
+        serve(in_thread(plain))
+        for wrong in ({"public_key": public, "secret_key": secret}, {"notebook_key": public}):
+            with pytest.raises(Disconnected, match="does not take this join file's key"):
+                serve(in_thread(Uplink, replace(cluster.ticket, **wrong)))
+        assert not (tmp_path / "sprung").exists() and "did not join" in cluster._roll_call()
+        uplink = serve(in_thread(Uplink, cluster.ticket))  # with the key, the very same frames do get through
+        uplink.post(arrival), uplink.post(trap)
+        until(lambda: cluster.poll(0.05, ()) or (tmp_path / "sprung").exists())
+        uplink.close()
+    finally:
+        cluster.dismiss()
+
+
+def test_a_join_file_of_version_1_is_read_and_others_are_explained(tmp_path):
+    keys = dict.fromkeys(("notebook_key", "public_key", "secret_key"), "k" * 40)
+    good = {"format": "nbdist join file", "version": 1, "host": "10.0.0.1", "port": 5000, **keys}
+    (path := tmp_path / "join").write_text(json.dumps(good))
+    assert (key := ticket.read(path)).port == 5000 and "kkk" not in repr(key)
+    for change, complaint in [
+        ({"version": 2}, "version 2"),
+        ({"port": "x"}, "port"),
+        ({"secret_key": "k"}, "key"),
+        ({"format": 1}, "not a join file"),
+    ]:
+        path.write_text(json.dumps(good | change))
+        with pytest.raises(ValueError, match=complaint):
+            ticket.read(path)
+    with pytest.raises(ValueError, match="is no join file, so it is left alone"):
+        nbdist.World(1, launcher="torchrun", join_file=path, host="127.0.0.1")
+    assert json.loads(path.read_text())["format"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"nodes": 2}, "needs the torchrun or the ray launcher"),
+        ({"launcher": "slurm"}, "must be one of local, torchrun, ray"),
+        ({"launcher": "torchrun", "nodes": 2}, "needs a join file"),
+        ({"launcher": "torchrun", "nodes": 3, "join_file": "x"}, "cannot be spread evenly"),
+        ({"launcher": "torchrun", "join_file": "/no/such/x", "host": "127.0.0.1"}, "cannot write the join file"),
+        ({"launcher": "torchrun", "join_file": "x", "host": "192.0.2.1"}, "cannot listen on 192.0.2.1"),
+        ({"launcher": "torchrun", "host": "a b"}, "host must be"),
+        ({"launcher": "torchrun", "elastic": {"max_restart": 1}}, "must be one of .*max_restarts"),
+        ({"launcher": "torchrun", "elastic": {"max_restarts": -1}}, "max_restarts must be a whole number"),
+        ({"launcher": "torchrun", "elastic": {"nproc_per_node": 1}}, "follows from"),
+        ({"launcher": "torchrun", "init_method": "file"}, "needs the local launcher"),
+        ({"launcher": "ray", "join_file": "x"}, "for the torchrun launcher"),
+        ({"launcher": "ray", "gpus": "0"}, "Ray chooses"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        nbdist.World(2, **options)
+
+
+@pytest.mark.parametrize("disk", ["with room", "missing"])
+def test_a_file_streams_once_within_the_window(tmp_path, disk):
+    (tmp_path / "with room").mkdir()
+    outward, homeward, data = [], [], os.urandom(3 * WINDOW + 5)
+    sender = Courier(outward.append, None, lends=True)
+    receiver = Courier(homeward.append, lambda: Spill(str(tmp_path / disk), None, 0), lends=False)
+    parcel = Spill(str(tmp_path), None, 0).pack([memoryview(b"head"), memoryview(data)])
+
+    def deliver():
+        arrived, total = [], 0
+        while outward:
+            assert (waiting := sum(map(len, outward))) < WINDOW + 2 * CHUNK
+            total += waiting
+            while outward:
+                arrived.append(receiver.receive(outward.pop(0)))
+            while homeward:
+                sender.receive(homeward.pop(0))
+        return list(filter(None, arrived)), total
+
+    sender.send([parcel]), sender.send([parcel])
+    arrived, total = deliver()
+    assert [[bytes(part) for part in copy.open()] == [b"head", data] for (copy,) in arrived] == [True, True]
+    assert total < 1.01 * len(data)
+    parcel.discard(), sender.recall(), deliver()
+    assert not list((tmp_path / "with room").iterdir())

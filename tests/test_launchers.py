@@ -1,0 +1,152 @@
+"""The contract that every launcher keeps. torchrun and Ray run it on two hosts, whose clocks differ by an hour."""
+
+import json
+import time
+
+import pytest
+from hosts import an_hour_behind, join, network, start_ray
+from support import until
+
+SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
+
+
+@pytest.fixture(scope="module", params=["local", "torchrun", "ray"])
+def site(request, tmp_path_factory):
+    with network("alpha", "beta") as hosts, hosts[0].kernel(tmp_path_factory.mktemp("notebook")) as kernel:
+        kernel.launcher, kernel.hosts = request.param, hosts
+        own = {hosts[1]: an_hour_behind(kernel.folder) | {"OWN": "beta's"}}
+        kernel.run("import nbdist, os, torch\nfrom torch import nn\nos.environ['EARLY'] = 'set'")
+        if request.param == "torchrun":
+            join(kernel, hosts, "-n 4", own)
+        elif request.param == "ray":
+            kernel.run(f"%env RAY_ADDRESS={start_ray(hosts, '--num-cpus=2', own)}")
+            kernel.run("%distributed start -n 4 --launcher ray")
+        else:
+            kernel.run("%distributed start -n 4")
+        kernel.names = kernel.value("[one.host for one in nbdist.current().status()]")
+        yield kernel
+        kernel.run("%distributed stop")
+        until(lambda: not any(host.files() for host in hosts))
+
+
+def test_ranks_are_numbered_node_by_node(site):
+    per_node = 4 if site.launcher == "local" else 2
+    source = "import os; [int(os.environ[name]) for name in 'RANK LOCAL_RANK GROUP_RANK LOCAL_WORLD_SIZE'.split()], local_rank"
+    assert site.ranks(source) == [([r, r % per_node, r // per_node, per_node], r % per_node) for r in range(4)]
+    assert site.names in (
+        [["alpha"] * 4] if per_node == 4 else [[a, a, b, b] for a, b in (("alpha", "beta"), ("beta", "alpha"))]
+    )
+    assert site.ranks(SUM) == [10] * 4
+
+
+def test_a_node_keeps_its_environment_and_follows_the_notebooks_changes(site):
+    site.run("os.environ['LATE'] = 'too'")
+    found = site.ranks("import os; [os.environ.get(name) for name in ('EARLY', 'LATE', 'OWN')]")
+    assert found == [["set", "too", "beta's" if name == "beta" else None] for name in site.names]
+
+
+def test_variables_follow_the_rules(site):
+    site.run("class Net(nn.Linear): pass\nconfig = {'width': 2}")
+    site.run("%%distributed\nnet, held = Net(config['width'], 1), [config]")
+    site.run("config['width'] = 3")
+    assert site.ranks("held[0]['width']", "--pull net") == [3] * 4
+    assert site.value("type(net) is Net")
+
+
+def test_large_values_travel_both_ways_and_leave_no_file(site):
+    site.run("big = torch.arange(5_000_000)")
+    # A mapping names its file, which must be one for each node.
+    mapped = "[line.split()[5:6] for line in open('/proc/self/maps') if int(line.split('-')[0], 16) <= big.data_ptr()][-1][0]"
+    assert len(set(site.ranks(f"big.sum(); {mapped}"))) == len(set(site.names))
+    site.run("%%distributed -o back\nbig + rank;")
+    assert site.value("[torch.equal(one, big + r) for r, one in enumerate(back)]") == [True] * 4
+    assert site.value("list(nbdist.current().run(len, (bytes(3 << 20),)))") == [3 << 20] * 4
+    assert "x" * 1000 in site.fail("%%distributed --ranks 3\nraise ValueError('x' * 3_000_000)").traceback
+    until(
+        lambda: (
+            not [
+                file
+                for host in site.hosts
+                for folder in host.files()
+                for file in folder.glob("[sc]*-????????")
+                if not file.name.startswith("store")
+            ]
+        )
+    )
+
+
+def test_the_view_gets_text_displays_and_reports(site):
+    source = """
+        import os; print('printed', rank); os.system('echo native')
+        display({'text/html': '<b>' + 'x' * 2_000_000 + '</b>'}, raw=True); nbdist.report(loss=rank)
+    """
+    assert "printed 3" in site.run("%%distributed -o shown\n" + source.replace("        ", "")).text
+    assert site.value("shown.outputs[3].stdout, len(shown.outputs[3].displays[0]['text/html']), shown.metrics[3]") == (
+        "printed 3\nnative\n",
+        2_000_007,
+        [{"loss": 3}],
+    )
+
+
+def test_an_interrupt_frees_a_sleep_and_a_collective(site):
+    cell = site.start(
+        "%%distributed\nimport time; kept = rank; print('in', rank)\ntime.sleep(600) if rank == 3 else dist.barrier()"
+    )
+    site.wait(lambda: all(cell.has_sent(f"in {rank}") for rank in range(4)))
+    site.manager.interrupt_kernel()
+    assert site.finish(cell).error["ename"] == "KeyboardInterrupt"
+    assert site.ranks(f"{SUM} + kept") == [10, 11, 12, 13]
+
+
+def test_a_typo_and_a_deadlock_cost_a_rerun(site):
+    cell = site.fail("%%distributed\nkept = rank\nif rank == 2: typo\ndist.barrier()")
+    assert "rank 2 raised NameError" in cell.traceback and "All variables are intact" in cell.traceback
+    assert site.fail("%%distributed\nif rank == 3: dist.barrier()").error["ename"] == "Deadlock"
+    assert site.fail("%%distributed --check\ndist.all_reduce(torch.ones(rank + 1))").error["ename"] == "Deadlock"
+    assert site.fail("%%distributed --timeout 0.2\nimport time; time.sleep(600)").error["ename"] == "RankTimeout"
+    assert site.ranks(f"{SUM} + kept") == [10, 11, 12, 13]
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_the_first_cause_is_found_whatever_the_clocks_say(site, first):
+    source = f"""%%distributed --ranks 0,3
+        import os, time
+        while rank != {first} and not os.path.exists('failed-{first}'): time.sleep(0.01)
+        raise ValueError(rank)
+    """
+    cell = site.start(source.replace("        ", ""))
+    site.wait(lambda: cell.has_sent("ValueError"))
+    (site.folder / f"failed-{first}").touch()
+    assert site.finish(cell).traceback.startswith(f"RankError: rank {first} raised")
+
+
+def test_a_crash_costs_only_that_ranks_variables(site):
+    site.run("%%distributed\nkept = rank")
+    cell = site.fail("%%distributed\nimport os\nif rank == 2: os.kill(os.getpid(), 9)\ndist.barrier()")
+    assert "rank 2 was killed by SIGKILL" in cell.traceback and "ranks 0-1, 3 are intact" in cell.traceback
+    assert site.ranks("kept", "--ranks 0,1,3") == [0, 1, 3] and site.ranks(SUM) == [10] * 4
+
+
+def test_the_debugger_opens_on_the_failed_rank(site):
+    site.fail("%%distributed\n(lambda local: 1 / (3 - rank))(rank * 111)")
+    cell = site.start("%distributed debug", stdin=True)
+    site.answer("p local")
+    site.answer("q")
+    assert "333" in site.finish(cell).text
+
+
+def test_a_profile_is_on_one_clock(site):
+    behind = [time.time() - now > 1800 for now in site.ranks("import time; time.time()")]
+    assert behind == [name == "beta" for name in site.names]
+    site.run("%%distributed --profile\ndist.barrier();")
+    trace = json.loads(next(site.folder.glob("profile-*.json")).read_text())
+    starts = [event["ts"] for event in trace["traceEvents"] if event["name"] == "cell" and event["ph"] == "X"]
+    assert len(starts) == 4 and max(starts) - min(starts) < 60e6
+    assert abs(trace["baseTimeNanoseconds"] / 1e9 + starts[0] / 1e6 - time.time()) < 600
+
+
+def test_a_restart_gives_new_ranks_on_the_same_nodes(site):
+    site.run("%%distributed\nonly_before = 1")
+    site.run("%distributed restart")
+    assert site.ranks(f"{SUM}, 'only_before' in globals()") == [(10, False)] * 4
+    assert site.value("[one.host for one in nbdist.current().status()]") == site.names
