@@ -167,7 +167,8 @@ def test_ray_shares_a_nodes_gpus_says_what_is_missing_and_gives_all_back(tmp_pat
             "need 2 nodes with 1 CPU and 1 GPU, and it has 1 node"
             in kernel.fail("%distributed start --nodes 2 --launcher ray").text
         )
-        kernel.run("%distributed stop --all")
+        assert kernel.ranks("'os' in globals()") == [True] * 2  # the first world is still the current one
+        kernel.run("%distributed stop")
         until(
             lambda: kernel.value("ray.available_resources().get('GPU'), ray.available_resources().get('CPU')") == (2, 4)
         )

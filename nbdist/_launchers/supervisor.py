@@ -85,6 +85,7 @@ def _warm(step: str) -> None:
 
 
 def supervise(descriptor: int, notebook: int, fork: bool) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT in all that it starts
     if fork:
         _warm("warm")
     supervisor = _Supervisor(Connection(descriptor), fork)
