@@ -1,5 +1,6 @@
 """Joining, leaving and failing, on hosts that are network namespaces."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -202,9 +203,11 @@ def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
             context.socket(zmq.DEALER) as peer,
             peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
         ):
-            peer.linger = 0
+            peer.linger = peer.sndtimeo = 0
             peer.connect(f"tcp://127.0.0.1:{cluster.ticket.port}")
-            peer.send(arrival), peer.send(trap), monitor.recv_multipart()
+            with contextlib.suppress(zmq.Again):  # it may have been dropped already
+                peer.send(arrival), peer.send(trap)
+            monitor.recv_multipart()
 
     try:
         serve(in_thread(plain))

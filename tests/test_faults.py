@@ -147,6 +147,22 @@ u.tolist(), names"""
     assert sums_rightly(world)
 
 
+def test_watching_a_rank_frees_none_of_its_objects_on_another_thread(world, monkeypatch):
+    monkeypatch.setattr("nbdist._control.watch.PROBE_PERIOD", 0.001)
+    source = """
+        import threading, time
+        freed_on = set()
+        class Local:
+            def __del__(self): freed_on.add(threading.current_thread().name)
+        def call():
+            local = Local(); time.sleep(0)
+        for _ in range(3000):
+            call(); dist.barrier()
+        freed_on
+    """
+    assert on(world, source) == [{"MainThread"}] * 2
+
+
 def test_an_abort_over_sizes_is_explained(world):
     assert "--check" in str(fails(world, nbdist.RankCrashed, "dist.all_reduce(torch.ones(4 + 1000 * rank))"))
 

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial, wraps
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -186,19 +185,35 @@ class Census:
 
     def activity(self, request: int, traces: bool) -> Activity:
         """Called on the control thread."""
-        top = sys._current_frames().get(threading.main_thread().ident or 0)
+        lines, blocked, transfer, roots = self._look()
         traffic = self.traffic(traces)
-        pending, blocked = tuple(self._pending), top is not None and top.f_code is self._wait_code
+        pending = tuple(self._pending)
         if self._inside is not None:
             pending, blocked = (self._inside,), True
-        elif top is not None and blocked and (transfer := self._works.get(top.f_locals["work"])):
+        elif transfer is not None:
             pending = (transfer,)
         elif len(pending) == 1 and isinstance(lane := pending[0].on, Lane):
-            traffic = _with_arguments(traffic, lane, top)
-        file = "" if top is None else top.f_code.co_filename
+            _add_root(traffic, lane, roots)
+        file = lines[-1][0] if lines else ""
         in_torch = file.startswith(_TORCH) or "torchinductor" in file or file.startswith("<eval_with_key>")
-        cpu = time.process_time() - time.thread_time()
-        return Activity(request, stacks.of(top), traffic, pending, blocked, in_torch, cpu, time.monotonic(), resident())
+        cpu, stack = time.process_time() - time.thread_time(), stacks.from_lines(lines)
+        return Activity(request, stack, traffic, pending, blocked, in_torch, cpu, time.monotonic(), resident())
+
+    def _look(self) -> tuple[list[tuple[str, int, str]], bool, Wait | None, dict[str, int | None]]:
+        """The main thread's stack, whether it waits, for which transfer, and the roots of the collectives it is in.
+
+        Nothing here gives up the GIL, and no frame gets out. One that outlived its call would keep the user's
+        objects alive and free them on this thread, and freeing a DDP model here can deadlock with its backward.
+        """
+        frames = list(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
+        blocked = bool(frames) and frames[0].f_code is self._wait_code
+        transfer = self._works.get(frames[0].f_locals["work"]) if blocked else None
+        roots = {
+            frame.f_code.co_name: getattr(frame.f_locals.get("opts"), "rootRank", None)
+            for frame in frames
+            if frame.f_code.co_filename == _C10D
+        }
+        return stacks.places(frames), blocked, transfer, roots
 
 
 def resident() -> int:
@@ -224,18 +239,12 @@ def _call(entry: dict[str, Any], backend: str) -> Call:
     return Call(name, details, stacks.from_lines((one["filename"], one["line"], one["name"]) for one in frames))
 
 
-def _with_arguments(traffic: Traffic, lane: Lane, top: FrameType | None) -> Traffic:
-    """Add the root of the collective that the main thread is in. The recorder lacks it, and a wrong one hangs."""
+def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> None:
+    """Of the collective that the main thread is in. The recorder lacks it, and a wrong one hangs."""
     ordinal = traffic.issued[lane]
     call = traffic.recent.get(lane, {}).get(ordinal)
-    for frame in stacks.walk(top):
-        if call and frame.f_code.co_filename == _C10D and frame.f_code.co_name == call.name:
-            root = getattr(frame.f_locals.get("opts"), "rootRank", None)
-            if root is not None and not any(key == "root" for key, _ in call.details):
-                traffic.recent[lane][ordinal] = call._replace(
-                    details=(*call.details, ("root", str(lane.members[root])))
-                )
-    return traffic
+    if call and (root := roots.get(call.name)) is not None and "root" not in dict(call.details):
+        traffic.recent[lane][ordinal] = call._replace(details=(*call.details, ("root", str(lane.members[root]))))
 
 
 def _in_background() -> bool:

@@ -35,8 +35,8 @@ def checking(caller: Caller, groups: Groups) -> Iterator[None]:
             on = Route(group, members, groups.rank, members[given["dst"]], given["tag"])
         elif name == "recv":
             on = Route(group, members, members[given["src"]] if "src" in given else None, groups.rank, given["tag"])
-        top = sys._current_frames().get(threading.main_thread().ident or 0)
-        call = Call(name, _details(name, given, members), stacks.of(top))
+        lines = stacks.places(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
+        call = Call(name, _details(name, given, members), stacks.from_lines(lines))
         blocking = isinstance(on, Lane) and not given.get("async_op", True)
         with lock:
             ordinals[name == "send", on] += 1

@@ -31,8 +31,9 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def of(frame: FrameType | None) -> Stack:
-    return from_lines((one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in reversed(list(walk(frame))))
+def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
+    """For `from_lines`, from what `walk` gives."""
+    return [(one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in frames][::-1]
 
 
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
