@@ -1,13 +1,15 @@
 """Run a notebook cell on N PyTorch ranks. Start with `%load_ext nbdist`, or with `nbdist.World`."""
 
-from typing import Any
+from importlib import import_module as _import
+from typing import TYPE_CHECKING, Any
 
-from ._api.metrics import report
-from ._api.results import Results
-from ._api.sweeps import sweep
-from ._api.world import World
-from ._api.worlds import current, distributed, launch
-from ._wire.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
+if TYPE_CHECKING:
+    from ._api.metrics import report
+    from ._api.results import Results
+    from ._api.sweeps import sweep
+    from ._api.world import World
+    from ._api.worlds import current, distributed, launch
+    from ._wire.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
 
 __all__ = [
     "Deadlock",
@@ -23,15 +25,30 @@ __all__ = [
     "report",
     "sweep",
 ]
+# Each is imported when it is first used, since a rank or a node's worker needs almost none.
+_HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
+_HOMES |= dict.fromkeys(("current", "distributed", "launch"), "_api.worlds")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
+        globals()[name] = value = getattr(_import(f".{_HOMES.get(name, '_wire.errors')}", __name__), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from ._notebook import magics
+    from ._notebook import extension
 
-    magics.load(shell)
+    extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from ._notebook import magics
+    from ._notebook import extension
 
-    magics.unload(shell)
+    extension.unload(shell)

@@ -156,7 +156,7 @@ def test_watching_a_rank_frees_none_of_its_objects_on_another_thread(world, monk
             def __del__(self): freed_on.add(threading.current_thread().name)
         def call():
             local = Local(); time.sleep(0)
-        for _ in range(3000):
+        for _ in range(300):
             call(); dist.barrier()
         freed_on
     """

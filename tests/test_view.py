@@ -69,7 +69,10 @@ def test_any_numbers_can_be_charted(values):
 @pytest.mark.parametrize("seed", range(5))
 def test_events_survive_any_split_of_the_pipe(capfdbinary, seed):
     rng, marker = random.Random(seed), output.new_marker()
-    writer, display = output.Writer(marker, Spill("", None, 1 << 30)), output.Display({"text/plain": "é" * 9000}, {}, False)
+    writer, display = (
+        output.Writer(marker, Spill("", None, 1 << 30), False),
+        output.Display({"text/plain": "é" * 9000}, {}),
+    )
     print("before é", flush=True)
     writer.stderr("é".encode() * 5000)
     writer.event(display)

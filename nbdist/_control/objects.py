@@ -11,11 +11,11 @@ from types import FunctionType
 from typing import Any
 
 import xxhash
-from IPython.core.getipython import get_ipython
 
 from .._wire import definitions, memory, reads, torch_private
 from .._wire.fingerprint import ATOMS, Node, Printer
 from .._wire.registry import Registry
+from . import bindings
 
 # One registry serves all worlds: two would each keep the other's lists and dicts alive.
 registry = Registry()
@@ -111,13 +111,7 @@ class Namespace:
 
     @classmethod
     def capture(cls) -> Namespace:
-        values = dict(definitions.main_namespace())
-        for name, value in getattr(get_ipython(), "user_ns_hidden", {}).items():  # In, Out, exit and the like
-            if name in values and values[name] is value:
-                del values[name]
-        for name in ("__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__", "__annotations__"):
-            values.pop(name, None)
-        return cls(values, _assignments.copy(), _quiet)
+        return cls(bindings.visible(), _assignments.copy(), _quiet)
 
 
 class TooLarge(BaseException):

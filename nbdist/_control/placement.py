@@ -167,7 +167,7 @@ def _choose(wanted: tuple[int | str, ...] | None, count: int, visible: str | Non
 
 
 def threads(options: Options, size: int, cpus: int, environ: Mapping[str, str]) -> int:
-    explicit = {**environ, **options.env}.get("OMP_NUM_THREADS", "").partition(",")[0]
+    explicit = options.env.get("OMP_NUM_THREADS", environ.get("OMP_NUM_THREADS", "")).partition(",")[0]
     return options.threads or (int(explicit) if explicit.isdecimal() else 0) or max(1, cpus // size)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import socket
 import sys
 import uuid
@@ -55,7 +54,9 @@ class Runner:
 
     def threads(self, rank: int) -> int:
         seat = self.seats[rank]
-        environ = seat.node.environ | ambient.changed_environment() if self.crew.launcher.remote else os.environ
+        environ = (
+            seat.node.environ | ambient.changed_environment() if self.crew.launcher.remote else ambient.environment()
+        )
         return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 
     def _spill(self) -> Spill:
@@ -64,10 +65,14 @@ class Runner:
         return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
 
     def _ambients_of(self, ranks: Iterable[int]) -> dict[int, Ambient]:
-        now = Ambient.capture(self.options.env, self.options.collective_timeout, self.crew.launcher.remote)
-        nodes = {rank: self.seats[rank].node.ranks[0] for rank in ranks}
-        by_node = {first: replace(now, threads=self.threads(first)) for first in set(nodes.values())}
-        return {rank: by_node[first] for rank, first in nodes.items()}
+        options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
+        by_node = {
+            first: Ambient.capture(
+                options.env, self.threads(first), options.collective_timeout, self.crew.launcher.remote
+            )
+            for first in set(firsts.values())
+        }
+        return {rank: by_node[first] for rank, first in firsts.items()}
 
     def _default_group(self) -> GroupSpec:
         members = tuple(range(self.placement.size))

@@ -26,6 +26,7 @@ from .shipment import Order
 _WORTH_A_NOTE = 32 << 20
 # A notebook value that no cell has read is fingerprinted only if it is this cheap, in bytes or their like.
 _SHADOW_BUDGET = 2 << 20
+_NO_ORDER = Order(frozenset(), frozenset(), changes.Updates(frozenset(), frozenset()), frozenset())
 
 
 class Sync:
@@ -37,6 +38,8 @@ class Sync:
 
     def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
         """`needed` are the tokens of definitions that the task refers to. Call this once the demand is complete."""
+        if not (needed or self.demand.variables or self.demand.covered or any(map(self._shadowed, self._ranks))):
+            return {rank: self._commit(rank, _NO_ORDER, set(), 0) for rank in self._ranks}
         while (
             staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
         ) is None:

@@ -75,7 +75,7 @@ class Watch:
                 crew.job.note(f"nbdist failed on rank {rank}:\n{reply.traceback}")
                 crew.forget([self._numbers[rank]])
                 crew.kill(rank, "after an internal error")
-            elif reply is not None and all(member.ended.get(stream) == self._serial for stream in member.readers):
+            elif reply is not None and all(member.ended.get(stream) == self._serial for stream in reply.unread):
                 self.record.finished[rank], member.traffic = reply, reply.traffic
                 self._arbiter.refuse([rank])
                 if reply.failure is not None:

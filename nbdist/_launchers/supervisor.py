@@ -26,12 +26,14 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
-from .._wire.messages import Boot
 from . import hardware
+
+if TYPE_CHECKING:
+    from .._wire.messages import Boot
 
 RANK_PROGRAM = "nbdist._rank.main"
 EXIT_MARK = b"\0exit "

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,26 +11,14 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from traitlets import Enum, Int, List, TraitError, Unicode, Union, observe, validate
 
 from .._api import requests
-from .._launchers import warm
 from .._view import views
-from .._wire import output
-from .._wire.errors import BadOption
 from . import arguments, cells, verbs
 from .editor import Editor
+from .extension import usage_errors
 from .routing import AUTOMATIC, Router
 from .tracking import Tracker, cell_label
 
 _CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
-
-
-@contextmanager
-def _usage_errors() -> Iterator[None]:
-    try:
-        if output.emit is not None:
-            raise BadOption("this code is already running on a rank")
-        yield
-    except BadOption as error:
-        raise UsageError(str(error)) from None
 
 
 def _magic(kind: Any, parser: arguments.Parser) -> Callable[[Any], Any]:
@@ -82,13 +69,13 @@ class Distributed(Magics):
 
     @_magic(cell_magic, _CELL)
     def distributed_cell(self, line: str, cell: str) -> None:
-        with _usage_errors():
+        with usage_errors():
             code = requests.code(cell, cell_label(self.shell), display=True, skipped=int(line != AUTOMATIC))
             cells.run(_CELL.parse_args(self._words(line)), code)
 
     @_magic(line_magic, _LINE)
     def distributed_line(self, line: str) -> None:
-        with _usage_errors():
+        with usage_errors():
             verb, _, rest = line.strip().partition(" ")
             if verb == "compare":  # its argument is Python, not words
                 verbs.compare(rest.strip())
@@ -103,19 +90,3 @@ class Distributed(Magics):
             raise UsageError("%%local takes no options")
         assert self.shell is not None
         self.shell.run_cell(cell)
-
-
-def load(shell: Any) -> None:
-    with _usage_errors():
-        warm.get()
-    shell.register_magics(Distributed(shell))
-
-
-def unload(shell: Any) -> None:
-    """The worlds stay, so that `%reload_ext` costs no variables."""
-    magics = shell.magics_manager.registry.pop("Distributed")
-    for part in (magics.tracker, magics.router, magics.editor):
-        part.close()
-    for table in shell.magics_manager.magics.values():
-        table.pop("distributed", None)
-        table.pop("local", None)

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._control import objects
+from .._control import bindings, objects
 from .._wire import reads
 from .._wire.fingerprint import ATOMS
 
@@ -31,7 +31,7 @@ def cell_label(shell: Any) -> str:
 class Tracker:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._before: dict[str, int] = {}
+        self._before: dict[str, int] | None = None
         self._runs, self._began = 0, 0.0
         # Cells from before the extension was loaded are taken to have succeeded, if IPython does not know better.
         history = shell.history_manager
@@ -70,7 +70,9 @@ class Tracker:
         self._unexplained = False
         objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
         self._runs, self._began = objects.runs, time.monotonic()
-        self._before = {} if quiet else {name: id(value) for name, value in self._shell.user_ns.items()}
+        self._before = (
+            None if quiet or not objects.runs else {name: id(value) for name, value in bindings.visible().items()}
+        )
 
     def post_execute(self) -> None:
         if self._unexplained:
@@ -78,16 +80,16 @@ class Tracker:
         objects.suspend_quiet()
 
     def post_run_cell(self, result: Any) -> None:
-        before, self._before = self._before, {}
+        before, self._before = self._before, None
         if result is None or _ONLY_DISTRIBUTED.match(result.info.raw_cell):
             return
         assigned: frozenset[str] = frozenset()
         if result.success and result.info.store_history:
             assigned = self._remember(cell_label(self._shell), self._shell.history_manager.input_hist_parsed[-1])
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
-        if before and objects.runs == self._runs and objects.runs:
-            namespace = self._shell.user_ns
-            names = {name for name, value in list(namespace.items()) if before.get(name) != id(value)}
+        if before is not None and objects.runs == self._runs:
+            namespace = bindings.visible()
+            names = {name for name, value in namespace.items() if before.get(name) != id(value)}
             names |= {name for name in assigned if name in namespace and type(namespace[name]) in ATOMS}
             objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)
         if objects.lock.acquire(blocking=False):

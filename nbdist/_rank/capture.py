@@ -70,9 +70,20 @@ def emit(event: Event) -> None:
     if diversions and isinstance(event, Display | Clear):
         diversions[-1](event)
     elif _writer is not None:
-        flush()
-        _libc.fflush(None)
+        _flush_all()
         _writer.event(event)
+
+
+def end(serial: int) -> tuple[str, ...]:
+    assert _writer is not None
+    running.clear()
+    _flush_all()
+    return _writer.end(serial)
+
+
+def _flush_all() -> None:
+    flush()
+    _libc.fflush(None)
 
 
 def _flush_often() -> None:

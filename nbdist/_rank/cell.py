@@ -11,7 +11,7 @@ from typing import Any
 
 from .._wire import definitions, pickling, text
 from .._wire import messages as m
-from .._wire.output import End, Writer
+from .._wire.output import Writer
 from .._wire.profiles import Profile
 from .._wire.spill import Parcel
 from . import capture, census, check, failures, profiling, returns
@@ -62,11 +62,8 @@ class Cells:
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
-        capture.running.clear()
-        capture.emit(End(run.serial))
-        return m.Finished(
-            failure, value, committed, writes, self.groups.census.traffic(), census.resident(), notes, profile
-        )
+        traffic, memory = self.groups.census.traffic(), census.resident()
+        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, capture.end(run.serial))
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []

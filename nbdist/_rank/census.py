@@ -7,6 +7,7 @@ omits gloo's sends and receives, so those few methods are wrapped.
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import sys
 import threading
@@ -217,7 +218,13 @@ class Census:
 
 
 def resident() -> int:
-    return psutil.Process().memory_info().rss
+    if sys.platform != "linux":
+        return psutil.Process().memory_info().rss
+    descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # psutil takes a tenth of a trivial cell's time for this
+    try:
+        return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(descriptor)
 
 
 def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:
@@ -249,11 +256,12 @@ def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> Non
 
 def _in_background() -> bool:
     """Whether a thread of the user's, such as an asynchronous checkpoint, is inside torch.distributed."""
-    main, folder = threading.main_thread().ident, _TORCH + "distributed"
-    started = {thread.ident for thread in threading.enumerate()}  # not autograd's, which work for the main one
-    return any(
-        frame.f_code.co_filename.startswith(folder)
+    # Autograd's threads, which work for the main one, are not listed.
+    users = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("nbdist-")}
+    users.discard(threading.main_thread().ident)
+    return bool(users) and any(
+        frame.f_code.co_filename.startswith(_TORCH + "distributed")
         for thread, top in sys._current_frames().items()
-        if thread not in (main, threading.get_ident()) and thread in started
+        if thread in users
         for frame in stacks.walk(top)
     )

@@ -12,6 +12,7 @@ from . import reach
 
 # Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
 _WATCH_LIMIT = 2000
+_LIGHT = ATOMS | {tuple}
 
 
 class Variables:
@@ -22,7 +23,8 @@ class Variables:
         self._glimpses: dict[int, Print] = {}  # the same for large arrays, by sampling
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
         self._staged: tuple[Any, arrays.Unpacker, dict[int, Print]] | None = None
-        self._before: dict[str, tuple[int, object]] = {}
+        self._before: dict[str, int] = {}
+        self._held: list[object] = []
         self._in_use: Any = None
         self._printer = Printer(self._token)
         self._glimpser = Printer(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
@@ -75,16 +77,17 @@ class Variables:
                 self._forget(token)
             definitions.import_all(preamble.imports)
         finally:
-            self._before = {name: self._mark(value) for name, value in self._namespace.items()}
+            self._mark()
 
-    def _mark(self, value: object) -> tuple[int, object]:
-        """Recognises a value after the cell.
+    def _mark(self) -> None:
+        """Note each name's value, to recognise it after the cell.
 
-        Holding it keeps a new object from taking its id, but also keeps the cell from freeing it. So only what
+        Holding one keeps a new object from taking its id, but also keeps the cell from freeing it. So only what
         may be the notebook's is held: the ranks' own value, replaced by another, is still their own.
         """
-        light = type(value) in ATOMS or type(value) is tuple or self._registry.tokens(value)
-        return id(value), value if light else None
+        values, known = list(self._namespace.values()), self._registry.addresses()
+        self._before = dict(zip(self._namespace, map(id, values), strict=False))
+        self._held = [value for value in values if type(value) in _LIGHT or id(value) in known]
 
     def _commit(self, shipment: Any, unpacker: arrays.Unpacker, prints: dict[int, Print]) -> None:
         values, patches, self._in_use, arrivals = shipment
@@ -110,7 +113,7 @@ class Variables:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
         replaced = bool(deleted) or not bound.keys().isdisjoint(self._before)
-        self._before, self._in_use = {}, None
+        self._before, self._held, self._in_use = {}, [], None
         if replaced or preamble.commit or preamble.release:
             self._registry.sweep()
         edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
@@ -124,10 +127,8 @@ class Variables:
                 definitions.identify(value, f"{serial}:{name}")
 
     def _rebound(self) -> list[str]:
-        marks = self._before
-        return [
-            name for name, value in list(self._namespace.items()) if name not in marks or marks[name][0] != id(value)
-        ]
+        mark = self._before.get
+        return [name for name, value in list(self._namespace.items()) if mark(name) != id(value)]
 
     def _was_edited(self, name: str) -> bool:
         value = self._namespace.get(name)

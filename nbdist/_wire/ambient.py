@@ -52,6 +52,23 @@ def read_at_import(environ: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
+class _Environment:
+    """`os.environ` without the ranks' own variables. Decoding it for every cell would be a third of a cell's cost."""
+
+    def __init__(self) -> None:
+        self._known: tuple[object, dict[str, str]] = (None, {})
+
+    def __call__(self) -> dict[str, str]:
+        """Not to be changed."""
+        raw = getattr(os.environ, "_data", os.environ)
+        if raw != self._known[0]:
+            self._known = (dict(raw), {name: value for name, value in os.environ.items() if not is_ranks_own(name)})
+        return self._known[1]
+
+
+environment = _Environment()
+
+
 @cache
 def _inherited() -> dict[str, str]:
     return psutil.Process().environ()
@@ -59,7 +76,7 @@ def _inherited() -> dict[str, str]:
 
 def changed_environment() -> dict[str, str]:
     """What was set since this process began. The rest describes this machine, and would mislead another."""
-    return {name: value for name, value in os.environ.items() - _inherited().items() if not is_ranks_own(name)}
+    return dict(environment().items() - _inherited().items())
 
 
 @dataclass(frozen=True)
@@ -73,9 +90,9 @@ class Ambient:
     timeout: float
 
     @classmethod
-    def capture(cls, overrides: Mapping[str, str], timeout: float, remote: bool) -> Ambient:
-        """For `remote` ranks, without what belongs to this machine. The threads are left to the caller."""
-        environ, path = changed_environment() if remote else _environment(), tuple(map(str, sys.path))
+    def capture(cls, overrides: Mapping[str, str], threads: int, timeout: float, remote: bool) -> Ambient:
+        """For `remote` ranks, without what belongs to this machine."""
+        environ, path = changed_environment() if remote else environment(), tuple(map(str, sys.path))
         if remote:
             path = tuple(dict.fromkeys(_OWN_LIBRARIES if entry.startswith(LIBRARIES) else entry for entry in path))
         try:
@@ -86,16 +103,12 @@ class Ambient:
         if (state := reloader()) is not None and state.enabled:
             autoreload = (state.check_all, tuple(state.modules), tuple(state.skip_modules))
         settings = {name: read() for name, (read, _) in torch_settings().items()}
-        return cls(environ | dict(overrides), path, directory, autoreload, settings, 1, timeout)
+        return cls(environ | dict(overrides), path, directory, autoreload, settings, threads, timeout)
 
     def over_this_process(self) -> Ambient:
         """Fill in what a remote notebook left out."""
         path = (own for entry in self.path for own in (sys.path if entry == _OWN_LIBRARIES else [entry]))
-        return replace(self, environ=_environment() | self.environ, path=tuple(dict.fromkeys(path)))
-
-
-def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not is_ranks_own(name)}
+        return replace(self, environ=environment() | self.environ, path=tuple(dict.fromkeys(path)))
 
 
 def reloader() -> Any:
@@ -106,10 +119,11 @@ def reloader() -> Any:
 
 def torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     """How to read and write each setting. There are none until torch is imported."""
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "compile"):
-        return {}
+    return _settings_of(torch) if hasattr(torch := sys.modules.get("torch"), "compile") else {}
 
+
+@cache
+def _settings_of(torch: Any) -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     def flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
         return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 

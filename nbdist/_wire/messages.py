@@ -224,6 +224,7 @@ class Finished:
     memory: int
     notes: tuple[str, ...]
     profile: Parcel | None
+    unread: tuple[str, ...]  # the streams whose output has not all arrived until an End does
 
 
 @dataclass(frozen=True)

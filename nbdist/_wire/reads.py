@@ -73,6 +73,7 @@ class Cell:
     attributes: set[str] = field(default_factory=set)
 
 
+@lru_cache(maxsize=32)
 def to_python(source: str) -> str:
     """Rewrite IPython's syntax. Leading blank lines stay, so that line numbers do."""
     lines = source.splitlines()

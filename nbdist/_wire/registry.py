@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from . import memory
@@ -36,6 +36,9 @@ class Registry:
     def tokens(self, value: object) -> list[int]:
         entry = self._by_id.get(id(value))
         return entry.tokens if entry is not None and entry.value is value else []
+
+    def addresses(self) -> Container[int]:
+        return self._by_id
 
     def get(self, token: int) -> Any:
         """The object, or None if it is gone."""
