@@ -16,7 +16,7 @@ from .crew import Crew
 from .diagnosis import Clash, Need, Position
 from .record import Record
 
-PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02
+PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02  # the former is doubled while every rank gets through collectives
 DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
 SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
 REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
@@ -179,9 +179,15 @@ class Watch:
         self._free(positions, running, now)
         for rank in running:
             if rank not in self._probes:
-                self._probes[rank] = crew.send(rank, m.Probe(), m.CONTROL)
+                self._probes[rank] = crew.send(rank, m.Probe(brief=self._trouble is None), m.CONTROL)
         hurried = self._trouble is not None and now - self._trouble < 1
-        self._next_probe = now + (HURRIED_PERIOD if hurried else PROBE_PERIOD) * max(1, len(running) / 32)
+        moving = all(rank in answered and self._has_moved(rank) for rank in running)
+        period = HURRIED_PERIOD if hurried else PROBE_PERIOD * (2 if moving else 1)
+        self._next_probe = now + period * max(1, len(running) / 32)
+
+    def _has_moved(self, rank: int) -> bool:
+        before, now = self._seen[rank]
+        return before is not None and before.traffic.issued != now.traffic.issued
 
     def _position(self, rank: int, running: bool, answered: bool) -> Position:
         traffic = self._crew.members[rank].traffic

@@ -84,6 +84,8 @@ def _warm(step: str) -> None:
     getattr(importlib.import_module(RANK_PROGRAM), step)()
     gc.freeze()  # or each rank's collector would copy the pages that they share
     gc.enable()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def supervise(descriptor: int, notebook: int, fork: bool) -> NoReturn:

@@ -61,6 +61,7 @@ class Census:
         self.begin_cell()
 
     def begin_cell(self) -> None:
+        self._probed: dict[Lane, int] | None = None
         self._sent: Counter[Route] = Counter()
         self._received: Counter[Route] = Counter()
 
@@ -167,6 +168,15 @@ class Census:
             sent, received = dict(self._sent), dict(self._received)
             return Traffic(dict(self._issued), self._recent, sent, received, groups.names_used(), _in_background())
 
+    def _moving(self) -> Traffic | None:
+        """Only the counts, if they have moved. Reading the recorder at every probe would slow training down."""
+        with self._lock:
+            before, self._probed = self._probed, self._counts()
+            if before in (None, self._probed):
+                return None
+            sent, received = dict(self._sent), dict(self._received)
+            return Traffic(self._issued | self._probed, {}, sent, received, groups.names_used(), _in_background())
+
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
         """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
         entries = {kind: groups.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
@@ -184,11 +194,13 @@ class Census:
                         Wait(call.name, lane, ordinal)
                     ]
 
-    def activity(self, request: int, traces: bool) -> Activity:
+    def activity(self, request: int, traces: bool, brief: bool) -> Activity:
         """Called on the control thread."""
         lines, blocked, transfer, roots = self._look()
-        traffic = self.traffic(traces)
-        pending = tuple(self._pending)
+        if (traffic := self._moving() if brief else None) is not None:
+            pending: tuple[Wait, ...] = ()
+        else:
+            traffic, pending = self.traffic(traces), tuple(self._pending)
         if self._inside is not None:
             pending, blocked = (self._inside,), True
         elif transfer is not None:

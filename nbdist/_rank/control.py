@@ -46,8 +46,8 @@ class Control:
             self._groups.cut(request.listeners)
             return m.Done()
         try:
-            traces = isinstance(request, m.Probe) and request.traces
-            activity = self._groups.census.activity(self._interrupts.request, traces)
+            probe = request if isinstance(request, m.Probe) else m.Probe()
+            activity = self._groups.census.activity(self._interrupts.request, probe.traces, probe.brief)
             return replace(activity, received=sockets.received()) if self._remote and activity.pending else activity
         finally:
             if isinstance(request, m.Interrupt):

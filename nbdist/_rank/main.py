@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -43,11 +44,20 @@ def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
     RankShell.create().run_source("pass\n", "<warm-up>")
     follow.thread_pools()
+    _skip_finalizers()
 
 
 def warm_further() -> None:
     """What most ranks need, but a first collective does not."""
     import_compiler()
+    _skip_finalizers()
+
+
+def _skip_finalizers() -> None:
+    """At exit, each rank would unregister torch's operators one by one."""
+    for one in gc.get_objects():
+        if type(one) is weakref.finalize:
+            one.atexit = False
 
 
 def serve(boot: m.Boot, last_words: int) -> None:

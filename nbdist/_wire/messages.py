@@ -12,6 +12,8 @@ What is addressed to its `KEEPER` is answered by the launcher on its machine.
     a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
 
 Any request on `MAIN` may be answered by `Failed`.
+
+The classes have no method but `__init__`, since making the others would be a fifth of `%load_ext`.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
 MAIN, CONTROL, KEEPER = "main", "control", "keeper"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Boot:
     """All that a new process needs to become a rank."""
 
@@ -44,14 +46,14 @@ class Boot:
     address: str = ""  # the launcher's
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Hello:
     pid: int
     host: str
     gpu: str | None = None  # its PCI address
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Failure:
     kind: str
     message: str
@@ -65,14 +67,14 @@ class Failure:
     missing_name: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Failed:
     """Holds a Failure, which may be large."""
 
     parcel: Parcel
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Done:
     pass
 
@@ -80,12 +82,12 @@ class Done:
 # Variables
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Follow:
     ambient: Ambient
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Survey:
     """What can code reach from these names and objects of the rank's?"""
 
@@ -93,28 +95,28 @@ class Survey:
     tokens: frozenset[int]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Reached:
     names: frozenset[str]
     attributes: frozenset[str]
     tokens: frozenset[int]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Compare:
     """Which of these objects did the rank change?"""
 
     tokens: frozenset[int]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Compared:
     changed: frozenset[int]
     reframed: frozenset[int]
     dropped: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Stage:
     """Unpickle a shipment and hold it. Nothing changes until a Run commits it."""
 
@@ -123,26 +125,26 @@ class Stage:
     prints: dict[int, Print]  # of large arrays, so that the rank need not read them
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Staged:
     dropped: list[int]  # if the shipment needed one of these, it was not staged
     ok: bool
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Try:
     """Unpickle and discard."""
 
     parcel: Parcel
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Fetch:
     names: tuple[str, ...]
     shards_only: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class FetchPart:
     """Parts of the fetched variables, as `blame` counts them. Without a range, their labels."""
 
@@ -151,7 +153,7 @@ class FetchPart:
     span: tuple[int, int] | None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Value:
     parcel: Parcel | None = None
     pieces: Parcel | None = None
@@ -167,24 +169,24 @@ class Value:
 # Cells
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Source:
     python: str
     label: str
     display: bool  # the last expression
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Invoke:
     parcel: Parcel  # (function, args, kwargs)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Assign:
     parcel: Parcel  # {name: value}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Preamble:
     """What a rank does about its variables before a cell."""
 
@@ -195,7 +197,7 @@ class Preamble:
     watch: tuple[str, ...] = ()  # afterwards, say which of these were changed in place
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Run:
     serial: int  # the same on every rank
     task: Source | Invoke | Assign
@@ -206,7 +208,7 @@ class Run:
     profile: tuple[int, ...]  # the ranks that profile this cell together
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Writes:
     bound: dict[str, str | None]  # with the import path of the new value, if it has one
     atoms: frozenset[str]  # those bound to a number, a string or the like
@@ -214,7 +216,7 @@ class Writes:
     edited: tuple[str, ...]  # in place
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Finished:
     failure: Failed | None
     value: Value | None
@@ -227,7 +229,7 @@ class Finished:
     unread: tuple[str, ...]  # the streams whose output has not all arrived until an End does
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Exit:
     pass
 
@@ -235,24 +237,25 @@ class Exit:
 # While a cell runs
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Probe:
     traces: bool = False  # also say where each recent collective was called
+    brief: bool = False  # a rank that has issued collectives since the last probe need not list any
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Pulse:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Gauge:
     """For the keeper: a process's percent of a core, and its resident bytes."""
 
     pid: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Vitals:
     busy: bool
     threads: int
@@ -261,26 +264,26 @@ class Vitals:
     gpu_memory: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Interrupt:
     request: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Cut:
     """Make the rank's collectives fail. `listeners` are the addresses of all ranks' groups."""
 
     listeners: frozenset[tuple[str, int]]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Listeners:
     """Sent unasked, whenever a rank has made a group."""
 
     addresses: frozenset[tuple[str, int]]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Intent:
     on: Lane | Route
     ordinal: int
@@ -289,7 +292,7 @@ class Intent:
     sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # elements sent to and expected from each peer
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Prompt:
     """With no text, it only shows `before` and gives the prompt up."""
 
@@ -299,13 +302,13 @@ class Prompt:
     holds: bool = False  # keep the other ranks' prompts waiting after this one
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Answer:
     line: str | None
     reason: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Lookup:
     """The attributes of a dotted name, or the rank's variables for an empty one, or its help."""
 
@@ -314,7 +317,7 @@ class Lookup:
     detail: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Verdict:
     go: bool
 
@@ -322,14 +325,14 @@ class Verdict:
 # Process groups
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class HostStore:
     """Serve a TCP store on a free port, and answer with the port."""
 
     host: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Reach:
     """Can the rank connect to this address?"""
 
@@ -337,7 +340,7 @@ class Reach:
     port: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Join:
     """Leave all groups, and make these. The first is the default group."""
 
@@ -347,17 +350,17 @@ class Join:
     names_used: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Joined:
     traffic: Traffic
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Inspect:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Inventory:
     groups: tuple[GroupSpec, ...]
     names_used: int
@@ -367,19 +370,19 @@ class Inventory:
     broken: str | None  # why this process cannot go on
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Plan:
     """Which gradient buckets would these DDP models use next?"""
 
     keys: frozenset[Any]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Buckets:
     layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Reset:
     """Bring the models back to the start of an iteration."""
 

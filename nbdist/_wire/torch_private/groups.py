@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import inspect
 import pickle
@@ -111,7 +112,8 @@ def destroy_all(destroy: Callable[[], None]) -> None:
 
 def import_compiler() -> None:
     """Any optimizer or DDP model imports it, which takes as long as importing torch."""
-    importlib.import_module("torch._dynamo")
+    utils = importlib.import_module("torch._dynamo.utils")
+    atexit.unregister(getattr(utils, "dump_compile_times", import_compiler))  # a quarter of a second, for a log line
 
 
 def hide_from_compiler(function: Any) -> Any:
