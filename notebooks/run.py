@@ -1,6 +1,7 @@
 """Run a notebook without a browser, and print what its cells show. With --save, keep the outputs in the file."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -9,7 +10,9 @@ from nbclient import NotebookClient
 
 def show(cell: nbformat.NotebookNode, **_: object) -> None:
     for output in cell.outputs:
-        if text := (output.get("text") or output.get("data", {}).get("text/plain", "")).strip():
+        if output.output_type == "error":
+            print(f"{output.ename}: {output.evalue}", flush=True)
+        elif text := (output.get("text") or output.get("data", {}).get("text/plain", "")).strip():
             print(text, flush=True)
 
 
@@ -20,7 +23,11 @@ def main() -> None:
     given = parser.parse_args()
     notebook = nbformat.read(given.notebook, as_version=4)
     options = {"on_cell_executed": show, "record_timing": False, "store_widget_state": False}
-    NotebookClient(notebook, resources={"metadata": {"path": given.notebook.parent}}, **options).execute()
+    with tempfile.TemporaryDirectory() as folder:  # for the files that a lesson writes
+        client = NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options)
+        client.create_kernel_manager().transport = "ipc"
+        client.km.ip = f"{folder}/.kernel"
+        client.execute()
     if given.save:
         nbformat.write(notebook, given.notebook)
 

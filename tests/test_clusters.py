@@ -18,6 +18,7 @@ import nbdist
 from nbdist._launchers import on_ray, relay, ticket
 from nbdist._launchers.cluster import Cluster
 from nbdist._launchers.curve import Disconnected, Uplink
+from nbdist._launchers.roster import Roster
 from nbdist._wire.courier import CHUNK, WINDOW, Courier
 from nbdist._wire.spill import Spill
 
@@ -133,7 +134,9 @@ def test_missing_ranks_are_listed_and_other_versions_are_refused(tmp_path):
         assert "ranks 0-2 did not join yet" in kernel.finish(cell).traceback
         assert "has the join file" in kernel.fail("%distributed start -n 4").text
 
-        cell, _ = invite(kernel, "-n 3 --elastic rdzv_timeout=4")
+        assert kernel.run("%distributed status").text == "3 ranks through torchrun."
+
+        cell, _ = invite(kernel, "-n 3 --elastic rdzv_timeout=5")
         worker = alpha.start(command, **identity)
         assert "rank 0 joined from alpha, but ranks 1-2 did not join" in kernel.finish(cell).traceback
         assert worker.wait() == 0
@@ -175,6 +178,22 @@ def test_ray_shares_a_nodes_gpus_says_what_is_missing_and_gives_all_back(tmp_pat
         )
 
 
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"Python": "3.9"}, "host h has Python 3.9, but the notebook has Python 3.1"),
+        ({"nbdist": "build 0"}, "host h has nbdist build 0, but the notebook has nbdist build "),
+        ({}, "torchrun on host h started 8 ranks in all, but the notebook asked for 2"),
+    ],
+)
+def test_a_worker_that_differs_is_told_how(change, complaint):
+    assert (
+        Roster(2)
+        .objection({"host": "h", "versions": ticket.versions() | change, "world_size": 8})
+        .startswith(complaint)
+    )
+
+
 def test_ray_numbers_ranks_node_by_node():
     places = [("a", {"V": "1"}), ("b", {"V": "0"}), ("a", {"V": "3"})]
     assert on_ray.number(places, 1) == [(0, [0, 1], {"V": "1,3"}), (1, [2], {"V": "0"})]
@@ -214,7 +233,7 @@ def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
         for wrong in ({"public_key": public, "secret_key": secret}, {"notebook_key": public}):
             with pytest.raises(Disconnected, match="does not take this join file's key"):
                 serve(in_thread(Uplink, replace(cluster.ticket, **wrong)))
-        assert not (tmp_path / "sprung").exists() and "did not join" in cluster._roll_call()
+        assert not (tmp_path / "sprung").exists() and not cluster._roster.workers
         uplink = serve(in_thread(Uplink, cluster.ticket))  # with the key, the very same frames do get through
         uplink.post(arrival), uplink.post(trap)
         until(lambda: cluster.poll(0.05, ()) or (tmp_path / "sprung").exists())

@@ -10,9 +10,11 @@ import pytest
 from support import run_script
 
 import nbdist
+from nbdist._api import worlds
 from nbdist._notebook import arguments
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BELOW = {"_wire": set(), "_rank": {"_wire"}, "_launchers": {"_wire"}, "_view": {"_wire"}}
 BELOW["_control"] = {"_launchers", "_wire"}
 BELOW["_api"] = {"_control", "_view", *BELOW["_control"]}
@@ -39,19 +41,33 @@ def test_the_reference_has_every_option_verb_and_export():
     ] == []
 
 
-def test_the_manuals_examples_run(kernel):
-    for page in ("README.md", "docs/reference.md", "docs/output.md", "docs/sweeps.md"):
-        cells = [
-            kernel.run(source) for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-        ]
-        assert cells and (page != "README.md" or cells[-1].text == "[ranks 0-3] 10.0")
+def test_only_the_designs_names_are_public():
+    assert dir(nbdist) == sorted(nbdist.__all__) and all(getattr(nbdist, name) for name in nbdist.__all__)
+    assert [path.name for path in (ROOT / "nbdist").iterdir() if not path.name.startswith("_")] == ["py.typed"]
 
 
-def test_the_quickstart_scores_above_95_percent():
-    command = [sys.executable, "notebooks/run.py", "notebooks/quickstart.ipynb"]
-    printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert "[ranks 0-3] sum of all weights" in printed
-    assert float(re.search(r"Net: held-out accuracy ([\d.]+)%", printed)[1]) > 95
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_manuals_examples_run(kernel, page):
+    cells = [kernel.run(source) for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+    assert page.name != "README.md" or cells[-1].text == "[ranks 0-3] 10.0"
+
+
+def test_the_manuals_cluster_lines_are_valid():
+    lines = re.findall(r"```ipython\n%distributed (.*)", (ROOT / "docs/clusters.md").read_text())
+    chosen = [
+        worlds.choose(arguments.world_options(arguments.line_parser().parse_args(line.split()))) for line in lines
+    ]
+    assert [choice.placement.launcher for choice in chosen] == ["torchrun", "ray"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / file if file else page).exists()
+        headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

@@ -201,7 +201,7 @@ class World:
         return page.standalone(page.note(self._describe()) + rows)
 
     def _describe(self) -> str:
-        where = (self._driver.runner or self._driver).placement
+        where = (runner.setting if (runner := self._driver.runner) else self._driver).placement
         parts = [text.count(where.size, "rank")]
         if where.reason:  # a cluster's hardware is known only while its ranks run
             parts.append(f"on {where.device} with {where.backend} ({where.reason})")

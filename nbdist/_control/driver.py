@@ -146,7 +146,7 @@ class Driver:
                 raise
             crew.on_poll, crew.on_widget = self._between_polls, self._on_widget
         self.has_run = True
-        self.runner.options, self.runner.crew.job = self.options, job
+        self.runner.setting.options, self.runner.crew.job = self.options, job
         return self.runner
 
     def _rest(self) -> None:

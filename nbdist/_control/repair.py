@@ -16,6 +16,7 @@ from .._wire.traffic import GroupSpec, Replica
 from . import crashes
 from .crew import Crew
 from .ledger import Ledger
+from .setting import Setting
 
 START_TIMEOUT = 300.0
 STEP_TIMEOUT = 120.0
@@ -30,17 +31,9 @@ class _Apart(Exception):
 
 
 class Mechanic:
-    def __init__(
-        self,
-        crew: Crew,
-        ledger: Ledger,
-        launch: Callable[[list[int]], None],
-        default: Callable[[], GroupSpec],
-        init_method: str,
-    ) -> None:
-        """`launch` starts ranks' processes, and `default` describes the default group."""
-        self._crew, self._ledger, self._launch, self._default = crew, ledger, launch, default
-        self._init_method, self._epochs = init_method, count()
+    def __init__(self, crew: Crew, ledger: Ledger, setting: Setting) -> None:
+        self._crew, self._ledger, self._setting = crew, ledger, setting
+        self._init_method, self._epochs = setting.placement.init_method, count()
         self._stores: list[str] = []  # the files of the groups in use
         self.apart = False  # the ranks have no working process group
 
@@ -48,7 +41,7 @@ class Mechanic:
         """Raises RankCrashed, or KeyboardInterrupt."""
         try:
             self._start(range(len(self._ledger.ranks)), self._crew.job.check)
-            self._join((self._default(),), 1)
+            self._join((self._setting.default_group(),), 1)
         except (_Failed, _Apart) as failure:
             raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._crew.dead()), 0)) from None
 
@@ -114,7 +107,7 @@ class Mechanic:
         if broken := next((one.broken for one in inventories.values() if one.broken), None):
             raise _Failed(broken)
         if rebuild := rebuild or bool(crew.dead()):
-            groups = merge_groups(self._default(), [one.groups for one in inventories.values()])
+            groups = merge_groups(self._setting.default_group(), [one.groups for one in inventories.values()])
             for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
                 lost |= {rank: self._ledger.lose(rank) for rank in crew.dead(crew.members)}
                 try:
@@ -162,7 +155,7 @@ class Mechanic:
             return
         if absent := crew.launcher.absent():
             raise _Apart(f"There is no node for {text.who(absent)}.")
-        self._launch(ranks)
+        self._setting.launch(ranks)
         while late := [rank for rank in ranks if not crew.members[rank].connected >= {m.MAIN, m.CONTROL}]:
             check()
             if crew.dead(ranks):

@@ -3,45 +3,35 @@
 from __future__ import annotations
 
 import gc
-import socket
 import sys
-import uuid
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
-from .._wire import ambient, definitions, pickling, progress
+from .._wire import definitions, pickling, progress
 from .._wire import messages as m
-from .._wire.ambient import Ambient
-from .._wire.courier import WINDOW
 from .._wire.errors import BadOption, RankCrashed, RankError, TransferError
 from .._wire.profiles import Profile
 from .._wire.spill import Parcel, Spill
-from .._wire.traffic import GroupSpec
-from . import diagnosis, fetch, objects, placement, reports, shipment, tasks
+from . import diagnosis, fetch, objects, reports, shipment, tasks
 from .crew import Crew, Died
 from .job import Code, Outcome, Request, Values
 from .ledger import RANK_NAMES, Ledger
 from .options import Options
-from .placement import Placement, Seat
+from .placement import Placement
 from .record import Record
 from .repair import Mechanic
+from .setting import Setting
 from .sync import Sync
 from .watch import Watch
 
 _serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
-_lives = count(1)  # likewise, since a cluster may still deliver messages from before a restart
 
 
 class Runner:
     def __init__(self, crew: Crew, where: Placement, options: Options) -> None:
-        self.crew, self.placement, self.options = crew, where, options
+        self.crew, self.setting = crew, Setting(crew, where, options)
         self.usable = True
-        self.seats: dict[int, Seat] = {}
-        self._run_id, self._port = uuid.uuid4().hex, _free_port()
-        self._ambients: dict[int, Ambient] = {}
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self._noted: set[object] = set()
         self.ledger = Ledger(where.size)
@@ -49,50 +39,8 @@ class Runner:
             gc.collect()
             torch.cuda.empty_cache()
         crew.gather()
-        self._mechanic = Mechanic(crew, self.ledger, self._launch, self._default_group, where.init_method)
+        self._mechanic = Mechanic(crew, self.ledger, self.setting)
         self._mechanic.start()
-
-    def threads(self, rank: int) -> int:
-        seat = self.seats[rank]
-        environ = (
-            seat.node.environ | ambient.changed_environment() if self.crew.launcher.remote else ambient.environment()
-        )
-        return placement.threads(self.options, seat.where.size, seat.cpus, environ)
-
-    def _spill(self) -> Spill:
-        launcher, threshold = self.crew.launcher, self.options.spill_threshold
-        # Only a file is streamed, and sent once for all ranks of a node.
-        return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
-
-    def _ambients_of(self, ranks: Iterable[int]) -> dict[int, Ambient]:
-        options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
-        by_node = {
-            first: Ambient.capture(
-                options.env, self.threads(first), options.collective_timeout, self.crew.launcher.remote
-            )
-            for first in set(firsts.values())
-        }
-        return {rank: by_node[first] for rank, first in firsts.items()}
-
-    def _default_group(self) -> GroupSpec:
-        members = tuple(range(self.placement.size))
-        return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
-
-    def _launch(self, ranks: list[int]) -> None:
-        crew, first = self.crew, not self.seats
-        if first or crew.launcher.remote:  # a node may have come back as another machine
-            nodes = crew.launcher.nodes()
-            for node in nodes if first else ():
-                placement.check_memory(len(node.ranks), node.memory, node.forks)
-            self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
-        if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
-            crew.job.note(f"{crowded[0].reason}, so gloo is used.")
-        self._ambients |= self._ambients_of(ranks)
-        for rank in ranks:
-            seat, where = self.seats[rank], self.placement
-            environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
-            setting = (seat.device, where.numa, environ, self._ambients[rank], self._spill(), crew.launcher.remote)
-            crew.start(m.Boot(rank, where.size, next(_lives), crew.marker, *setting))
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
         """What the ranks' threads print between cells shows with the next one."""
@@ -100,7 +48,7 @@ class Runner:
 
     def run(self, request: Request) -> Outcome:
         crew = self.crew
-        crew.job.sink(None, progress.Began({rank: self.seats[rank].device for rank in request.ranks}))
+        crew.job.sink(None, progress.Began({rank: self.setting.seats[rank].device for rank in request.ranks}))
         while self._late:
             crew.job.sink(*self._late.popleft())
         crew.poll(0)
@@ -133,7 +81,7 @@ class Runner:
     def _reunite(self, ranks: tuple[int, ...]) -> None:
         """The world has no process group. A cell for some ranks can do without one, to rescue their variables."""
         crew = self.crew
-        rescue = len(ranks) < self.placement.size and crew.down.isdisjoint(ranks)
+        rescue = len(ranks) < self.setting.placement.size and crew.down.isdisjoint(ranks)
         if not rescue and crew.launcher.absent() and crew.launcher.expects_return():
             crew.gather()
         if crew.dead():
@@ -159,8 +107,8 @@ class Runner:
 
     def _execute(self, request: Request) -> Record:
         """Raises the cell's error, if it has one."""
-        crew, spill, serial = self.crew, self._spill(), next(_serials)
-        self._follow(request.ranks)
+        crew, spill, serial = self.crew, self.setting.spill(), next(_serials)
+        self.setting.follow(request.ranks)
         packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
             with objects.lock:
@@ -181,7 +129,7 @@ class Runner:
                 )
                 for rank in request.ranks
             }
-            record = Watch(crew, runs, request.timeout, self.options.isolation).run()
+            record = Watch(crew, runs, request.timeout, self.setting.options.isolation).run()
         finally:
             packed.discard()
         with objects.lock:
@@ -200,11 +148,6 @@ class Runner:
             record.discard()
             raise self._fail(record, request, [])
         return record
-
-    def _follow(self, ranks: tuple[int, ...]) -> None:
-        if behind := {rank: now for rank, now in self._ambients_of(ranks).items() if self._ambients[rank] != now}:
-            self.crew.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
-            self._ambients |= behind
 
     def _send_variables(
         self, request: Request, packed: tasks.Tasks, spill: Spill
@@ -231,12 +174,12 @@ class Runner:
         values, rank = request.namespace.values, request.ranks[0]
         own = {
             "rank": rank,
-            "local_rank": self.seats[rank].local_rank,
-            "world_size": self.placement.size,
-            "device": self.seats[rank].device,
+            "local_rank": self.setting.seats[rank].local_rank,
+            "world_size": self.setting.placement.size,
+            "device": self.setting.seats[rank].device,
         }
         for name in sorted((rank_names & values.keys()) - self._noted):
-            if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.placement.size > 1):
+            if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.setting.placement.size > 1):
                 self._noted.add(name)
                 self.crew.job.note(f"The notebook's `{name}` is not sent: each rank has its own.")
         seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)()
@@ -262,13 +205,13 @@ class Runner:
     def _fail(self, record: Record, request: Request, aftermath: list[str]) -> BaseException:
         crew = self.crew
         dead = {rank: crew.members[rank] for rank in crew.dead()}
-        if record.intrusion and self.options.isolation == "kill":
+        if record.intrusion and self.setting.options.isolation == "kill":
             self.usable = False
             return RankError(f"{record.intrusion}, so the ranks were ended, and their variables are gone.")
         for rank, failure in record.failures.items():
             if failure.unloadable and not dead and not record.severed:
                 return shipment.cannot_unpickle(
-                    tasks.named_parts(request, rank), failure.message, crew, rank, self._spill()
+                    tasks.named_parts(request, rank), failure.message, crew, rank, self.setting.spill()
                 )
         missing = {rank: failure.missing_name for rank, failure in record.failures.items() if failure.missing_name}
         hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
@@ -291,11 +234,3 @@ def _presumed(request: Request, record: Record) -> m.Writes:
     for writes in others:
         bound |= writes.bound
     return m.Writes(bound, frozenset(), (), tuple({name for writes in others for name in writes.edited}))
-
-
-def _free_port() -> int:
-    """For MASTER_PORT. Nothing of ours listens on it, but a library may."""
-    with suppress(OSError), socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-    return 29500

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .._launchers.base import Launcher
+from .._launchers.base import Launcher, Woken
 from .._launchers.local import LocalLauncher
 from .._wire import ambient
 from .crew import Alarm
@@ -36,7 +36,7 @@ class Site:
 
     def wait(self, alarm: Alarm) -> None:
         """Until the alarm rings, at most. Workers can join meanwhile."""
-        if self._cluster is None or self._cluster.poll(None, [alarm.descriptor]):
+        if self._cluster is None or Woken(alarm.descriptor) in self._cluster.poll(None, [alarm.descriptor]):
             alarm.wait()
 
     def close(self) -> None:

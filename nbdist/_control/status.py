@@ -30,10 +30,10 @@ def of(runner: Runner) -> tuple[RankStatus, ...]:
     gauged = crew.consult_each(silent, 1, m.KEEPER)
     found = []
     for rank, member in crew.members.items():
-        own = vitals.get(rank, m.Vitals(True, runner.threads(rank), 0.0, 0, None))
+        own = vitals.get(rank, m.Vitals(True, runner.setting.threads(rank), 0.0, 0, None))
         cpu, memory = gauged.get(rank, (own.cpu, own.memory))
         state = "dead" if member.died is not None else "busy" if own.busy else "idle"
-        device = runner.seats[rank].device
+        device = runner.setting.seats[rank].device
         found.append(RankStatus(rank, state, member.pid, member.host, device, own.threads, cpu, memory, own.gpu_memory))
     return tuple(found)
 

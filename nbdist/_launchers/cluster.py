@@ -7,10 +7,8 @@ import os
 import shutil
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,30 +17,18 @@ from .._wire import spill, text
 from .._wire.channel import Peer
 from .._wire.courier import Courier
 from .._wire.errors import BadOption, RankCrashed, interruption
-from . import relay, ticket
+from . import relay
 from .base import Exited, News, Node, Woken, readable
 from .curve import SILENCE, Gateway
 from .engine import Engine, Program
 from .local import SHARED_MEMORY
 from .relay import Arrival, Order, Ping
+from .roster import CLOCK_SAMPLES, Roster, Worker
 
-_PING_PERIOD, _CLOCK_SAMPLES = 1.0, 16
+_PING_PERIOD = 1.0
 _STRAGGLING = 60  # seconds that the other ranks may take once one has joined, and that lost ones may take to return
 _SHORT = 35  # Ray puts sockets deep in its folder, and their paths hold about 100 bytes
 _published: set[str] = set()
-
-
-@dataclass
-class _Worker:
-    arrival: Arrival
-    courier: Courier
-    node: Node | None = None  # once it is prepared
-    running: set[int] = field(default_factory=set)
-    clock: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_CLOCK_SAMPLES))  # delay and skew
-
-    @property
-    def relays(self) -> bool:
-        return self.arrival.first in self.arrival.ranks
 
 
 class Cluster:
@@ -59,9 +45,8 @@ class Cluster:
         self.shared_memory = (
             tempfile.mkdtemp(prefix="nbdist-", dir=SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
         )
-        self._workers: dict[bytes, _Worker] = {}
-        self._by_rank: dict[int, _Worker] = {}
-        self._relays: dict[int, _Worker] = {}  # for each rank that was started, the last worker to do so
+        self._roster = Roster(size)
+        self._relays: dict[int, Worker] = {}  # for each rank that was started, the last worker to do so
         self._gone: dict[bytes, str] = {}  # with the reason, until `poll` reports it
         self._engine: Engine | None = None
         self._join_file: str | None = None
@@ -103,23 +88,14 @@ class Cluster:
         """Have each node get ready to start ranks, now or when it joins. `close` undoes it."""
         self._serial += 1
         self._prepare = relay.Prepare(self._serial, environ)
-        for worker in self._relaying():
+        for worker in self._roster.relaying():
             worker.courier.send_now(self._prepare)
 
-    def _relaying(self) -> list[_Worker]:
-        return sorted((one for one in self._workers.values() if one.relays), key=lambda one: one.arrival.first)
-
-    def _relay_for(self, rank: int) -> _Worker | None:
-        return self._by_rank.get(self._by_rank[rank].arrival.first) if rank in self._by_rank else None
-
-    def _ranks_of(self, first: int) -> tuple[int, ...]:
-        return tuple(sorted(rank for rank, worker in self._by_rank.items() if worker.arrival.first == first))
-
     def absent(self) -> list[int]:
-        return [rank for rank in range(self._size) if getattr(self._relay_for(rank), "node", None) is None]
+        return [rank for rank in range(self._size) if getattr(self._roster.relay_for(rank), "node", None) is None]
 
     def expects_return(self) -> bool:
-        return len(self._by_rank) == self._size or not (self._given_up or self._engine_ended)
+        return not self._roster.missing() or not (self._given_up or self._engine_ended)
 
     def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
         for line in self.instructions if not self._formed else ():
@@ -128,12 +104,12 @@ class Cluster:
         allowed, heard = min(self._patience, _STRAGGLING) if self._formed else self._patience, self._formed
         try:
             while self.absent():
-                missing = set(range(self._size)) - self._by_rank.keys()
-                if self._by_rank and not heard:
+                missing = self._roster.missing()
+                if self._roster.workers and not heard:
                     began, allowed, heard = time.monotonic(), min(allowed, _STRAGGLING), True
                 if missing and time.monotonic() > began + allowed:
                     self._given_up = True
-                    raise RankCrashed(f"{self._roll_call()} within {allowed:g} s.", min(missing))
+                    raise RankCrashed(f"{self._roster.roll_call()} within {allowed:g} s.", min(missing))
                 if complaint := self._complaint:
                     self._complaint, self._given_up = None, True
                     raise complaint
@@ -144,30 +120,18 @@ class Cluster:
                         who = text.who(node.ranks).capitalize()
                         note(f"{who} joined from {node.host} ({len(shown)} of {self._size}).")
         except KeyboardInterrupt:
-            raise interruption(f"stopped waiting: {self._roll_call()} yet. They still can.") from None
+            raise interruption(f"stopped waiting: {self._roster.roll_call()} yet. They still can.") from None
         self._formed, self._given_up = True, False
 
-    def _roll_call(self) -> str:
-        hosts = text.alike({rank: worker.arrival.host for rank, worker in self._by_rank.items()})
-        present = "".join(f"{text.who(ranks)} joined from {host}, " for host, ranks in hosts.items())
-        missing = set(range(self._size)) - self._by_rank.keys()
-        return f"{present}{'but ' * bool(present)}{text.who(missing)} did not join" if missing else "no rank is ready"
-
     def nodes(self) -> list[Node]:
-        found = []
-        for worker in self._relaying():
-            if worker.node is not None:
-                ranks = self._ranks_of(worker.arrival.first)
-                identities = {rank: self._by_rank[rank].arrival.identity for rank in ranks}
-                found.append(replace(worker.node, ranks=ranks, identities=identities))
-        return found
+        return self._roster.nodes()
 
     def skew(self, rank: int) -> float:
         """From the recent ping that was quickest, and so is the most exact."""
         return min(self._relays[rank].clock, default=(0.0, 0.0))[1]
 
     def start(self, boot: m.Boot) -> None:
-        worker = self._relay_for(boot.rank)
+        worker = self._roster.relay_for(boot.rank)
         assert worker is not None
         self._relays[boot.rank] = worker
         worker.running.add(boot.rank)
@@ -184,19 +148,19 @@ class Cluster:
 
     def remove_strays(self) -> None:
         spill.remove_all(self._folders())
-        for worker in self._relaying():
+        for worker in self._roster.relaying():
             worker.courier.send(Order("remove_strays"))
 
     def poll(self, timeout: float | None, also: Sequence[Any]) -> list[News]:
-        for worker in self._workers.values():
+        for worker in self._roster.workers.values():
             worker.courier.recall()
         engine = [self._engine.descriptor] if self._engine and not self._engine_ended else []
         pause = 0 if self._gone else self._next_ping - time.monotonic()
         ready = readable([*also, *engine, *self._gateway.sources], pause if timeout is None else min(timeout, pause))
         news: list[News] = [Woken(source) for source in also if source in ready]
         for sender, frame in self._gateway.receive():
-            if sender in self._workers:
-                news += self._hear(sender, self._workers[sender].courier.receive(frame))
+            if sender in self._roster.workers:
+                news += self._hear(sender, self._roster.workers[sender].courier.receive(frame))
             elif frame.startswith(b"{"):
                 news += self._admit(sender, json.loads(frame))
         if self._engine and engine and engine[0] in ready:
@@ -208,7 +172,7 @@ class Cluster:
     def _ping(self) -> None:
         """Shows which connections ZeroMQ has given up, and measures the clocks."""
         self._next_ping = time.monotonic() + _PING_PERIOD
-        for worker in self._workers.values():
+        for worker in self._roster.workers.values():
             worker.courier.send_now(Ping(time.time()))
 
     def _post(self, receiver: bytes, frame: bytes) -> None:
@@ -216,11 +180,11 @@ class Cluster:
             self._gone.setdefault(receiver, f"its connection closed, or was silent for {SILENCE} s")
 
     def _hear(self, sender: bytes, message: Any) -> list[News]:
-        worker = self._workers[sender]
+        worker = self._roster.workers[sender]
         if isinstance(message, Ping):
             now = time.time()
             worker.clock.append((now - message.sent, message.answered - (message.sent + now) / 2))
-            if len(worker.clock) < _CLOCK_SAMPLES // 2:
+            if len(worker.clock) < CLOCK_SAMPLES // 2:
                 worker.courier.send_now(Ping(time.time()))
         elif isinstance(message, relay.Prepared):
             worker.node = message.node if self._prepare and message.serial == self._serial else None
@@ -237,14 +201,13 @@ class Cluster:
     def _admit(self, sender: bytes, fields: dict[str, Any]) -> list[News]:
         self._ping()  # a worker that torchrun has restarted may come before its forerunner is missed
         news = self._bury()
-        if problem := objection(fields, self._size, self._by_rank.keys()):
+        if problem := self._roster.objection(fields):
             self._gateway.post(sender, json.dumps({"refused": problem}).encode())
-            self._complaint = RankCrashed(f"{problem}.") if len(self._by_rank) < self._size else self._complaint
+            self._complaint = RankCrashed(f"{problem}.") if self._roster.missing() else self._complaint
             return news
         where = spill.Spill(self.folder, self.shared_memory, 0)
-        worker = _Worker(Arrival(**fields), Courier(partial(self._post, sender), lambda: where, lends=True))
-        self._workers[sender] = worker
-        self._by_rank |= dict.fromkeys(worker.arrival.ranks, worker)
+        worker = Worker(Arrival(**fields), Courier(partial(self._post, sender), lambda: where, lends=True))
+        self._roster.add(sender, worker)
         if worker.relays and self._prepare is not None:
             worker.courier.send_now(self._prepare)
         return news
@@ -252,10 +215,8 @@ class Cluster:
     def _bury(self) -> list[News]:
         news: list[News] = []
         for sender, reason in [(sender, self._gone.pop(sender)) for sender in list(self._gone)]:
-            if (worker := self._workers.pop(sender, None)) is None:
+            if (worker := self._roster.remove(sender)) is None:
                 continue
-            for rank in worker.arrival.ranks:
-                del self._by_rank[rank]
             self._given_up |= not worker.arrival.restarts
             host = worker.arrival.host + (f" ({worker.node.address})" if worker.node else "")
             loss = f"host {host} was lost with {text.who(worker.running or worker.arrival.ranks)}: {reason}"
@@ -267,7 +228,7 @@ class Cluster:
 
     def close(self) -> None:
         self._prepare = None
-        for worker in self._relaying():
+        for worker in self._roster.relaying():
             worker.node = None
             worker.running.clear()
             worker.courier.abandon()
@@ -276,10 +237,10 @@ class Cluster:
 
     def dismiss(self) -> None:
         """Let the workers end with 0, and give back all that was taken."""
-        for worker in self._workers.values():
+        for worker in self._roster.workers.values():
             worker.courier.send_now(relay.Dismiss())
         deadline = time.monotonic() + 3
-        while self._workers and time.monotonic() < deadline:
+        while self._roster.workers and time.monotonic() < deadline:
             self._next_ping = 0
             self.poll(0, ())
             readable(self._gateway.sources, 0.02)
@@ -291,16 +252,3 @@ class Cluster:
             _published.discard(self._join_file)
         for folder in (*self._folders(), self.engine_folder):
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def objection(fields: Mapping[str, Any], size: int, taken: Any) -> str | None:
-    """Why a worker that says this of itself cannot join."""
-    host, theirs = fields.get("host"), fields.get("versions", {})
-    if odd := [name for name, version in ticket.versions().items() if theirs.get(name) != version]:
-        has, ours = (" and ".join(f"{name} {one.get(name)}" for name in odd) for one in (theirs, ticket.versions()))
-        return f"host {host} has {has}, but the notebook has {ours}. They must be the same"
-    if fields["world_size"] != size:
-        return f"torchrun on host {host} started {fields['world_size']} ranks in all, but the notebook asked for {size}"
-    if twice := taken & set(fields["ranks"]):
-        return f"host {host} brings {text.who(twice)}, which joined already"
-    return None

@@ -57,8 +57,9 @@ def _start(given: argparse.Namespace) -> None:
 def _status(_: argparse.Namespace) -> None:
     world = worlds.peek()
     headline = f"{world._describe()}." if world else "There is no current world."
+    waiting = world and not world._driver.runner and world._driver.options.join_file  # for its nodes
     others = [f"Also running: {other._describe()}." for other in worlds.all_open() if other is not world]
-    display(reports.bundle([headline, *others], *(world._table() if world else ())), raw=True)
+    display(reports.bundle([headline, *others], *(world._table() if world and not waiting else ())), raw=True)
 
 
 def _stop(given: argparse.Namespace) -> None:

@@ -41,6 +41,12 @@ def comparison(by_rank: Mapping[int, Mapping[str, summaries.Leaf]]) -> dict[str,
         path, sides = next(iter(differing.items()))
         verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
         verdict += " against ".join(map(text.who, sides)) + "."
+    elif (
+        paths
+        and len(by_rank) > 1
+        and all(len({own[path].shard for own in by_rank.values() if path in own}) == len(by_rank) for path in paths)
+    ):
+        verdict = "Each rank holds its own shards, so there are no replicas to compare."
     else:
         sharded = any(any(leaf.shard) for leaves in by_rank.values() for leaf in leaves.values())
         verdict = (

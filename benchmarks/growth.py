@@ -1,0 +1,93 @@
+"""How nbdist's time and memory grow with the work. Each function yields a table's header, and then its rows."""
+
+import statistics
+import time
+
+from harness import kernel
+from peers import interleaved
+
+
+def _ms(seconds):
+    return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.1f} ms"
+
+
+def ranks():
+    yield (
+        "Ranks",
+        "Start, to the first `all_reduce`",
+        "A trivial cell",
+        "Memory with the kernel",
+        "Idle CPU, of one core",
+    )
+    with kernel() as bench:
+        bench.run("%load_ext nbdist")
+        bench.settle(2)
+        for size in (2, 8, 32, 64):
+            starts = []
+            for _ in range(3):
+                bench.run("%distributed stop")
+                cell = f"%%distributed -n {size}\ndist.all_reduce(t := torch.ones(1)); assert t.item() == {size}"
+                starts.append(bench.seconds(cell))
+            (trivial,) = interleaved(bench, ["%%distributed\nx = 1"], 30)
+            bench.settle()
+            before = bench.cpu()
+            time.sleep(5)
+            idle = (bench.cpu() - before) / 5
+            yield size, _ms(statistics.median(starts)), _ms(trivial), f"{bench.memory():.0f} MiB", f"{idle:.1%}"
+
+
+def values():
+    yield "Value", "Send to 4 ranks and read", "Memory that it adds", "Read again", "Fetch and read"
+    sized = {
+        f"a tensor of {size:,} MiB": (f"torch.ones({size} << 17, dtype=torch.int64)", "{}.sum()", size << 17)
+        for size in (25, 250, 2560)
+    }
+    many = {
+        f"a state dict of {count:,} tensors": (
+            f"{{str(i): torch.ones(16) for i in range({count})}}",
+            "sum({}.values())[0]",
+            count,
+        )
+        for count in (1000, 10_000)
+    }
+    with kernel() as bench:
+        bench.run("%load_ext nbdist\nimport nbdist, torch\n%distributed start -n 4")
+        for name, (make, read, total) in (sized | many).items():
+            rounds, check = [], f"assert {read} == {total}"
+            for _ in range(3):
+                bench.run(f"value = {make}")
+                before, reading = bench.memory(), "%%distributed\n" + check.format("value")
+                figures = [bench.seconds(reading), bench.memory() - before, bench.seconds(reading)]
+                fetch = "back = nbdist.current().pull('value', 0)[0]; " + check.format("back")
+                rounds.append([*figures, bench.seconds(fetch)])
+                bench.run("del value, back")
+                bench.run("%distributed restart")
+            send, added, again, back = map(statistics.median, zip(*rounds, strict=True))
+            yield name, _ms(send), f"{added:,.0f} MiB", _ms(again), _ms(back)
+
+
+def cells():
+    yield "Cells in a row, each a new one", "A cell, over the last 1,000", "Memory with the kernel"
+    with kernel() as bench:
+        bench.run("%load_ext nbdist\n%distributed start -n 4")
+        for thousands in range(1, 11):
+            seconds = [bench.seconds(f"%%distributed\nx = {thousands}{index}") for index in range(1000)]
+            if thousands in (1, 5, 10):
+                yield f"{thousands},000", _ms(statistics.median(seconds)), f"{bench.memory():.0f} MiB"
+
+
+def floods():
+    yield "200,000 lines on each of 4 ranks, to", "Time", "Messages to the front end"
+    with kernel() as bench:
+        bench.run("%load_ext nbdist\n%distributed start -n 4")
+        for stream in ("stdout", "stderr"):
+            seconds, messages = [], []
+            for _ in range(3):
+                began = time.perf_counter()
+                cell = bench.run(
+                    f"%%distributed\nimport sys\nfor i in range(200_000): print('line', i, file=sys.{stream})"
+                )
+                seconds.append(time.perf_counter() - began)
+                messages.append(len(cell.messages))
+                assert "line 199999" in cell.text
+            yield stream, _ms(statistics.median(seconds)), max(messages)

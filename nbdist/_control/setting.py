@@ -1,0 +1,86 @@
+"""What each rank is started with, and keeping that in step with the notebook."""
+
+from __future__ import annotations
+
+import socket
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+
+from .._launchers import network
+from .._wire import ambient
+from .._wire import messages as m
+from .._wire.ambient import Ambient
+from .._wire.courier import WINDOW
+from .._wire.spill import Spill
+from .._wire.traffic import GroupSpec
+from . import placement
+from .crew import Crew
+from .options import Options
+from .placement import Placement, Seat
+
+_lives = count(1)  # one sequence for all crews, since a cluster may still deliver messages from before a restart
+
+
+class Setting:
+    def __init__(self, crew: Crew, where: Placement, options: Options) -> None:
+        self._crew, self.placement, self.options = crew, where, options
+        self.seats: dict[int, Seat] = {}
+        self._run_id, self._port = uuid.uuid4().hex, _free_port()
+        self._ambients: dict[int, Ambient] = {}
+
+    def threads(self, rank: int) -> int:
+        seat = self.seats[rank]
+        environ = (
+            seat.node.environ | ambient.changed_environment() if self._crew.launcher.remote else ambient.environment()
+        )
+        return placement.threads(self.options, seat.where.size, seat.cpus, environ)
+
+    def spill(self) -> Spill:
+        launcher, threshold = self._crew.launcher, self.options.spill_threshold
+        # Only a file is streamed, and sent once for all ranks of a node.
+        return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
+
+    def _ambients_of(self, ranks: Iterable[int]) -> dict[int, Ambient]:
+        options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
+        by_node = {
+            first: Ambient.capture(
+                options.env, self.threads(first), options.collective_timeout, self._crew.launcher.remote
+            )
+            for first in set(firsts.values())
+        }
+        return {rank: by_node[first] for rank, first in firsts.items()}
+
+    def default_group(self) -> GroupSpec:
+        members = tuple(range(self.placement.size))
+        return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
+
+    def launch(self, ranks: list[int]) -> None:
+        crew, first = self._crew, not self.seats
+        if first or crew.launcher.remote:  # a node may have come back as another machine
+            nodes = crew.launcher.nodes()
+            for node in nodes if first else ():
+                placement.check_memory(len(node.ranks), node.memory, node.forks)
+            self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
+        if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
+            crew.job.note(f"{crowded[0].reason}, so gloo is used.")
+        self._ambients |= self._ambients_of(ranks)
+        for rank in ranks:
+            seat, where = self.seats[rank], self.placement
+            environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
+            setting = (seat.device, where.numa, environ, self._ambients[rank], self.spill(), crew.launcher.remote)
+            crew.start(m.Boot(rank, where.size, next(_lives), crew.marker, *setting))
+
+    def follow(self, ranks: tuple[int, ...]) -> None:
+        if behind := {rank: now for rank, now in self._ambients_of(ranks).items() if self._ambients[rank] != now}:
+            self._crew.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
+            self._ambients |= behind
+
+
+def _free_port() -> int:
+    """For MASTER_PORT. Nothing of ours listens on it, but a library may."""
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind((network.LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+    return 29500

@@ -1,0 +1,38 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from support import NO_GPU
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+SHOWN = {
+    "quickstart": r"\[ranks 0-3\] sum of all weights.*Net: held-out accuracy (9[5-9]|100)",
+    "collectives": r"\[ranks 0-3\] all_reduce: \[60.0, 64.0.*\[rank 3\] reduce_scatter: \[72.0\].*\[rank 0\] heard from rank 3",
+    "sharding": r"no replicas to compare.*\(16, 64\) here.*reversed is \[6, 2, 9, 5, 1, 4, 1, 3\]",
+    "faults": r"RankError: rank 1 raised NameError.*Deadlock: rank 0 waits.*RankCrashed: rank 2.*The replicas agree",
+    "api": r"rate is 0.3\n.*\[rank 0\] (final loss [\d.]+).*Rank 1 is the straggler.*\n\1",
+}
+
+
+def test_every_notebook_is_run():
+    assert {path.stem for path in FOLDER.glob("*.ipynb")} == SHOWN.keys()
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_a_notebook_runs_and_shows_what_it_teaches(name):
+    command = [sys.executable, FOLDER / "run.py", FOLDER / f"{name}.ipynb"]
+    environment = os.environ | NO_GPU | {"GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert re.search(SHOWN[name], printed, re.DOTALL), printed
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_a_notebook_is_saved_with_a_picture_and_no_path(name):
+    cells = [cell for cell in nbformat.read(FOLDER / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count or "skip-execution" in cell.metadata.tags for cell in cells)
+    outputs = str([cell.outputs for cell in cells])
+    assert "image/" in outputs and not re.search(r"site-packages|(?<![\w+/])/(home|root|tmp|Users|work)/", outputs)
