@@ -241,3 +241,34 @@ def test_reloading_the_extension_keeps_the_ranks(kernel):
     before = pids(kernel)
     kernel.run("%reload_ext nbdist")
     assert pids(kernel) == before
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        ("%distributed -n 4", "write %distributed start"),
+        ("%%distributed start\n1", "one percent sign"),
+        ("%distributed strat", "did you mean 'start'"),
+        ("# train\n%%distributed\nrank", "must be the cell's first line"),
+    ],
+)
+def test_a_newcomers_slip_gets_advice(kernel, slip, advice):
+    cell = kernel.fail(slip)
+    assert advice in cell.text and not any(message["msg_type"] == "error" for message in cell.messages)
+
+
+def test_a_name_that_only_the_ranks_have_gets_a_hint(kernel):
+    kernel.run("%%distributed\ntheirs = 1")
+    assert "--pull theirs" in kernel.fail("theirs").text and not kernel.fail("nobodys").text
+
+
+def test_ipythons_inputs_are_skipped_and_no_variable_is(kernel):
+    """The notebook's names are read from where the last cell left off."""
+    for step in ("a = 1; b = 2", "del a; _i1000 = 3", "a = 4", "%reset -f\nb = 5", "c = 6; del b; b = 7"):
+        kernel.run(step)
+        found = "sorted(__import__('nbdist._control.bindings', fromlist='*').visible())"
+        listed = "sorted(set(globals()) - set(get_ipython().user_ns_hidden))"
+        ours, all_ = kernel.value(f"{found}, {listed}")
+        assert set(ours) - {"__builtin__", "_", "__", "___"} == {name for name in all_ if not name.startswith("__")} - {
+            "_"
+        }

@@ -110,6 +110,10 @@ class Ledger:
             for slot in slots
         )
 
+    def is_held(self, name: str) -> bool:
+        """Whether some rank has assigned the name, and lives."""
+        return any((slot := one.slots.get(name)) and slot.origin is Origin.OWN for one in self.ranks)
+
     def is_snapshot(self, name: str) -> bool:
         return name in self._bindings and self._bindings[name].snapshot
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -18,6 +19,8 @@ _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#|[^#])*"""
 
 
 class Parser(argparse.ArgumentParser):
+    verbs: Collection[str] = ()
+
     def __init__(self, prog: str, **options: Any) -> None:
         options["formatter_class"] = lambda prog: argparse.RawDescriptionHelpFormatter(
             prog, max_help_position=30, width=100
@@ -27,6 +30,17 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise BadOption(f"{message} (see {self.prog.split()[0]}?)")
+
+
+def check_kind(words: list[str], verbs: Collection[str], *, in_cell: bool) -> None:
+    """One percent sign too many or too few is the commonest slip."""
+    first = words[0] if words else ""
+    if in_cell and first in verbs:
+        raise BadOption(f"{first} is a verb of the line magic, which has one percent sign: %distributed {first}")
+    if not in_cell and first.startswith("-"):
+        raise BadOption("to run a cell, write %%distributed; to start ranks without one, write %distributed start")
+    if not in_cell and first not in verbs and (close := difflib.get_close_matches(first, verbs, 1)):
+        raise BadOption(f"unknown verb {first!r}; did you mean {close[0]!r}?")
 
 
 def uncommented(line: str) -> str:
@@ -201,4 +215,5 @@ def line_parser() -> Parser:
     verbs.add_parser("log", help="log [RANK]: show all that a rank has printed").add_argument(
         "rank", type=_whole, nargs="?"
     )
+    parser.verbs = list(verbs.choices)
     return parser

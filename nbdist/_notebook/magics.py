@@ -71,7 +71,8 @@ class Distributed(Magics):
     def distributed_cell(self, line: str, cell: str) -> None:
         with usage_errors():
             code = requests.code(cell, cell_label(self.shell), display=True, skipped=int(line != AUTOMATIC))
-            cells.run(_CELL.parse_args(self._words(line)), code)
+            arguments.check_kind(words := self._words(line), _LINE.verbs, in_cell=True)
+            cells.run(_CELL.parse_args(words), code)
 
     @_magic(line_magic, _LINE)
     def distributed_line(self, line: str) -> None:
@@ -80,7 +81,8 @@ class Distributed(Magics):
             if verb == "compare":  # its argument is Python, not words
                 verbs.compare(rest.strip())
             else:
-                verbs.perform(_LINE.parse_args(self._words(line) or ["status"]), self.router, self.tracker)
+                arguments.check_kind(words := self._words(line) or ["status"], _LINE.verbs, in_cell=False)
+                verbs.perform(_LINE.parse_args(words), self.router, self.tracker)
 
     @_local
     def local(self, line: str, cell: str) -> None:

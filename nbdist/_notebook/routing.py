@@ -6,11 +6,15 @@ import ast
 import re
 from typing import Any
 
+from IPython.core.error import UsageError
+
 from .._api import requests
 from .._wire import reads
+from . import hints
 
 AUTOMATIC = "# auto"  # the option line of a cell that had none
 _CELL_MAGIC = re.compile(r"get_ipython\(\)\.run_cell_magic(\('(?:distributed|local)', .*\))\s*")
+_MISPLACED = re.compile(r"^\s*get_ipython\(\)\.run_line_magic\('%distributed'", re.MULTILINE)
 _STAYS = re.compile(r"run_line_magic\('(distributed'|(re|un)?load_ext', 'nbdist|config', 'Distributed)")
 
 
@@ -18,7 +22,11 @@ class Router:
     def __init__(self, shell: Any) -> None:
         self.auto = False
         self._shell, self._depth = shell, 0
-        self._hooks = {"pre_execute": self._enter, "post_execute": self._leave}
+        self._hooks: dict[str, Any] = {
+            "pre_execute": self._enter,
+            "post_execute": self._leave,
+            "post_run_cell": hints.after_cell,
+        }
         shell.input_transformers_post.append(self._route)
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
@@ -48,6 +56,8 @@ class Router:
                     return [f"get_ipython().run_cell_magic('distributed', {line!r}, 'pass')\n"]
             elif not line.partition("#")[0].strip():
                 return reads.to_python("\n" + body).splitlines(keepends=True)
+        elif _MISPLACED.search(python):
+            raise UsageError("%%distributed must be the cell's first line, with not even a comment above it")
         elif self.auto and not self._depth and python.strip() and not _STAYS.search(python):
             # Code that a running cell hands to IPython, as `%time` does, stays where that cell is.
             requests.code(python, "the cell", display=True)
