@@ -129,12 +129,13 @@ def test_missing_ranks_are_listed_and_other_versions_are_refused(tmp_path):
     identity = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "3"}
     command = f"{sys.executable} -m nbdist '{tmp_path}/join file'"
     with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
-        cell, _ = invite(kernel, "-n 3")
+        cell, shown = invite(kernel, "-n 3 --nodes 3 --elastic rdzv_backend=static --elastic rdzv_endpoint=head:1")
+        assert "--rdzv-endpoint=head:1 --node-rank=0 -m nbdist" in shown and cell.has_sent("--node-rank=2")
         kernel.manager.interrupt_kernel()
         assert "ranks 0-2 did not join yet" in kernel.finish(cell).traceback
-        assert "has the join file" in kernel.fail("%distributed start -n 4").text
+        assert "has the join file" in kernel.fail("%distributed start -n 6").text
 
-        assert kernel.run("%distributed status").text == "3 ranks through torchrun."
+        assert kernel.run("%distributed status").text == "3 ranks through torchrun on 3 nodes."
 
         cell, _ = invite(kernel, "-n 3 --elastic rdzv_timeout=5")
         worker = alpha.start(command, **identity)

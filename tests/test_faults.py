@@ -163,6 +163,20 @@ def test_watching_a_rank_frees_none_of_its_objects_on_another_thread(world, monk
     assert on(world, source) == [{"MainThread"}] * 2
 
 
+def test_a_collective_that_one_probe_misses_is_still_found(world):
+    """torch counts a collective a moment before it records it, and a probe can fall in between."""
+    source = """
+        from nbdist._wire.torch_private import groups
+        real, missed = groups.recorded, []
+        groups.recorded = lambda *args: real(*args) if missed else missed.append(1) or []
+        if rank == 1: raise ValueError
+        dist.all_reduce(torch.ones(1))
+    """
+    with pytest.raises(nbdist.RankError, match="That stopped rank 0") as caught:
+        on(world, source, timeout=30)
+    assert type(caught.value) is nbdist.RankError and sums_rightly(world)
+
+
 def test_an_abort_over_sizes_is_explained(world):
     assert "--check" in str(fails(world, nbdist.RankCrashed, "dist.all_reduce(torch.ones(4 + 1000 * rank))"))
 

@@ -150,3 +150,9 @@ def test_a_restart_gives_new_ranks_on_the_same_nodes(site):
     site.run("%distributed restart")
     assert site.ranks(f"{SUM}, 'only_before' in globals()") == [(10, False)] * 4
     assert site.value("[one.host for one in nbdist.current().status()]") == site.names
+
+
+def test_an_export_names_the_device_that_the_nodes_had(site):
+    site.run("%%distributed\nexported = 1")
+    site.run("%distributed export train.py")
+    assert 'torch.device("cpu")\ndist.init_process_group("gloo")' in (site.folder / "train.py").read_text()

@@ -201,9 +201,9 @@ class World:
         return page.standalone(page.note(self._describe()) + rows)
 
     def _describe(self) -> str:
-        where = (runner.setting if (runner := self._driver.runner) else self._driver).placement
+        where = self._driver.settled
         parts = [text.count(where.size, "rank")]
-        if where.reason:  # a cluster's hardware is known only while its ranks run
+        if where.reason:  # a cluster's hardware is known only once its nodes have joined
             parts.append(f"on {where.device} with {where.backend} ({where.reason})")
         if where.launcher != "local":
             parts.append(

@@ -25,6 +25,7 @@ _EXIT_GRACE = 2.0  # for the ranks' atexit handlers
 class Driver:
     def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
         self.placement, self.options, self._on_widget = placement, options, on_widget
+        self.settled = placement  # with the hardware that a cluster turned out to have
         self.runner: Runner | None = None
         self.has_run = self.stillborn = False
         self._alarm, self._site = Alarm(), Site(placement)
@@ -145,6 +146,7 @@ class Driver:
                     self._site.close()
                 raise
             crew.on_poll, crew.on_widget = self._between_polls, self._on_widget
+            self.settled = self.runner.setting.placement
         self.has_run = True
         self.runner.setting.options, self.runner.crew.job = self.options, job
         return self.runner

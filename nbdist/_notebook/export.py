@@ -53,13 +53,13 @@ def write(world: World, cells: Sequence[Ordinary], file: str, force: bool) -> li
 
 
 def script(world: World, cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
-    where = world._driver.placement
+    where = world._driver.settled
     timed = [(cell.time, step) for cell in cells for step in _statements(cell)]
     timed += [(request.time, _distributed(request)) for request in world._history]
     namespace = definitions.main_namespace()
     modules = {name for name, value in namespace.items() if isinstance(value, ModuleType)}
     kept, problems = slicing.needed([step for _, step in sorted(timed, key=lambda pair: pair[0])], modules, RANK_NAMES)
-    device = _CUDA if where.gpus else f'device = torch.device("{where.device}")'
+    device = _CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")'
     parts, label, was_block = [], None, False
     defined, written = {*RANK_NAMES, "torch", "dist", "os", "nbdist", "get_ipython", "display"}, set[str]()
     defined = defined.union(*(step.bound() for step in kept))

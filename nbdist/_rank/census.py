@@ -56,6 +56,8 @@ class Census:
         self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
         self._recent: dict[Lane, dict[int, Call]] = {}
         self._pending: list[Wait] = []
+        # Another thread may read the recorder just as a collective is counted but not yet entered, so it is read again.
+        self._glanced = False
         self._frozen: dict[Lane, int] = {}
         self._inside: Wait | None = None
         self.begin_cell()
@@ -162,8 +164,9 @@ class Census:
     def traffic(self, traces: bool = False) -> Traffic:
         with self._lock:
             counts = self._counts()
-            if traces or self._pending or not counts.items() <= self._issued.items():
+            if traces or self._pending or self._glanced or not counts.items() <= self._issued.items():
                 self._read_recorder(counts, traces)
+                self._glanced = threading.current_thread() is not threading.main_thread()
             self._issued.update(counts)
             sent, received = dict(self._sent), dict(self._received)
             return Traffic(dict(self._issued), self._recent, sent, received, groups.names_used(), _in_background())

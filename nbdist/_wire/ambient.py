@@ -17,6 +17,7 @@ from .stacks import LIBRARIES
 _OWN_LIBRARIES = "\0"  # in a path that travels, stands for those of the machine where it arrives
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
 _RANK_VARIABLES |= {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"}
+_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # to a folder of this machine's
 GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _READ_AT_IMPORT: tuple[str, ...] = (
     "TORCH",
@@ -48,7 +49,7 @@ def is_ranks_own(variable: str) -> bool:
 def read_at_import(environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that Python, torch and their libraries may read once, as they load."""
     chosen = {name: value for name, value in environ.items() if name.startswith(_READ_AT_IMPORT)}
-    chosen.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets this one itself
+    chosen.pop(_SET_BY_TORCH, None)
     return chosen
 
 
@@ -76,7 +77,7 @@ def _inherited() -> dict[str, str]:
 
 def changed_environment() -> dict[str, str]:
     """What was set since this process began. The rest describes this machine, and would mislead another."""
-    return dict(environment().items() - _inherited().items())
+    return {name: value for name, value in environment().items() - _inherited().items() if name != _SET_BY_TORCH}
 
 
 @dataclass(frozen=True)
