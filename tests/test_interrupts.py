@@ -92,7 +92,7 @@ def test_nothing_is_left_behind(tmp_path, end):
         body = "import os, subprocess\n[os.getpid(), *(subprocess.Popen(['sleep', '600'], start_new_session=s).pid for s in (0, 1))]"
         pids = [pid for own in kernel.ranks(body) for pid in own]
         pids += kernel.ranks("int(subprocess.check_output('setsid sleep 600 >/dev/null & echo $!', shell=True))")
-        folders = kernel.value("nbdist.current()._driver.runner.crew.launcher._folders")
+        folders = kernel.value("nbdist.current()._driver.runner.crew.launcher._folders.paths")
         if end == "stop":
             kernel.run("%distributed stop")
         else:

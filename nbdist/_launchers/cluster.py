@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,13 +19,12 @@ from . import relay
 from .base import Exited, News, Node, Woken, readable
 from .curve import SILENCE, Gateway
 from .engine import Engine, Program
-from .local import SHARED_MEMORY
+from .folders import Folders
 from .relay import Arrival, Order, Ping
 from .roster import CLOCK_SAMPLES, Roster, Worker
 
 _PING_PERIOD = 1.0
 _STRAGGLING = 60  # seconds that the other ranks may take once one has joined, and that lost ones may take to return
-_SHORT = 35  # Ray puts sockets deep in its folder, and their paths hold about 100 bytes
 _published: set[str] = set()
 
 
@@ -36,15 +33,12 @@ class Cluster:
 
     def __init__(self, size: int, host: str, patience: float) -> None:
         """`patience` is how long the first worker may take."""
-        self._size, self._patience = size, patience
+        self._patience = patience
         self._gateway = Gateway(host)
         self.ticket = self._gateway.ticket
         self.instructions: list[str] = []
-        self.folder = tempfile.mkdtemp(prefix="nbdist-")
-        self.engine_folder = tempfile.mkdtemp(prefix="nbdist-", dir=None if len(self.folder) < _SHORT else "/tmp")
-        self.shared_memory = (
-            tempfile.mkdtemp(prefix="nbdist-", dir=SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
-        )
+        self._folders = folders = Folders(longest=34)  # Ray puts sockets deep in its folder
+        self.folder, self.engine_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
         self._roster = Roster(size)
         self._relays: dict[int, Worker] = {}  # for each rank that was started, the last worker to do so
         self._gone: dict[bytes, str] = {}  # with the reason, until `poll` reports it
@@ -79,9 +73,9 @@ class Cluster:
         self, program: Program, environ: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
     ) -> None:
         withdraw = partial(self.ticket.withdraw, self._join_file or "")
-        self._engine = Engine(program, [*self._folders(), self.engine_folder], withdraw, environ or {}, descriptors)
+        self._engine = Engine(program, self._folders.paths, withdraw, environ or {}, descriptors)
 
-    def _folders(self) -> list[str]:
+    def _spill_folders(self) -> list[str]:
         return list(filter(None, (self.folder, self.shared_memory)))
 
     def prepare(self, environ: dict[str, str]) -> None:
@@ -92,7 +86,9 @@ class Cluster:
             worker.courier.send_now(self._prepare)
 
     def absent(self) -> list[int]:
-        return [rank for rank in range(self._size) if getattr(self._roster.relay_for(rank), "node", None) is None]
+        return [
+            rank for rank in range(self._roster.size) if getattr(self._roster.relay_for(rank), "node", None) is None
+        ]
 
     def expects_return(self) -> bool:
         return not self._roster.missing() or not (self._given_up or self._engine_ended)
@@ -100,7 +96,7 @@ class Cluster:
     def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
         for line in self.instructions if not self._formed else ():
             note(line)
-        began, shown = time.monotonic(), set(range(self._size)) - set(self.absent())
+        began, shown = time.monotonic(), set(range(self._roster.size)) - set(self.absent())
         allowed, heard = min(self._patience, _STRAGGLING) if self._formed else self._patience, self._formed
         try:
             while self.absent():
@@ -118,7 +114,7 @@ class Cluster:
                     if not shown.issuperset(node.ranks):
                         shown.update(node.ranks)
                         who = text.who(node.ranks).capitalize()
-                        note(f"{who} joined from {node.host} ({len(shown)} of {self._size}).")
+                        note(f"{who} joined from {node.host} ({len(shown)} of {self._roster.size}).")
         except KeyboardInterrupt:
             raise interruption(f"stopped waiting: {self._roster.roll_call()} yet. They still can.") from None
         self._formed, self._given_up = True, False
@@ -147,7 +143,7 @@ class Cluster:
             worker.courier.send_now(Order("signal", (rank, number)))
 
     def remove_strays(self) -> None:
-        spill.remove_all(self._folders())
+        spill.remove_all(self._spill_folders())
         for worker in self._roster.relaying():
             worker.courier.send(Order("remove_strays"))
 
@@ -233,7 +229,7 @@ class Cluster:
             worker.running.clear()
             worker.courier.abandon()
             worker.courier.send_now(Order("close"))
-        spill.remove_all(self._folders(), "*")
+        spill.remove_all(self._spill_folders(), "*")
 
     def dismiss(self) -> None:
         """Let the workers end with 0, and give back all that was taken."""
@@ -250,5 +246,4 @@ class Cluster:
         if self._join_file is not None:
             self.ticket.withdraw(self._join_file)
             _published.discard(self._join_file)
-        for folder in (*self._folders(), self.engine_folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        self._folders.remove()

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,10 +18,9 @@ from .._wire.channel import Hub, Peer
 from .._wire.messages import Boot, Gauge
 from . import hardware, network, supervisor, warm
 from .base import Exited, News, Node, Said, Woken, Wrote, readable
+from .folders import Folders
 
-SHARED_MEMORY = "/dev/shm"
 _STREAMS = ("stdout", "stderr", "last words")
-_LONGEST_FOLDER = 70  # the path of a Unix socket holds about 100 bytes
 
 
 @dataclass
@@ -41,23 +38,17 @@ class LocalLauncher:
         self._answers: list[News] = []
         self._processes: dict[int, _Process] = {}
         self._owners: dict[int, _Process] = {}
-        self._folders: list[str] = []
         self._supervisor = warm.get(overrides, hold=True)
-        try:
+        with ExitStack() as undo:
+            undo.callback(warm.release, self._supervisor)
             self._accelerators = self._supervisor.ready(check)
-            self.folder = self._make_folder(None)
-            short = self.folder if len(os.fsencode(self.folder)) <= _LONGEST_FOLDER else self._make_folder("/tmp")
-            self._address = f"ipc://{short}/control"
-            self.shared_memory = self._make_folder(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+            self._folders = folders = Folders(longest=70)
+            undo.callback(self._remove_folders)
+            self._supervisor.send(supervisor.Track(tuple(folders.paths), keep_track=True))
+            self.folder, self.shared_memory = folders.main, folders.shared_memory
+            self._address = f"ipc://{folders.sockets}/control"
             self._hub = Hub(self._address)
-        except BaseException:
-            self._release()
-            raise
-
-    def _make_folder(self, parent: str | None) -> str:
-        self._folders.append(folder := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
-        self._supervisor.send(supervisor.Folders((folder,), keep_track=True))
-        return folder
+            undo.pop_all()
 
     def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
         """This machine is always there."""
@@ -85,7 +76,7 @@ class LocalLauncher:
             dead, self._supervisor = self._supervisor, warm.get(self._overrides, hold=True)
             warm.release(dead)
             self._supervisor.ready()
-            self._supervisor.send(supervisor.Folders(tuple(self._folders), keep_track=True))
+            self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=True))
         ours, theirs = zip(*(os.pipe() for _ in _STREAMS), strict=True)
         process = self._processes[boot.rank] = _Process(
             boot.rank, uuid.uuid4().hex, dict(zip(ours, _STREAMS, strict=True))
@@ -148,18 +139,17 @@ class LocalLauncher:
             self._supervisor.send(supervisor.Signal(self._processes[rank].key, number))
 
     def remove_strays(self) -> None:
-        spill.remove_all(self._folders)
+        spill.remove_all(self._folders.paths)
 
     def close(self) -> None:
         self._hub.close()
-        self._release()
-
-    def _release(self) -> None:
         for rank in self._processes:
             self.signal(rank, signal.SIGKILL)
         for descriptor in list(self._owners):
             self._close_pipe(descriptor)
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)
-        self._supervisor.send(supervisor.Folders(tuple(self._folders), keep_track=False))
+        self._remove_folders()
         warm.release(self._supervisor)
+
+    def _remove_folders(self) -> None:
+        self._folders.remove()
+        self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=False))

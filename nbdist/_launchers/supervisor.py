@@ -1,6 +1,6 @@
 """The process that imports torch once, forks the ranks, and outlives none of them.
 
-    notebook --- socket: Start, Signal, Folders --->  supervisor  --- fork --->  rank
+    notebook --- socket: Start, Signal, Track ----->  supervisor  --- fork --->  rank
         ^---------------- three pipes per rank: stdout, stderr, last words -------'
 
 It has one thread and never touches a GPU, so forking it is safe. When a rank ends, it kills what the rank
@@ -55,7 +55,9 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Folders:
+class Track:
+    """Folders to remove if the notebook goes away."""
+
     paths: tuple[str, ...]
     keep_track: bool
 
@@ -149,14 +151,14 @@ class _Supervisor:
         os.waitpid(pid, 0)
         return found
 
-    def _handle(self, request: Start | Signal | Folders) -> None:
+    def _handle(self, request: Start | Signal | Track) -> None:
         if isinstance(request, Start):
             with socket.socket(fileno=os.dup(self._connection.fileno())) as link:
                 _, pipes, _, _ = socket.recv_fds(link, 1, 3)
             if request.trains:
                 self._warm_further()
             self._start(request, *pipes)
-        elif isinstance(request, Folders):
+        elif isinstance(request, Track):
             (self._folders.update if request.keep_track else self._folders.difference_update)(request.paths)
         else:
             for pid in [pid for pid, (key, _) in self._ranks.items() if key == request.key]:

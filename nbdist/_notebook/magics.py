@@ -65,7 +65,8 @@ class Distributed(Magics):
     def _words(self, line: str) -> list[str]:
         # The comment goes first, since one bad `{x}` in it would stop all expansion.
         assert self.shell is not None
-        return arguments.split(self.shell.var_expand(arguments.uncommented(line), depth=4))
+        line = arguments.uncommented(line)
+        return arguments.split(self.shell.var_expand(line, depth=4) if set(line) & set("${}") else line)
 
     @_magic(cell_magic, _CELL)
     def distributed_cell(self, line: str, cell: str) -> None:

@@ -1,0 +1,31 @@
+"""A launcher's private folders on this machine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+
+SHARED_MEMORY = "/dev/shm"
+
+
+class Folders:
+    """`sockets` has a path of at most `longest` bytes, since that of a Unix socket holds only about 100."""
+
+    def __init__(self, longest: int) -> None:
+        self.paths: list[str] = []
+        try:
+            self.main = self._make(None)
+            self.sockets = self._make(None if len(os.fsencode(self.main)) <= longest else "/tmp")
+            self.shared_memory = self._make(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+        except BaseException:
+            self.remove()
+            raise
+
+    def _make(self, parent: str | None) -> str:
+        self.paths.append(path := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
+        return path
+
+    def remove(self) -> None:
+        for path in self.paths:
+            shutil.rmtree(path, ignore_errors=True)
