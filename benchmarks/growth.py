@@ -17,7 +17,8 @@ def ranks():
         "Start, to the first `all_reduce`",
         "A trivial cell",
         "Memory with the kernel",
-        "Idle CPU, of one core",
+        "Idle CPU in gloo's threads",
+        "In all other threads",
     )
     with kernel() as bench:
         bench.run("%load_ext nbdist")
@@ -30,10 +31,11 @@ def ranks():
                 starts.append(bench.seconds(cell))
             (trivial,) = interleaved(bench, ["%%distributed\nx = 1"], 30)
             bench.settle()
-            before = bench.cpu()
+            before = bench.cpu_by_thread()
             time.sleep(5)
-            idle = (bench.cpu() - before) / 5
-            yield size, _ms(statistics.median(starts)), _ms(trivial), f"{bench.memory():.0f} MiB", f"{idle:.1%}"
+            used = bench.cpu_by_thread() - before
+            idle = f"{used.pop('gloo_tcp_loop', 0) / 5:.1%}", f"{used.total() / 5:.2%}"
+            yield size, _ms(statistics.median(starts)), _ms(trivial), f"{bench.memory():,.0f} MiB", *idle
 
 
 def values():

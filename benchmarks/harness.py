@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +16,16 @@ MIB = 1 << 20
 
 
 class Bench(Kernel):
+    def wait(self, condition):
+        """A cell that hangs keeps painting its view, so the kernel's silence is no sign."""
+        deadline = time.monotonic() + 300
+
+        def over():
+            assert time.monotonic() < deadline, "a cell took more than 5 minutes"
+            return condition()
+
+        super().wait(over)
+
     def seconds(self, source, fails=False):
         began = time.perf_counter()
         (self.fail if fails else self.run)(source)
@@ -36,6 +47,13 @@ class Bench(Kernel):
 
     def cpu(self):
         return sum(sum(process.cpu_times()[:2]) for process in self.family())
+
+    def cpu_by_thread(self):
+        """Seconds for each thread's name, exactly: `cpu` counts in ticks of 10 ms."""
+        seconds = Counter()
+        for thread in (one for process in self.family() for one in Path(f"/proc/{process.pid}/task").iterdir()):
+            seconds[(thread / "comm").read_text().strip()] += int((thread / "schedstat").read_text().split()[0]) / 1e9
+        return seconds
 
     def settle(self, seconds=0.5):
         """Wait until next to nothing runs."""

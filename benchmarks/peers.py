@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 
 from harness import kernel
 from tools import ALL_REDUCE, COUNT, TOOLS
@@ -95,7 +96,7 @@ def own_work():
             yield "recovery", fault + bench.seconds(NBDIST.start[1])
 
 
-def beside_torchrun(turns=6):
+def beside_torchrun(turns=12):
     """Both stay up and take turns. The figures are means over a whole loop, so that every pause of ours counts."""
     with kernel() as bench, tempfile.TemporaryDirectory() as folder:
         (script := bench.folder / "train.py").write_text(_UNDER_TORCHRUN)
@@ -108,13 +109,18 @@ def beside_torchrun(turns=6):
                 with open(ask, "w") as pipe:
                     pipe.write(work)
 
+            def theirs(work):
+                request(work)
+                return float(torchrun.stdout.readline())
+
+            sides = {"torchrun": theirs, "nbdist": lambda work: bench.ranks(f"timed({work})")[0]}
             try:
                 bench.run("%load_ext nbdist")
                 bench.run(f"%%distributed -n 4\n{TRAINING}")
-                request("step"), torchrun.stdout.readline()
-                for work in ("step", "reduce") * turns:
-                    request(work)
-                    yield f"torchrun {work}", float(torchrun.stdout.readline())
-                    yield f"nbdist {work}", bench.ranks(f"timed({work})")[0]
+                for side in sides.values():
+                    side("step")
+                for turn, work in product(range(turns), ("step", "reduce")):
+                    for side in sorted(sides, reverse=turn % 2):
+                        yield f"{side} {work}", sides[side](work)
             finally:
                 request("")

@@ -124,7 +124,8 @@ def compare(rounds):
     for name in TOOLS:  # reads each tool's files into the page cache
         next(warming := peers.shared_work(name))
         warming.close()
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
+        print(f"Round {number} of {rounds}", file=sys.stderr, flush=True)
         for part in (peers.floors(), *map(peers.shared_work, TOOLS), peers.own_work(), peers.beside_torchrun()):
             for name, value in part:
                 found[name].append(value)
@@ -137,7 +138,7 @@ def compare(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=("peers", "growth"), help="default: both")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(2, 21), metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
     isolate()
     if given.part != "growth":
