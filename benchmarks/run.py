@@ -26,6 +26,7 @@ TARGETS = [
     ("a raise, to the next right `all_reduce`, with DDP", "recovery", "start", "the same", 0.1),
     ("`%load_ext nbdist`", "load", "import torch", "`import torch`", 0.15),
     ("a trivial cell", "nbdist trivial", "nbdist plain", "a plain cell", 1.5),
+    ("the same through a bare relay, without nbdist", "bare", "bare plain", "the same", None),
     ("reading an unchanged 1 GiB tensor", "unchanged", "trivial beside", "a trivial cell", 2),
     ("idle memory", "nbdist memory", "memory", "the leanest peer", 0.45),
     ("idle memory, with torch's compiler preloaded", "warmed memory", "memory", "the same", 0.45),
@@ -70,13 +71,13 @@ def figure(found, name):
 
 
 def against_targets(found):
-    yield "Work", "nbdist", "Against", "Which takes", "Ratio", "Target"
+    yield "Work", "Measured", "Against", "Which takes", "Ratio", "Target"
     for work, ours, theirs, words, target in TARGETS:
         candidates = [theirs] if theirs in found else [f"{peer} {theirs}" for peer in PEERS]
         best = min(candidates, key=lambda name: statistics.median(found[name]))
         ratio = statistics.median(found[ours]) / statistics.median(found[best])
-        verdict = "met" if ratio <= target else "**missed**"
-        yield work, figure(found, ours), words, figure(found, best), f"{ratio:.3f}", f"{target}: {verdict}"
+        verdict = "none" if target is None else f"{target}: {'met' if ratio <= target else '**missed**'}"
+        yield work, figure(found, ours), words, figure(found, best), f"{ratio:.3f}", verdict
 
 
 def side_by_side(found):
