@@ -177,6 +177,13 @@ def test_a_collective_that_one_probe_misses_is_still_found(world):
     assert type(caught.value) is nbdist.RankError and sums_rightly(world)
 
 
+def test_the_same_fault_is_found_each_time(world):
+    """After a repair the counts start over, so a rank's report may equal its last one."""
+    for _ in range(3):
+        fails(world, nbdist.Deadlock, "if rank == 0: work = dist.all_reduce(torch.ones(1), async_op=True)")
+    assert sums_rightly(world)
+
+
 def test_an_abort_over_sizes_is_explained(world):
     assert "--check" in str(fails(world, nbdist.RankCrashed, "dist.all_reduce(torch.ones(4 + 1000 * rank))"))
 

@@ -34,6 +34,7 @@ class Member:
     connected: set[str] = field(default_factory=set)
     ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
     traffic: Traffic = field(default_factory=Traffic)
+    settled: Traffic = field(default_factory=Traffic)  # as of the end of its last cell
     stack: Stack = ()  # when last seen, in this cell
     tail: str = ""
     last_words: str = ""
@@ -148,6 +149,8 @@ class Crew:
         member = self.members.get(peer.rank)
         if member is None or peer.life != member.life:
             return
+        if isinstance(message, m.Finished):
+            member.settled = message.traffic or member.settled
         if isinstance(message, m.Hello):
             member.pid, member.host, member.gpu = message.pid, message.host, message.gpu
             member.connected.add(peer.role)

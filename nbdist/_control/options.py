@@ -46,6 +46,8 @@ class Options:
             close = difflib.get_close_matches(name, known, 1)
             raise BadOption(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         changes = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
+        if not changes:
+            return self
         if changes.get("device", self.device) != self.device:  # what suited the old device may not suit this one
             changes = {"gpus": None, "backend": None, "isolation": "off"} | changes
         elastic = self.elastic

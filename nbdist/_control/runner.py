@@ -13,6 +13,7 @@ from .._wire import messages as m
 from .._wire.errors import BadOption, RankCrashed, RankError, TransferError
 from .._wire.profiles import Profile
 from .._wire.spill import Parcel, Spill
+from .._wire.traffic import Traffic
 from . import diagnosis, fetch, objects, reports, shipment, tasks
 from .crew import Crew, Died
 from .job import Code, Outcome, Request, Values
@@ -34,6 +35,7 @@ class Runner:
         self.usable = True
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self._noted: set[object] = set()
+        self._in_step: dict[int, Traffic] = {}  # the last that was found to match
         self.ledger = Ledger(where.size)
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             gc.collect()
@@ -193,12 +195,14 @@ class Runner:
         crew = self.crew
         if record.stuck or self._mechanic.apart:
             return None
-        clash = diagnosis.out_of_step({rank: member.traffic for rank, member in crew.members.items()})
-        if clash is None or (crew.dead() and None in clash.calls.values()):  # a dead rank's counts are old
+        traffic = {rank: member.traffic for rank, member in crew.members.items()}
+        if traffic == self._in_step or (clash := diagnosis.out_of_step(traffic)) is None:
+            self._in_step = traffic
+            return None
+        if crew.dead() and None in clash.calls.values():  # a dead rank's counts are old
             return None
         record.severed = True
         detailed = crew.consult(crew.alive(), m.Probe(traces=True)) if not record.failures else {}
-        traffic = {rank: member.traffic for rank, member in crew.members.items()}
         traffic |= {rank: replace(traffic[rank], recent=one.traffic.recent) for rank, one in detailed.items()}
         return diagnosis.out_of_step(traffic) or clash
 

@@ -41,7 +41,8 @@ class Watch:
         self._trouble: float | None = None
         crew.intents.clear()
         for member in crew.members.values():
-            member.traffic = replace(member.traffic, sent={}, received={})
+            if member.traffic.sent or member.traffic.received:
+                member.traffic = replace(member.traffic, sent={}, received={})
             member.stack, member.tail, member.last_words = (), "", ""
         self._numbers = {rank: crew.send(rank, run) for rank, run in runs.items()}
         self._next_probe = time.monotonic() + 0.1
@@ -76,7 +77,7 @@ class Watch:
                 crew.forget([self._numbers[rank]])
                 crew.kill(rank, "after an internal error")
             elif reply is not None and all(member.ended.get(stream) == self._serial for stream in reply.unread):
-                self.record.finished[rank], member.traffic = reply, reply.traffic
+                self.record.finished[rank], member.traffic = reply, member.settled
                 self._arbiter.refuse([rank])
                 if reply.failure is not None:
                     self.record.failures[rank] = crew.failure(rank, reply.failure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from .._wire import messages as m
 from .._wire.output import Writer
 from .._wire.profiles import Profile
 from .._wire.spill import Parcel
+from .._wire.traffic import Traffic
 from . import capture, census, check, failures, profiling, returns
 from .console import Caller
 from .devices import Device
@@ -36,9 +37,12 @@ class Cells:
     writer: Writer
     caller: Caller
     device: Device
+    _told: Traffic | None = None
 
     def run(self, run: m.Run) -> m.Finished:
-        self.writer.spill, self.replicas.serial = replace(self.writer.spill, threshold=run.spill_threshold), run.serial
+        self.replicas.serial = run.serial
+        if run.spill_threshold != self.writer.spill.threshold:
+            self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
         pid, committed = os.getpid(), False
         capture.running.set()
@@ -46,11 +50,8 @@ class Cells:
         try:
             self.variables.prepare(run.preamble)
             committed = True
-            with ExitStack() as checking:
-                if run.check:
-                    checking.enter_context(check.checking(self.caller, self.groups))
-                with self.interrupts.allowed():
-                    value, profile = self._measure(run)
+            with check.checking(self.caller, self.groups) if run.check else nullcontext(), self.interrupts.allowed():
+                value, profile = self._measure(run)
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
@@ -62,7 +63,8 @@ class Cells:
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
-        traffic, memory = self.groups.census.traffic(), census.resident()
+        before, self._told = self._told, self.groups.census.traffic()
+        traffic, memory = None if self._told == before else self._told, census.resident()
         return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, capture.end(run.serial))
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:

@@ -74,11 +74,11 @@ class Follower:
     def notes(self) -> tuple[str, ...]:
         """What could not be followed, such as a module of the user's whose file changed after it was loaded."""
         notes, self._notes = self._notes, []
-        reloaded = getattr(ambient.reloader(), "enabled", False) and ambient.reloader()
         for name, (path, loaded, spec) in list(self._sources.items()):
             if (changed := _modified(path)) != loaded:
                 current = getattr(sys.modules.get(name), "__spec__", None)
                 self._sources[name] = (path, changed, current)
+                reloaded = getattr(ambient.reloader(), "enabled", False) and ambient.reloader()
                 follows = (
                     reloaded and name not in reloaded.skip_modules and (reloaded.check_all or name in reloaded.modules)
                 )

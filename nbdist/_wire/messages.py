@@ -222,7 +222,7 @@ class Finished:
     value: Value | None
     committed: bool  # the preamble took effect
     writes: Writes
-    traffic: Traffic
+    traffic: Traffic | None  # None is the same as in this rank's last Finished
     memory: int
     notes: tuple[str, ...]
     profile: Parcel | None
