@@ -14,7 +14,7 @@ NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 
 def memory(runner):
     total = 0
-    for process in runner.children(recursive=True):
+    for process in (runner, *runner.children(recursive=True)):
         with suppress(psutil.Error):
             total += process.memory_full_info().pss
     return total
@@ -29,6 +29,6 @@ if __name__ == "__main__":
         runner = psutil.Popen(command, stdout=subprocess.DEVNULL)
         while runner.poll() is None:
             peak = max(peak, memory(runner))
-            time.sleep(0.5)
+            time.sleep(0.2)
         assert runner.returncode == 0, notebook
         print(f"| {notebook.stem} | {time.monotonic() - began:.0f} s | {peak / 1e9:.2f} GB |", flush=True)
