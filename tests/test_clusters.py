@@ -83,25 +83,30 @@ def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
 
 
 def test_neither_a_held_gil_nor_a_slow_link_is_a_fault_and_a_broken_one_costs_nothing(tmp_path):
-    with network("alpha", "beta", "gamma") as (alpha, beta, gamma), alpha.kernel(tmp_path) as kernel:
-        _, agents = join(kernel, [beta, gamma], "-n 2")
+    with network("alpha", "beta", "gamma", "omega") as hosts, hosts[0].kernel(tmp_path) as kernel:
+        _, beta, gamma, omega = hosts
+        _, agents = join(kernel, hosts[1:], "-n 3")
         # Both last longer than any silence that is tolerated. The notebook holds its own GIL meanwhile.
         beta.sh("tc qdisc add dev eth0 root tbf rate 800kbit burst 16kb latency 100ms")
-        kernel.run("%%distributed --background\nkept = rank; dist.broadcast(torch.ones(300_000), 0)")
+        kernel.run("%%distributed --background\nkept = rank; dist.broadcast(torch.ones(150_000), 0)")
         kernel.run("%distributed wait")
         kernel.run("%%distributed --background\nimport ctypes; ctypes.PyDLL(None).sleep(11);")
         kernel.run(
             "import nbdist, ctypes; assert nbdist.current().status()[1].memory; ctypes.PyDLL(None).sleep(10)\n%distributed wait"
         )
 
-        beta.sh(f"ip neighbour replace {gamma.address} lladdr 02:00:00:00:00:01 dev eth0")
-        assert "The link from gamma (rank 1) to beta" in kernel.fail("%%distributed\ndist.barrier()").traceback
-        beta.sh(f"ip neighbour delete {gamma.address} dev eth0")
-        assert kernel.ranks(f"{SUM} + kept") == [3, 4]
+        beta.sh("tc qdisc delete dev eth0 root")
+        gamma.sh(f"ip neighbour replace {omega.address} lladdr 02:00:00:00:00:01 dev eth0")
+        assert "The link from omega (rank 2) to gamma" in kernel.fail("%%distributed\ndist.barrier()").traceback
+        gamma.sh(f"ip neighbour delete {omega.address} dev eth0")
+        omega.sh(f"ip route add unreachable {beta.address}")
+        assert "The link from omega (rank 2) to beta" in kernel.fail("%%distributed\n1").traceback
+        omega.sh(f"ip route delete unreachable {beta.address}")
+        assert kernel.ranks(f"{SUM} + kept") == [6, 7, 8]
 
         kernel.manager.signal_kernel(signal.SIGKILL)
-        assert [agent.wait() for agent in agents] == [1, 1]
-        until(lambda: not any(host.files() or host.processes() for host in (alpha, beta, gamma)))
+        assert [agent.wait() for agent in agents] == [1, 1, 1]
+        until(lambda: not any(host.files() or host.processes() for host in hosts))
         assert not (tmp_path / "join file").exists()
 
 

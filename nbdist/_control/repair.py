@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from .._launchers import network
+from .._launchers.base import Node
 from .._wire import messages as m
 from .._wire import spill, text
 from .._wire.errors import RankCrashed
@@ -182,16 +183,27 @@ class Mechanic:
         self._stores += [f"store-{epoch}", f"store-{epoch}.*"]
 
     def _host_store(self) -> str:
-        """A rank that cannot reach the store would wait for minutes, and then have to be killed."""
+        """A rank that cannot reach the store, or another rank, would wait for minutes and then have to be killed."""
         nodes = self._crew.launcher.nodes()
         host = nodes[0].address if len(nodes) > 1 else network.LOOPBACK
-        if (port := self._ask({0: m.HostStore(host)}).get(0)) is None:
-            raise _Failed(self._obituary())
-        answers = self._ask({node.ranks[0]: m.Reach(host, port) for node in nodes[1:]})
-        if cut_off := [node for node in nodes if answers.get(node.ranks[0]) is False]:
-            hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
-            raise _Apart(f"The link from {hosts} to {nodes[0].host} at {host} is down, or a firewall blocks it.")
+        port = self._open_port(0, m.HostStore(host))
+        for index, node in enumerate(nodes[:-1]):
+            own = self._open_port(node.ranks[0], m.Listen(node.address)) if index else port
+            self._check_links(node, own, nodes[index + 1 :])
         return f"{host}:{port}"
+
+    def _open_port(self, rank: int, request: m.HostStore | m.Listen) -> int:
+        if (port := self._ask({rank: request}).get(rank)) is None:
+            raise _Failed(self._obituary())
+        return int(port)
+
+    def _check_links(self, target: Node, port: int, others: list[Node]) -> None:
+        answers = self._ask({node.ranks[0]: m.Reach(target.address, port) for node in others})
+        if cut_off := [node for node in others if answers.get(node.ranks[0]) is False]:
+            hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
+            raise _Apart(
+                f"The link from {hosts} to {target.host} at {target.address} is down, or a firewall blocks it."
+            )
 
     def _ask(self, requests: Mapping[int, object]) -> dict[int, Any]:
         """Ask for a step that must not hang, even if it is a collective and a rank fails in it."""

@@ -30,6 +30,7 @@ class Groups:
         self._outdated: list[tuple[str, Any]] = []
         self._door: str | None = None
         self._server: Any = None
+        self._beacon: socket.socket | None = None
         self._adoption = Adoption(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
         groups.on_creation(self._creating)
 
@@ -69,6 +70,7 @@ class Groups:
                 os.replace(f"{self._door}.cut", self._door)
 
     def join(self, request: m.Join) -> m.Joined:
+        self._close_beacon()
         self._outdated += groups.by_name().items()  # kept, should this attempt fail half way
         groups.destroy_all(self._adoption.destroy)
         self._specs = {}
@@ -95,6 +97,15 @@ class Groups:
             request.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return port
+
+    def listen(self, request: m.Listen) -> int:
+        self._close_beacon()
+        self._beacon = socket.create_server((request.host, 0), backlog=1024)
+        return int(self._beacon.getsockname()[1])
+
+    def _close_beacon(self) -> None:
+        if self._beacon is not None:
+            self._beacon.close()
 
     def _initialise(self, request: m.Join) -> None:
         default = request.groups[0]

@@ -112,6 +112,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
         m.Follow: lambda request: follower.follow(request.ambient),
         m.Run: cells.run,
         m.HostStore: groups.host_store,
+        m.Listen: groups.listen,
         m.Reach: sockets.can_reach,
         m.Join: groups.join,
         m.Inspect: inspect,

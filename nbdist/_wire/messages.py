@@ -8,7 +8,7 @@ What is addressed to its `KEEPER` is answered by the launcher on its machine.
                Run -> Finished  [Fetch -> Value]
     meanwhile: Probe -> Activity,  Pulse -> Vitals,  Interrupt -> Activity,  Cut,  Intent <- rank, answered by Verdict
                Prompt <- rank, answered by Answer;  Lookup
-    a start:   Hello <- rank,  [HostStore,  Reach],  Join -> Joined
+    a start:   Hello <- rank,  [HostStore,  Listen,  Reach],  Join -> Joined
     a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
 
 Any request on `MAIN` may be answered by `Failed`.
@@ -328,6 +328,13 @@ class Verdict:
 @dataclass(eq=False, repr=False)
 class HostStore:
     """Serve a TCP store on a free port, and answer with the port."""
+
+    host: str
+
+
+@dataclass(eq=False, repr=False)
+class Listen:
+    """Until the next Join, hold a free port open for other nodes to Reach, and answer with the port."""
 
     host: str
 
