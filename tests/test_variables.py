@@ -114,6 +114,24 @@ def test_a_change_in_place_reaches_whoever_holds_the_object(main, world, made, c
     assert on(world, "h is v") == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "seed", "noted"),
+    [
+        ("box = [g]", "box[0]", 1, True),
+        ("box = [g]", "g; box[0]", 1, True),
+        ("box = [g]", "g", 2, True),
+        ("box = [g]", "box = [g]; box[0]", 2, False),
+        ("box = []; g; None", "g", 2, False),
+    ],
+)
+def test_holders_of_what_cannot_change_in_place_get_a_note(main, world, capsys, before, after, seed, noted):
+    main("g = torch.Generator().manual_seed(1)")
+    on(world, before)
+    main("g.manual_seed(2)")
+    assert on(world, f"{after}.initial_seed()") == [seed] * 2
+    assert ("`g` changed in the notebook, but cannot be updated in place" in capsys.readouterr().err) == noted
+
+
 def test_a_slice_made_on_the_ranks_sees_a_change(main, world):
     main("data = torch.zeros(4)")
     on(world, "shard = data[rank::2]")

@@ -207,15 +207,18 @@ class Sync:
         for names, ranks in text.alike(overwritten).items():
             if names:
                 self._crew.job.note(f"The notebook's {text.names(names)} replaced what {text.who(ranks)} had written.")
-        if stranded:
-            self._crew.job.note(
-                f"{text.names(stranded)} changed in the notebook, but cannot be updated in place. "
-                "Objects that hold it on the ranks keep the old value."
-            )
+        self._note_stranded(stranded)
         order, _, size = max(staged.values(), key=lambda one: one[2])
         if size >= _WORTH_A_NOTE:
             labels = {label for label, value in self._cargo(order) if not definitions.import_path(value)}
             self._crew.job.note(f"Sent {text.names(labels)} from the notebook ({text.size(size)}).")
+
+    def _note_stranded(self, labels: set[str]) -> None:
+        if labels:
+            self._crew.job.note(
+                f"{text.names(labels)} changed in the notebook, but cannot be updated in place. "
+                "Objects that hold it on the ranks keep the old value."
+            )
 
     def _commit(self, rank: int, order: Order, arrivals: set[int], _size: int) -> m.Preamble:
         ledger, nodes = self._ledger, self.demand.scan.nodes
@@ -238,7 +241,9 @@ class Sync:
         watch = [name for name in labels if (slot := holdings.slots[name]).origin is Origin.COPY and not slot.inert]
         imports = self.demand.imports() - ledger.imported[rank]
         ledger.imported[rank] |= imports
-        return m.Preamble(bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), tuple(watch))
+        slots = holdings.slots.items() if order.updates.replaced else ()
+        holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
+        return m.Preamble(bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), tuple(watch), holders)
 
     def _enter_unsent(self, rank: int, tokens: set[int]) -> None:
         """Should the notebook change one of these, what holds it must be sent again."""
@@ -247,6 +252,7 @@ class Sync:
             twins[token] = Twin(self.demand.scan.nodes[token], self._ledger.now, held=False)
 
     def record(self, rank: int, writes: m.Writes, assigned: frozenset[str]) -> None:
+        self._note_stranded({self._ledger.labels.get(token, "a value") for token in writes.stranded})
         slots = self._ledger.ranks[rank].slots
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
         for name in self._ledger.record(rank, writes, assigned, self._namespace):

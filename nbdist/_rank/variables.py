@@ -22,6 +22,7 @@ class Variables:
         self._prints: dict[int, Print] = {}  # each object as it arrived
         self._glimpses: dict[int, Print] = {}  # the same for large arrays, by sampling
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
+        self._replaced = Registry()  # the forerunners of what arrived for this cell
         self._staged: tuple[Any, arrays.Unpacker, dict[int, Print]] | None = None
         self._before: dict[str, int] = {}
         self._held: list[object] = []
@@ -72,6 +73,7 @@ class Variables:
             if preamble.commit:
                 assert staged is not None
                 self._commit(*staged)
+                self._replaced.sweep()
             for token in preamble.release:
                 self._registry.remove(token)
                 self._forget(token)
@@ -98,6 +100,9 @@ class Variables:
             self._unbind(name)
             self._namespace[name] = value
         for token, value in arrivals:
+            if (old := self._registry.get(token)) is not None and old is not value:
+                self._replaced.add(token, old)
+                self._parked.pop(token, None)
             self._registry.add(token, value)
         for token, value, *_ in (*arrivals, *patches):
             self._prints[token] = prints.get(token) or self._printer.node(value).print
@@ -114,11 +119,18 @@ class Variables:
         deleted = tuple(self._before.keys() - self._namespace.keys())
         replaced = bool(deleted) or not bound.keys().isdisjoint(self._before)
         self._before, self._held, self._in_use = {}, [], None
+        stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
         if replaced or preamble.commit or preamble.release:
             self._registry.sweep()
         edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
-        return m.Writes({name: definitions.import_path(value) for name, value in bound.items()}, atoms, deleted, edited)
+        paths = {name: definitions.import_path(value) for name, value in bound.items()}
+        return m.Writes(paths, atoms, deleted, edited, stranded)
+
+    def _find_stranded(self, holders: tuple[str, ...]) -> frozenset[int]:
+        old, self._replaced = self._replaced, Registry()
+        start = m.Survey(frozenset(holders if old.addresses() else ()), frozenset())
+        return reach.survey(start, self._namespace, old).tokens
 
     def identify_classes(self, serial: int) -> None:
         """The class that a cell defines on each rank is one class to the notebook."""

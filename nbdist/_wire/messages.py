@@ -195,6 +195,7 @@ class Preamble:
     release: tuple[int, ...] = ()
     imports: tuple[str, ...] = ()
     watch: tuple[str, ...] = ()  # afterwards, say which of these were changed in place
+    holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
 
 
 @dataclass(eq=False, repr=False)
@@ -214,6 +215,7 @@ class Writes:
     atoms: frozenset[str]  # those bound to a number, a string or the like
     deleted: tuple[str, ...]
     edited: tuple[str, ...]  # in place
+    stranded: frozenset[int] = frozenset()  # see Preamble.holders
 
 
 @dataclass(eq=False, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from . import memory
@@ -37,7 +37,7 @@ class Registry:
         entry = self._by_id.get(id(value))
         return entry.tokens if entry is not None and entry.value is value else []
 
-    def addresses(self) -> Container[int]:
+    def addresses(self) -> Collection[int]:
         return self._by_id
 
     def get(self, token: int) -> Any:
