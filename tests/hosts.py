@@ -130,7 +130,7 @@ def invite(kernel, options):
     kernel.wait(lambda: cell.has_sent("-m nbdist") or cell.done)
     assert not cell.done, kernel.finish(cell).error
     sent = "".join(str(message["content"]) for message in cell.messages)
-    return cell, html.unescape(re.search("<code>(torchrun .*?)</code>", sent)[1])
+    return cell, html.unescape(re.search("<code>((?:env|torchrun) .*?)</code>", sent)[1])
 
 
 def join(kernel, hosts, options, environments=()):

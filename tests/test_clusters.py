@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import shlex
 import signal
 import sys
 from dataclasses import replace
@@ -15,7 +16,8 @@ from hosts import invite, join, network, start_ray
 from support import in_thread, until
 
 import nbdist
-from nbdist._launchers import on_ray, relay, ticket
+from nbdist._control.options import Options
+from nbdist._launchers import on_ray, relay, ticket, torchrun
 from nbdist._launchers.cluster import Cluster
 from nbdist._launchers.curve import Disconnected, Uplink
 from nbdist._launchers.roster import Roster
@@ -153,6 +155,41 @@ def test_missing_ranks_are_listed_and_other_versions_are_refused(tmp_path):
         worker = alpha.start(command, PYTHONPATH=str(other.parent), **identity)
         assert "host alpha has torch 1.0, but the notebook has torch 2." in kernel.finish(cell).traceback
         assert worker.wait() == 1 and "has torch 1.0" in worker.log.read_text()
+
+
+def test_torchrun_reads_every_elastic_field_from_the_command_that_is_shown(tmp_path, monkeypatch):
+    from torch.distributed import run
+
+    given = {
+        "run_id": "mine",
+        "max_restarts": 3,
+        "monitor_interval": 0.5,
+        "rdzv_backend": "c10d",
+        "rdzv_endpoint": "localhost:1",
+        "role": "a role",
+        "local_addr": "127.0.0.1",
+        "start_method": "fork",
+        "log_line_prefix_template": "[${rank}] ",
+        "event_log_handler": "console",
+        "signals_to_handle": "SIGTERM,SIGINT",
+        "shutdown_timeout": 7,
+        "rdzv_configs": {"close_timeout": "9"},
+        "rdzv_timeout": 60,
+    }
+    assert set(given) == set(torchrun.FIELDS)
+    if not hasattr(run.LaunchConfig, "shutdown_timeout"):
+        with pytest.raises(ValueError, match=r"shutdown_timeout needs torch 2\.12"):
+            nbdist.World(2, launcher="torchrun", elastic=given)
+        del given["shutdown_timeout"]
+    elastic = Options().updated({"elastic": given}).elastic
+    with contextlib.closing(torchrun.invite(1, 1, str(tmp_path / "join"), "127.0.0.1", elastic)) as cluster:
+        program, assignment, launcher, *arguments = shlex.split(cluster.instructions[1].split("`")[1])
+    assert (program, launcher) == ("env", "torchrun")
+    monkeypatch.setenv(*assignment.split("=", 1))
+    config = vars(run.config_from_args(run.parse_args(arguments))[0])
+    assert config["rdzv_configs"]["join_timeout"] == str(given.pop("rdzv_timeout"))
+    assert config["rdzv_configs"].items() >= given.pop("rdzv_configs").items()
+    assert {name: config[name] for name in given} == given
 
 
 def test_ray_starts_a_cluster_of_its_own_and_ends_it(tmp_path):

@@ -145,6 +145,7 @@ def _host(value: object) -> str:
 
 
 def _elastic(value: object) -> dict[str, str]:
+    from .._launchers.ticket import versions
     from .._launchers.torchrun import FIELDS
 
     if not isinstance(value, Mapping):
@@ -154,6 +155,8 @@ def _elastic(value: object) -> dict[str, str]:
         if name in ("min_nodes", "max_nodes", "nproc_per_node"):
             raise BadOption(f"{name} follows from the numbers of ranks and nodes, and cannot be given")
         choice("a key of elastic", name, FIELDS)
+        if name == "shutdown_timeout" and versions()["torch"].startswith("2.11."):
+            raise BadOption("shutdown_timeout needs torch 2.12 or later")
         checked[name] = ",".join(f"{k}={v}" for k, v in item.items()) if isinstance(item, Mapping) else str(item)
         if name in ("max_restarts", "rdzv_timeout", "shutdown_timeout"):
             whole_number(name, int(checked[name]) if checked[name].isdecimal() else item, int(name == "rdzv_timeout"))

@@ -23,10 +23,11 @@ FLAGS = {"run_id": "--rdzv-id", "rdzv_configs": "--rdzv-conf"} | {
     name: "--" + name.replace("_", "-")
     for name in (
         *("max_restarts", "monitor_interval", "rdzv_backend", "rdzv_endpoint", "role", "local_addr", "start_method"),
-        *("log_line_prefix_template", "event_log_handler", "signals_to_handle", "shutdown_timeout"),
+        *("event_log_handler", "signals_to_handle", "shutdown_timeout"),
     )
 }
-FIELDS = (*FLAGS, "rdzv_timeout")
+_VARIABLES = {"log_line_prefix_template": "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"}  # it has no flag before torch 2.14
+FIELDS = (*FLAGS, *_VARIABLES, "rdzv_timeout")
 _PATIENCE = 900  # torch's own default for a rendezvous
 _LINGER = 5
 # torch takes a node whose clock is 15 s behind for dead. This allows a day.
@@ -48,6 +49,8 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
                     "rdzv_configs": _MEETING,
                 }
         words = ["torchrun", *_arguments(size, nodes, ours, elastic)]
+        if assignments := [f"{name}={value}" for name, value in _variables(elastic).items()]:
+            words = ["env", *assignments, *words]
         cluster.instructions = _instructions(words, nodes, join_file, elastic.get("rdzv_backend") == "static")
         return cluster
 
@@ -60,12 +63,17 @@ def run_here(size: int, elastic: Mapping[str, str]) -> Cluster:
             ours |= {"rdzv_endpoint": os.path.join(cluster.engine_folder, "store"), "rdzv_configs": "store_type=file"}
         arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.engine_folder, "--no-python"]
         worker = supervisor.command(f"{__package__}.relay", "under_torchrun", path)
-        cluster.drive(partial(_run_agent, [*arguments, *worker]), {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **_variables(elastic)}
+        cluster.drive(partial(_run_agent, [*arguments, *worker]), environ)
         return cluster
 
 
 def _patience(elastic: Mapping[str, str]) -> float:
     return float(elastic.get("rdzv_timeout", _PATIENCE))
+
+
+def _variables(elastic: Mapping[str, str]) -> dict[str, str]:
+    return {_VARIABLES[name]: value for name, value in elastic.items() if name in _VARIABLES}
 
 
 def _arguments(size: int, nodes: int, ours: Mapping[str, str], elastic: Mapping[str, str]) -> list[str]:
@@ -74,7 +82,7 @@ def _arguments(size: int, nodes: int, ours: Mapping[str, str], elastic: Mapping[
     if timeout := chosen.pop("rdzv_timeout", None):
         configs.append(f"{'timeout' if chosen['rdzv_backend'] == 'static' else 'join_timeout'}={timeout}")
     chosen["rdzv_configs"] = ",".join(filter(None, configs))
-    flags = [f"{FLAGS[name]}={value}" for name, value in chosen.items() if value]
+    flags = [f"{FLAGS[name]}={value}" for name, value in chosen.items() if value and name in FLAGS]
     return [f"--nnodes={nodes}", f"--nproc-per-node={size // nodes}", *flags]
 
 
