@@ -15,6 +15,13 @@ from support import Kernel, until
 MIB = 1 << 20
 
 
+def threads(pid):
+    """Each thread's id, name and seconds of CPU, exactly: psutil counts in ticks of 10 ms."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        nanoseconds = int((thread / "schedstat").read_text().split()[0])
+        yield int(thread.name), (thread / "comm").read_text().strip(), nanoseconds / 1e9
+
+
 class Bench(Kernel):
     def wait(self, condition):
         """A cell that hangs keeps painting its view, so the kernel's silence is no sign."""
@@ -49,10 +56,10 @@ class Bench(Kernel):
         return sum(sum(process.cpu_times()[:2]) for process in self.family())
 
     def cpu_by_thread(self):
-        """Seconds for each thread's name, exactly: `cpu` counts in ticks of 10 ms."""
+        """Seconds for each thread's name."""
         seconds = Counter()
-        for thread in (one for process in self.family() for one in Path(f"/proc/{process.pid}/task").iterdir()):
-            seconds[(thread / "comm").read_text().strip()] += int((thread / "schedstat").read_text().split()[0]) / 1e9
+        for _, name, spent in (one for process in self.family() for one in threads(process.pid)):
+            seconds[name] += spent
         return seconds
 
     def settle(self, seconds=0.5):

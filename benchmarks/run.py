@@ -10,6 +10,7 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
+import cost
 import growth
 import peers
 import psutil
@@ -138,12 +139,14 @@ def compare(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("peers", "growth"), help="default: both")
+    parser.add_argument("part", nargs="?", choices=("peers", "cost", "growth"), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
     isolate()
-    if given.part != "growth":
+    if given.part in (None, "peers"):
         compare(given.rounds)
-    if given.part != "peers":
+    if given.part in (None, "cost"):
+        publish("cost", table(cost.trivial_cell()))
+    if given.part in (None, "growth"):
         parts = (growth.ranks, growth.values, growth.cells, growth.floods)
         publish("growth", "\n\n".join(table(part()) for part in parts))
