@@ -44,7 +44,7 @@ def test_only_what_the_ranks_depend_on_is_exported(new_kernel):
     kernel.run(
         "import math; unrelated = 1\ncfg = {'k': 1}\nrank = 9\n\n@(lambda f: f)\ndef f(x):  # kept\n    return x * scale + cfg['k']"
     )
-    kernel.run("%load_ext nbdist\nscale = 2\nprint(cfg)")
+    kernel.run("%load_ext nbdist\nscale = 2\nprint(cfg); import weakref; dead = weakref.proxy(set())")
     kernel.run("%%distributed --pull total\n%time total = [f(rank)]")
     kernel.fail("%%distributed\nfailed = 1 / 0")
     kernel.run("scale = 3; cfg.update(k=math.floor(5.5)); total.append(100)")

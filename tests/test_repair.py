@@ -157,6 +157,14 @@ def test_replicas_that_differ_are_named_with_the_line_that_mends_them(trio):
     assert weights[0].equal(weights[1])
 
 
+def test_a_proxy_that_warns_or_raises_is_left_alone(trio, capsys):
+    on(trio, "import types, weakref; dead = weakref.proxy(set()); holder = types.SimpleNamespace(dead=dead)")
+    on(trio, "unnamed = [ddp(Net())]")  # so that every variable is searched for its name
+    with pytest.raises(nbdist.RankError, match=r"rebuilt\. All variables are intact"):
+        on(trio, "rank == 1 and 1 / 0; dist.barrier()")
+    assert on(trio, "len(unnamed)") == [1] * 3 and "Warning" not in "".join(capsys.readouterr())
+
+
 def test_survivors_models_work_with_a_rebuilt_one_on_the_new_rank(trio):
     on(trio, "hurt = Trainer(ddp); hurt.train(2); before = hurt.model.module.a.weight.clone()")
     with pytest.raises(nbdist.RankCrashed):

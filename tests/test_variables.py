@@ -23,6 +23,15 @@ def test_only_what_is_read_travels(main, world):
     assert on(world, "used, 'unused' in globals(), 'lock' in globals()") == [(1, False, False)] * 2
 
 
+def test_a_proxy_with_nothing_behind_it_is_named(main, world):
+    main(making := "import weakref; box = [1, weakref.proxy(set())]")
+    with pytest.raises(nbdist.TransferError, match=r"`box\[1\]` cannot be pickled \(ReferenceError"):
+        on(world, "box")
+    on(world, making)
+    with pytest.raises(nbdist.TransferError, match=r"`box\[1\]` cannot be pickled \(ReferenceError"):
+        world.pull("box", 0)
+
+
 def test_a_name_assigned_before_a_helper_reads_it_is_not_sent(main, world):
     main("import threading; model = threading.Lock()\ndef show(): return model")
     assert on(world, "model = rank\nshow()") == [0, 1]

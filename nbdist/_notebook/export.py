@@ -57,7 +57,7 @@ def script(world: World, cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
     timed = [(cell.time, step) for cell in cells for step in _statements(cell)]
     timed += [(request.time, _distributed(request)) for request in world._history]
     namespace = definitions.main_namespace()
-    modules = {name for name, value in namespace.items() if isinstance(value, ModuleType)}
+    modules = {name for name, value in namespace.items() if issubclass(type(value), ModuleType)}
     kept, problems = slicing.needed([step for _, step in sorted(timed, key=lambda pair: pair[0])], modules, RANK_NAMES)
     device = _CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")'
     parts, label, was_block = [], None, False

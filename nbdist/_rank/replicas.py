@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -58,15 +60,11 @@ class Replicas:
     def _name(self, ddp: Any) -> str | None:
         """An expression whose `parameters()` are this model's."""
         variables = [(name, value) for name, value in self._namespace.items() if not name.startswith("_")]
-        variables += [
-            (f"{name}.{attribute}", item)
-            for name, value in variables
-            if type(value).__dictoffset__ and not isinstance(value, type)
-            for attribute, item in getattr(value, "__dict__", {}).items()
-        ]
+        variables += [(f"{name}.{key}", item) for name, value in variables for key, item in _attributes(value).items()]
+        modules = [(name, value) for name, value in variables if issubclass(type(value), torch.nn.Module)]
         for wanted in (ddp, ddp.module):
-            for name, value in variables:
-                if value is wanted or (isinstance(value, torch.nn.Module) and torch_private.unwrap(value) is wanted):
+            for name, value in modules:
+                if value is wanted or torch_private.unwrap(value) is wanted:
                     return name
         return None
 
@@ -82,6 +80,14 @@ class Replicas:
         for root in models.fsdp_roots() if request.fsdp else ():
             models.reset_fsdp(root, request.clear_fsdp_gradients)
         return m.Done()
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """`vars` and `isinstance` would wake a lazy proxy, which may warn or raise."""
+    if not issubclass(type(value), type | ModuleType):
+        with suppress(Exception):
+            return dict(object.__getattribute__(value, "__dict__"))
+    return {}
 
 
 def _checksum(tensors: Iterable[Any]) -> int:

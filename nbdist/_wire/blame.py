@@ -19,6 +19,13 @@ Trial = Callable[[tuple[int, ...], int, int], str | None]
 
 def parts(value: Any) -> list[tuple[str, Any]]:
     """What `value` holds, each part with the expression suffix that gives it."""
+    try:
+        return _parts(value)
+    except Exception:  # a proxy with nothing behind it raises at any question, even `isinstance`
+        return []
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, FunctionType | type) and not definitions.is_definition(value):
         return []
     if isinstance(value, FunctionType):
