@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ._api.sweeps import sweep
     from ._api.world import World
     from ._api.worlds import current, distributed, launch
-    from ._wire.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
+    from ._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
 
 __all__ = [
     "Deadlock",
@@ -34,7 +34,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
-        globals()[name] = value = getattr(_import(f".{_HOMES.get(name, '_wire.errors')}", __name__), name)
+        globals()[name] = value = getattr(_import(f".{_HOMES.get(name, '_base.errors')}", __name__), name)
         return value
 
 

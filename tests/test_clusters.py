@@ -21,8 +21,8 @@ from nbdist._launchers import on_ray, relay, ticket, torchrun
 from nbdist._launchers.cluster import Cluster
 from nbdist._launchers.curve import Disconnected, Uplink
 from nbdist._launchers.roster import Roster
-from nbdist._wire.courier import CHUNK, WINDOW, Courier
-from nbdist._wire.spill import Spill
+from nbdist._protocol.spill import Spill
+from nbdist._protocol.streaming import CHUNK, WINDOW, Courier
 
 SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
 TRAINING = """

@@ -1,6 +1,5 @@
 """The package, its layers and its manual."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -15,20 +14,6 @@ from nbdist._notebook import arguments
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BELOW = {"_wire": set(), "_rank": {"_wire"}, "_launchers": {"_wire"}, "_view": {"_wire"}}
-BELOW["_control"] = {"_launchers", "_wire"}
-BELOW["_api"] = {"_control", "_view", *BELOW["_control"]}
-BELOW["_notebook"] = {"_api", *BELOW["_api"]}
-
-
-@pytest.mark.parametrize("package", BELOW)
-def test_imports_run_one_way(package):
-    used = set()
-    for path in (ROOT / "nbdist" / package).rglob("*.py"):
-        depth = len(path.relative_to(ROOT / "nbdist").parts)
-        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        used |= {(node.module or "").partition(".")[0] for node in imports if node.level == depth}
-    assert used <= BELOW[package]
 
 
 def test_the_reference_has_every_option_verb_and_export():

@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist._wire import reads
+from nbdist._serialize import global_names
 
 
 @pytest.mark.parametrize(
@@ -50,15 +50,19 @@ from nbdist._wire import reads
     ],
 )
 def test_names_read(source, expected):
-    found = reads.of_cell(reads.to_python(source)).reads.keys() - {"get_ipython", "__name__", "__annotations__"}
+    found = global_names.of_cell(global_names.to_python(source)).reads.keys() - {
+        "get_ipython",
+        "__name__",
+        "__annotations__",
+    }
     assert found == set(expected.split())
 
 
 def test_a_function_finds_the_names_assigned_before_its_first_use():
-    cell = reads.of_cell("early()\nmodel = 1\nlate()")
+    cell = global_names.of_cell("early()\nmodel = 1\nlate()")
     assert cell.reads == {"early": set(), "late": {"model"}}
 
 
 def test_errors_that_only_the_compiler_finds_are_syntax_errors():
     with pytest.raises(SyntaxError, match="outside"):
-        reads.of_cell("return 1")
+        global_names.of_cell("return 1")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from .._wire import output
+from .._protocol import output
 
 
 def report(**values: Any) -> None:

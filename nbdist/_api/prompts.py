@@ -8,10 +8,10 @@ import signal
 import threading
 from collections.abc import Callable
 
+from .._base import text
 from .._control.job import Job
+from .._protocol import messages as m
 from .._view import page
-from .._wire import messages as m
-from .._wire import text
 
 
 class Prompter:

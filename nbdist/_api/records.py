@@ -18,8 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from .._wire import text
-from .._wire.errors import BadOption
+from .._base import text
+from .._base.errors import BadOption
 from .results import Output, Results
 
 VERSION = 1

@@ -8,13 +8,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from .._base import text
+from .._base.errors import BadOption
 from .._control import isolation, placement
 from .._control.job import Code, Function
 from .._control.ledger import RANK_NAMES
 from .._control.options import MAX_RANKS, Options, whole_number
 from .._launchers import warm
-from .._wire import numa, reads, text
-from .._wire.errors import BadOption
+from .._serialize import global_names
+from .._wire import numa
 
 
 def place(options: Options) -> placement.Placement:
@@ -63,8 +65,8 @@ def code(source: str, label: str, *, display: bool, skipped: int = 0) -> Code:
     """Raises SyntaxError. `skipped` lines of the cell come before `source`."""
     source = source.replace("\r\n", "\n")
     try:
-        python = reads.to_python("\n" * skipped + source)
-        return Code(python, label, reads.of_cell(python), display)
+        python = global_names.to_python("\n" * skipped + source)
+        return Code(python, label, global_names.of_cell(python), display)
     except SyntaxError as error:
         lines = ("\n" * skipped + source).split("\n")
         error.filename, error.text = label, error.text or lines[min(error.lineno or 1, len(lines)) - 1]

@@ -12,9 +12,10 @@ from typing import Any
 
 from IPython.lib.pretty import pretty
 
+from .._base import text
+from .._serialize import memory
 from .._view import page, rich, views
 from .._view.transcript import Transcript
-from .._wire import memory, text
 
 _WAYS = ("mean", "sum", "min", "max", "concat")
 

@@ -14,11 +14,12 @@ from typing import Any
 
 from IPython.display import DisplayHandle
 
+from .._base import text
+from .._base.errors import BadOption, RankError, TransferError
 from .._control import objects
 from .._control.options import Options, seconds
 from .._view import reports, views
-from .._wire import profiles, text
-from .._wire.errors import BadOption, RankError, TransferError
+from .._wire import profiles
 from . import records, worlds
 from .requests import function
 from .results import Results

@@ -13,19 +13,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from .._base import text
+from .._base.errors import BadOption, RankCrashed, RankError, interruption
 from .._control import objects, placement, status, tasks
 from .._control.driver import Driver
 from .._control.job import Code, Function, Job, Outcome, Request, Values
 from .._control.objects import Namespace
 from .._control.options import Options, rank_list, seconds
 from .._control.runner import Runner
+from .._protocol.output import Comm
+from .._protocol.spill import Spill
 from .._view import page, views
 from .._view.transcript import Transcript
 from .._view.widgets import Widgets
-from .._wire import text
-from .._wire.errors import BadOption, RankCrashed, RankError, interruption
-from .._wire.output import Comm
-from .._wire.spill import Spill
 from . import waiting
 from .prompts import Prompter
 from .requests import check_names, code, function, place

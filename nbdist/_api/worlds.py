@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, overload
 
+from .._base import text
 from .._control.options import Options
 from .._control.placement import Placement
-from .._wire import ambient, text
+from .._wire import ambient
 from .requests import check_fit, function, place
 from .results import Results
 from .world import World

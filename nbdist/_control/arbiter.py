@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._wire import messages as m
-from .._wire.traffic import Lane, Route, Wait
+from .._protocol import messages as m
+from .._protocol.traffic import Lane, Route, Wait
 from .diagnosis import Clash
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from .._wire import definitions
+from .._serialize import definitions
 
 _INPUT = re.compile(r"_i\d+")  # IPython adds one for every cell
 _PYTHONS = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__", "__annotations__"}

@@ -6,8 +6,8 @@ import re
 import signal
 import textwrap
 
-from .._wire import stacks
-from .._wire.traffic import Stack
+from .._base import stacks
+from .._protocol.traffic import Stack
 from .crew import Member
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

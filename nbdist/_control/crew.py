@@ -12,10 +12,11 @@ from itertools import count
 from typing import Any
 
 from .._launchers.base import Exited, Launcher, Said, Woken, Wrote
-from .._wire import messages as m
-from .._wire import output, pickling, progress
-from .._wire.channel import Peer
-from .._wire.traffic import Stack, Traffic
+from .._protocol import messages as m
+from .._protocol import output, progress
+from .._protocol.channel import Peer
+from .._protocol.traffic import Stack, Traffic
+from .._serialize import pickling
 from .job import Job
 from .logs import Logs
 

@@ -8,8 +8,8 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
-from .._wire import definitions, memory
-from .._wire import messages as m
+from .._protocol import messages as m
+from .._serialize import definitions, memory
 from . import objects
 from .crew import Crew
 from .ledger import RANK_NAMES, Ledger, Origin

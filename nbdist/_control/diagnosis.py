@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .._wire.traffic import Call, Lane, Route, Traffic, Wait
+from .._protocol.traffic import Call, Lane, Route, Traffic, Wait
 
 
 @dataclass(frozen=True)

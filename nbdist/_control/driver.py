@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from .._wire.output import Comm
+from .._protocol.output import Comm
 from .crew import Alarm, Crew
 from .job import Job
 from .options import Options

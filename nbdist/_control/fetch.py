@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from .._wire import blame, pickling, shards, text
-from .._wire import messages as m
-from .._wire.errors import TransferError
+from .._base import text
+from .._base.errors import TransferError
+from .._protocol import messages as m
+from .._serialize import pickling, shards, unpicklable
 from .crew import Crew, Died
 
 
@@ -48,8 +49,10 @@ def variables(crew: Crew, names: tuple[str, ...], ranks: tuple[int, ...]) -> dic
                 raise Missing(rank, value.missing[0])
         return _load(values, ranks)
     except _Unloadable as failure:
-        found = blame.locate(partial(_labels, crew, failure.rank, names), partial(_trial, crew, failure.rank, names))
-        raise TransferError(blame.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
+        found = unpicklable.locate(
+            partial(_labels, crew, failure.rank, names), partial(_trial, crew, failure.rank, names)
+        )
+        raise TransferError(unpicklable.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
     finally:
         for value in values.values():
             if isinstance(value, m.Value):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
-from .._wire import text
-from .._wire.errors import BadOption
+from .._base import text
+from .._base.errors import BadOption
 from .crew import Crew
 
 HIDDEN_NOTE = "A container hides the process ids on the GPUs, so isolation can only count processes, and may miss some."

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from .._wire import progress, reads
-from .._wire.errors import interruption
-from .._wire.messages import Prompt
+from .._base.errors import interruption
+from .._protocol import progress
+from .._protocol.messages import Prompt
+from .._serialize import global_names
 from .._wire.profiles import Profile
 from .objects import Namespace
 
@@ -19,7 +20,7 @@ from .objects import Namespace
 class Code:
     python: str
     label: str
-    cell: reads.Cell
+    cell: global_names.Cell
     display: bool
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from .._wire import definitions
-from .._wire import messages as m
+from .._protocol import messages as m
+from .._serialize import definitions
 from .._wire.fingerprint import ATOMS, Node
 from . import objects
 from .objects import Namespace

@@ -12,7 +12,8 @@ from typing import Any
 
 import xxhash
 
-from .._wire import definitions, memory, reads, torch_private
+from .._compat import torch_values
+from .._serialize import definitions, global_names, memory
 from .._wire.fingerprint import ATOMS, Node, Printer
 from .._wire.registry import Registry
 from . import bindings
@@ -145,7 +146,7 @@ class Scan:
         self._spend(array.nbytes)
         if not (self._quiet and array.nbytes >= memory.LARGE and (tokens := registry.tokens(array))):
             return memory.digest(array)
-        state = (memory.Layout.of(array), memory.is_tensor(array) and torch_private.version(array))
+        state = (memory.Layout.of(array), memory.is_tensor(array) and torch_values.version(array))
         if _digests.get(tokens[0], (None,))[0] != state:
             _digests[tokens[0]] = (state, memory.digest(array))
         return _digests[tokens[0]][1]
@@ -179,12 +180,12 @@ class Scan:
     def digest(self, tokens: Iterable[int]) -> int:
         return hash(frozenset((token, self.nodes[token].print) for token in tokens))
 
-    def scopes(self, tokens: Iterable[int]) -> Iterator[reads.Scope]:
+    def scopes(self, tokens: Iterable[int]) -> Iterator[global_names.Scope]:
         """What the notebook's functions among these objects read."""
         for token in tokens:
             value = self.objects[token]
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
-                yield reads.of_code(value.__code__)
+                yield global_names.of_code(value.__code__)
 
 
 def lasting_prints(function: Any) -> dict[str, str]:
@@ -207,7 +208,7 @@ def lasting_prints(function: Any) -> dict[str, str]:
         for value in found:  # grows meanwhile
             parts.append(printer.node(value).print)
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
-                names = reads.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
+                names = global_names.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
                 pending += [(other, namespace[other]) for other in sorted(names)]
         prints[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
     return prints

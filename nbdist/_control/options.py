@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from .._wire import ambient, text
-from .._wire.errors import BadOption
+from .._base import text
+from .._base.errors import BadOption
+from .._wire import ambient
 
 MAX_RANKS = 256
 SHAPING = ("n", "device", "gpus", "backend", "numa", "init_method", "launcher", "nodes")

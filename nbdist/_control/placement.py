@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from .._base import text
+from .._base.errors import BadOption
 from .._launchers import network
 from .._launchers.base import Node
 from .._launchers.hardware import Accelerators
-from .._wire import numa, text
+from .._wire import numa
 from .._wire.ambient import GPU_VISIBILITY
-from .._wire.errors import BadOption
 from .options import Options
 
 # Measured at about 10 and 200 MiB for an idle rank; the rest is room to do something.

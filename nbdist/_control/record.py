@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._wire import messages as m
-from .._wire.traffic import Stack
+from .._protocol import messages as m
+from .._protocol.traffic import Stack
 from .diagnosis import Clash, Need
 
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any
 
+from .._base import text
+from .._base.errors import RankCrashed
 from .._launchers import network
 from .._launchers.base import Node
-from .._wire import messages as m
-from .._wire import spill, text
-from .._wire.errors import RankCrashed
-from .._wire.traffic import GroupSpec, Replica
+from .._protocol import messages as m
+from .._protocol import spill
+from .._protocol.traffic import GroupSpec, Replica
 from . import crashes
 from .crew import Crew
 from .ledger import Ledger

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 
-from .._wire import messages as m
-from .._wire import pickling, stacks, text
-from .._wire.errors import Deadlock, RankCrashed, RankError, RankTimeout, interruption
-from .._wire.traffic import Route, Stack
+from .._base import stacks, text
+from .._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, interruption
+from .._protocol import messages as m
+from .._protocol.traffic import Route, Stack
+from .._serialize import pickling
 from . import crashes
 from .crew import Member
 from .record import Record

@@ -8,12 +8,13 @@ from collections import deque
 from dataclasses import replace
 from itertools import count
 
-from .._wire import definitions, pickling, progress
-from .._wire import messages as m
-from .._wire.errors import BadOption, RankCrashed, RankError, TransferError
+from .._base.errors import BadOption, RankCrashed, RankError, TransferError
+from .._protocol import messages as m
+from .._protocol import progress
+from .._protocol.spill import Parcel, Spill
+from .._protocol.traffic import Traffic
+from .._serialize import definitions, pickling
 from .._wire.profiles import Profile
-from .._wire.spill import Parcel, Spill
-from .._wire.traffic import Traffic
 from . import diagnosis, fetch, objects, reports, shipment, tasks
 from .crew import Crew, Died
 from .job import Code, Outcome, Request, Values

@@ -9,12 +9,12 @@ from contextlib import suppress
 from itertools import count
 
 from .._launchers import network
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._protocol.streaming import WINDOW
+from .._protocol.traffic import GroupSpec
 from .._wire import ambient
-from .._wire import messages as m
 from .._wire.ambient import Ambient
-from .._wire.courier import WINDOW
-from .._wire.spill import Spill
-from .._wire.traffic import GroupSpec
 from . import placement
 from .crew import Crew
 from .options import Options

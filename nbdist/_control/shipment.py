@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._wire import anatomy, blame, memory, text
-from .._wire import messages as m
-from .._wire.errors import TransferError
-from .._wire.pickling import Dumper, Later
-from .._wire.spill import Spill
+from .._base import text
+from .._base.errors import TransferError
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._serialize import memory, unpicklable
+from .._serialize.pickling import Dumper, Later
+from .._wire import anatomy
 from .changes import Updates
 from .crew import Crew
 from .objects import Scan
@@ -86,16 +88,16 @@ def _state(value: object) -> tuple[Any, ...]:
 def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> TransferError:
     if isinstance(error, TransferError):
         return error
-    explorer = blame.Explorer(values, homeward=False)
-    found = blame.locate(explorer.labels, explorer.try_dump)
-    return TransferError(blame.explain(found, text.summary(error), verb="pickled", to="the ranks"))
+    explorer = unpicklable.Explorer(values, homeward=False)
+    found = unpicklable.locate(explorer.labels, explorer.try_dump)
+    return TransferError(unpicklable.explain(found, text.summary(error), verb="pickled", to="the ranks"))
 
 
 def cannot_unpickle(
     values: Iterable[tuple[str, Any]], error: str, crew: Crew, rank: int, spill: Spill
 ) -> TransferError:
     """Find the part at fault by having the rank try smaller and smaller ones."""
-    explorer = blame.Explorer(values, homeward=False)
+    explorer = unpicklable.Explorer(values, homeward=False)
 
     def trial(path: tuple[int, ...], start: int, stop: int) -> str | None:
         crew.job.check()
@@ -108,5 +110,5 @@ def cannot_unpickle(
         return f"{answer.kind}: {answer.message}" if isinstance(answer, m.Failure) else None
 
     return TransferError(
-        blame.explain(blame.locate(explorer.labels, trial), error, verb="unpickled", to=f"rank {rank}")
+        unpicklable.explain(unpicklable.locate(explorer.labels, trial), error, verb="unpickled", to=f"rank {rank}")
     )

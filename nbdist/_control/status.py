@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._wire import messages as m
-from .._wire import text
+from .._base import text
+from .._protocol import messages as m
 from . import reports, watch
 from .runner import Runner
 

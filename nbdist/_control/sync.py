@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from .._wire import definitions, text
-from .._wire import messages as m
-from .._wire.errors import TransferError
+from .._base import text
+from .._base.errors import TransferError
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._serialize import definitions
 from .._wire.fingerprint import ATOMS
-from .._wire.spill import Spill
 from . import changes, objects, shipment
 from .crew import Crew, Died
 from .demand import Demand, Stance, Value

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._wire import messages as m
-from .._wire.pickling import Dumper
-from .._wire.spill import Parcel, Spill
+from .._protocol import messages as m
+from .._protocol.spill import Parcel, Spill
+from .._serialize.pickling import Dumper
 from . import shipment
 from .job import Code, Function, Request
 

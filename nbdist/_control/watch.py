@@ -7,9 +7,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._wire import messages as m
-from .._wire import progress, text
-from .._wire.traffic import Activity, Lane, Stack
+from .._base import text
+from .._protocol import messages as m
+from .._protocol import progress
+from .._protocol.traffic import Activity, Lane, Stack
 from . import crashes, diagnosis, isolation, reports
 from .arbiter import Arbiter
 from .crew import Crew

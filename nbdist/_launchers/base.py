@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import zmq
 
-from .._wire.channel import Peer
-from .._wire.messages import Boot
+from .._protocol.channel import Peer
+from .._protocol.messages import Boot
 from .hardware import Accelerators
 
 

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._wire import messages as m
-from .._wire import spill, text
-from .._wire.channel import Peer
-from .._wire.courier import Courier
-from .._wire.errors import BadOption, RankCrashed, interruption
+from .._base import text
+from .._base.errors import BadOption, RankCrashed, interruption
+from .._protocol import messages as m
+from .._protocol import spill
+from .._protocol.channel import Peer
+from .._protocol.streaming import Courier
 from . import relay
 from .base import Exited, News, Node, Woken, readable
 from .curve import SILENCE, Gateway

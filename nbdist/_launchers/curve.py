@@ -14,8 +14,8 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from .._wire.channel import new_socket
-from .._wire.errors import BadOption
+from .._base.errors import BadOption
+from .._protocol.channel import new_socket
 from .base import readable
 from .ticket import Ticket
 

@@ -21,8 +21,8 @@ from typing import NoReturn
 
 import psutil
 
-from .._wire import text
-from .._wire.errors import BadOption, RankCrashed
+from .._base import text
+from .._base.errors import BadOption, RankCrashed
 from . import supervisor
 
 Program = Callable[[threading.Event], None]  # the event is set when it must end

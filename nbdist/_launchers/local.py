@@ -13,9 +13,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._wire import ambient, spill
-from .._wire.channel import Hub, Peer
-from .._wire.messages import Boot, Gauge
+from .._protocol import spill
+from .._protocol.channel import Hub, Peer
+from .._protocol.messages import Boot, Gauge
+from .._wire import ambient
 from . import hardware, network, supervisor, warm
 from .base import Exited, News, Node, Said, Woken, Wrote, readable
 from .folders import Folders

@@ -12,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .._wire import ambient, text
-from .._wire.errors import BadOption
+from .._base import text
+from .._base.errors import BadOption
+from .._wire import ambient
 from . import hardware, network, relay, ticket
 from .cluster import Cluster
 from .ticket import Ticket

@@ -17,11 +17,11 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from .._base.errors import BadOption, RankCrashed
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._protocol.streaming import Courier
 from .._wire import ambient
-from .._wire import messages as m
-from .._wire.courier import Courier
-from .._wire.errors import BadOption, RankCrashed
-from .._wire.spill import Spill
 from . import network, ticket
 from .base import Said, Woken, readable
 from .curve import Disconnected, Uplink

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._wire import text
-from .._wire.courier import Courier
+from .._base import text
+from .._protocol.streaming import Courier
 from . import ticket
 from .base import Node
 from .relay import Arrival

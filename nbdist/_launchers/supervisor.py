@@ -33,7 +33,7 @@ import psutil
 from . import hardware
 
 if TYPE_CHECKING:
-    from .._wire.messages import Boot
+    from .._protocol.messages import Boot
 
 RANK_PROGRAM = "nbdist._rank.main"
 EXIT_MARK = b"\0exit "

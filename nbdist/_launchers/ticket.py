@@ -15,7 +15,7 @@ from pathlib import Path
 import xxhash
 from zmq.utils import z85
 
-from .._wire.errors import BadOption
+from .._base.errors import BadOption
 
 FORMAT, VERSION = "nbdist join file", 1
 _LARGEST = 4096

@@ -14,7 +14,7 @@ from functools import partial
 
 import psutil
 
-from .._wire import text
+from .._base import text
 from . import network, supervisor
 from .cluster import Cluster
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from .._base.errors import BadOption, RankCrashed
 from .._wire import ambient
-from .._wire.errors import BadOption, RankCrashed
 from . import supervisor
 from .hardware import Accelerators
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from .._base.errors import BadOption
 from .._control.options import MAX_RANKS, Options
 from .._view.views import MODES
-from .._wire.errors import BadOption
 
 # A comment starts with a "#" that begins a word outside quotes.
 _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#|[^#])*""")

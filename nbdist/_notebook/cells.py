@@ -14,12 +14,13 @@ from IPython.display import DisplayHandle
 
 from .._api import requests, worlds
 from .._api.world import Run, World
+from .._base.errors import BadOption
 from .._control import objects
 from .._control.job import Code
 from .._control.options import rank_list, seconds
+from .._serialize import definitions
 from .._view import reports, views
-from .._wire import definitions, profiles
-from .._wire.errors import BadOption
+from .._wire import profiles
 from . import arguments, background
 
 

@@ -11,7 +11,7 @@ from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
 from .._api import worlds
-from .._wire import messages as m
+from .._protocol import messages as m
 
 _PATIENCE = 0.5  # seconds, for a rank that holds the GIL
 _DOTTED = re.compile(r"(?<![\w.)\]])((?:[^\W\d]\w*\.)*)(\w*)$")

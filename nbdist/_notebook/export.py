@@ -10,10 +10,10 @@ from pathlib import Path
 from types import ModuleType
 
 from .._api.world import World
+from .._base.errors import BadOption
 from .._control.job import Code, Request
 from .._control.ledger import RANK_NAMES
-from .._wire import definitions, reads
-from .._wire.errors import BadOption
+from .._serialize import definitions, global_names
 from . import slicing
 from .slicing import Step
 from .tracking import Ordinary
@@ -120,7 +120,7 @@ def _untimed(python: str) -> str:
     lines = []
     for line in python.split("\n"):
         if (match := _MAGIC.match(line)) and re.match(r"get_ipython\(\)\.run_\w+_magic\('time',", match[2]):
-            line = textwrap.indent(reads.to_python(ast.literal_eval(match[3])[-1]).strip("\n"), match[1])
+            line = textwrap.indent(global_names.to_python(ast.literal_eval(match[3])[-1]).strip("\n"), match[1])
         lines.append(line)
     return "\n".join(lines)
 

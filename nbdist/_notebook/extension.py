@@ -8,9 +8,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from .._base.errors import BadOption
 from .._launchers import warm
-from .._wire import output
-from .._wire.errors import BadOption
+from .._protocol import output
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .._api import requests
-from .._wire import reads
+from .._serialize import global_names
 from . import hints
 
 AUTOMATIC = "# auto"  # the option line of a cell that had none
@@ -55,7 +55,7 @@ class Router:
                 if not body:  # IPython refuses an empty body, but `--pull` alone is useful
                     return [f"get_ipython().run_cell_magic('distributed', {line!r}, 'pass')\n"]
             elif not line.partition("#")[0].strip():
-                return reads.to_python("\n" + body).splitlines(keepends=True)
+                return global_names.to_python("\n" + body).splitlines(keepends=True)
         elif _MISPLACED.search(python):
             raise UsageError("%%distributed must be the cell's first line, with not even a comment above it")
         elif self.auto and not self._depth and python.strip() and not _STAYS.search(python):

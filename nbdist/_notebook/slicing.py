@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._wire import reads
+from .._serialize import global_names
 
 # Calls on a module that change how later code behaves.
 _SETTING = re.compile(r"seed|^set_|^use_|^chdir$|^setdefault$|^update$|^insert$|^append$")
@@ -25,15 +25,15 @@ class Step:
     snapshots: frozenset[str] = frozenset()  # what it gave the notebook
     pushed: frozenset[str] = frozenset()
     tree: ast.Module = field(init=False)
-    cell: reads.Cell = field(init=False)
+    cell: global_names.Cell = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tree, self.cell = ast.parse(self.source), reads.of_cell(self.source)
+        self.tree, self.cell = ast.parse(self.source), global_names.of_cell(self.source)
 
     def latent(self) -> set[str]:
         """What its functions read, whenever they are called."""
         code = compile(self.tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        return {name for inner in reads.nested(code) for name in reads.of_code(inner).names}
+        return {name for inner in global_names.nested(code) for name in global_names.of_code(inner).names}
 
     def bound(self) -> set[str]:
         return set(self.cell.stores)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._control import bindings, objects
-from .._wire import reads
+from .._serialize import global_names
 from .._wire.fingerprint import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
@@ -56,7 +56,7 @@ class Tracker:
     def _remember(self, label: str, python: str) -> frozenset[str]:
         """Return the names that the cell surely assigned."""
         with suppress(SyntaxError, ValueError):
-            assigned = reads.of_cell(python).assigned
+            assigned = global_names.of_cell(python).assigned
             self.cells.append(Ordinary(label, python, self._began))
             return assigned
         return frozenset()

@@ -11,11 +11,11 @@ from IPython.display import display
 
 from .._api import requests, worlds
 from .._api.world import World
+from .._base import text
+from .._base.errors import BadOption
 from .._control import status
 from .._control.options import rank_list
 from .._view import reports, views
-from .._wire import text
-from .._wire.errors import BadOption
 from . import arguments, background, export
 from .routing import Router
 from .tracking import Tracker

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._wire.torch_private import groups
-from .._wire.traffic import GroupSpec
+from .._compat import rank_groups
+from .._protocol.traffic import GroupSpec
 
 
 class Adoption:
@@ -34,7 +34,7 @@ class Adoption:
         def destroy_process_group(group: Any = None) -> None:
             if dist.is_initialized() and (group is None or group is dist.group.WORLD):
                 self._hidden = dist.group.WORLD
-                groups.set_default(None)
+                rank_groups.set_default(None)
             else:
                 self.destroy(group)
 
@@ -51,18 +51,18 @@ class Adoption:
             raise ValueError(f"init_process_group cannot adopt the ready process group: {problem}")
         self._reveal()
         if given.get("timeout") is not None:
-            groups.set_timeout(dist.group.WORLD, given["timeout"].total_seconds())
+            rank_groups.set_timeout(dist.group.WORLD, given["timeout"].total_seconds())
             self._retimed = True
 
     def _reveal(self) -> None:
         if self._hidden is not None:
-            groups.set_default(self._hidden)
+            rank_groups.set_default(self._hidden)
             self._hidden = None
 
     def end_cell(self) -> None:
         self._reveal()
         if self._retimed and (seconds := self._default().timeout) is not None:
-            groups.set_timeout(dist.group.WORLD, seconds)
+            rank_groups.set_timeout(dist.group.WORLD, seconds)
         self._retimed = False
 
 

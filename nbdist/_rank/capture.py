@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .._wire import output
-from .._wire.output import Clear, Display, Event, Writer
+from .._protocol import output
+from .._protocol.output import Clear, Display, Event, Writer
 
 _libc = ctypes.CDLL(None)
 _writer: Writer | None = None

@@ -9,12 +9,13 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._wire import definitions, pickling, text
-from .._wire import messages as m
-from .._wire.output import Writer
+from .._base import text
+from .._protocol import messages as m
+from .._protocol.output import Writer
+from .._protocol.spill import Parcel
+from .._protocol.traffic import Traffic
+from .._serialize import definitions, pickling
 from .._wire.profiles import Profile
-from .._wire.spill import Parcel
-from .._wire.traffic import Traffic
 from . import capture, census, check, failures, profiling, returns
 from .console import Caller
 from .devices import Device

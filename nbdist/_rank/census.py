@@ -24,9 +24,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from .._wire import stacks
-from .._wire.torch_private import groups
-from .._wire.traffic import Activity, Call, Lane, Route, Traffic, Wait
+from .._base import stacks
+from .._compat import rank_groups
+from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
 
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce"}
 _SAME_SIZE_IN_GLOO = {"all_gather": "input", "gather": "input", "scatter": "output"}
@@ -80,7 +80,7 @@ class Census:
     def lanes(self, group: Any) -> dict[Lane, Any]:
         name = group.group_name
         known = name in self.members
-        return {Lane(name, self.members[name], kind): one for kind, one in groups.backends(group).items() if known}
+        return {Lane(name, self.members[name], kind): one for kind, one in rank_groups.backends(group).items() if known}
 
     def _wrap_transfer(self, method: str, ends: Callable[[Any, int], tuple[int | None, int, int]]) -> None:
         original = getattr(dist.ProcessGroup, method)
@@ -104,11 +104,11 @@ class Census:
                     self._wildcards.add(work)
             return work
 
-        setattr(dist.ProcessGroup, method, groups.hide_from_compiler(transfer))
+        setattr(dist.ProcessGroup, method, rank_groups.hide_from_compiler(transfer))
 
     def _wrap_wait(self) -> Any:
         """Put a frame of ours under `Work.wait`, which shows the control thread what the main one waits for."""
-        original = groups.Work.wait
+        original = rank_groups.Work.wait
 
         @wraps(original)
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,8 +126,8 @@ class Census:
                     raise RuntimeError("Connection closed by peer")
             return outcome.result()
 
-        groups.Work.wait = groups.hide_from_compiler(wait)
-        return groups.Work.wait.__code__
+        rank_groups.Work.wait = rank_groups.hide_from_compiler(wait)
+        return rank_groups.Work.wait.__code__
 
     def _wrap_monitored_barrier(self) -> None:
         cls: Any = dist.ProcessGroup
@@ -143,7 +143,7 @@ class Census:
 
     @contextmanager
     def _not_counted(self, lanes: dict[Lane, Any]) -> Iterator[None]:
-        before = {lane: groups.issued(backend) for lane, backend in lanes.items()}
+        before = {lane: rank_groups.issued(backend) for lane, backend in lanes.items()}
         with self._lock:
             self._frozen.update(before)
         try:
@@ -151,13 +151,13 @@ class Census:
         finally:
             with self._lock:
                 for lane, backend in lanes.items():
-                    self._uncounted[lane] += groups.issued(backend) - before[lane]
+                    self._uncounted[lane] += rank_groups.issued(backend) - before[lane]
                     self._frozen.pop(lane, None)
 
     def _counts(self) -> dict[Lane, int]:
         return {
-            lane: (self._frozen[lane] if lane in self._frozen else groups.issued(backend)) - self._uncounted[lane]
-            for group in groups.by_name().values()
+            lane: (self._frozen[lane] if lane in self._frozen else rank_groups.issued(backend)) - self._uncounted[lane]
+            for group in rank_groups.by_name().values()
             for lane, backend in self.lanes(group).items()
         }
 
@@ -169,7 +169,7 @@ class Census:
                 self._glanced = threading.current_thread() is not threading.main_thread()
             self._issued.update(counts)
             sent, received = dict(self._sent), dict(self._received)
-            return Traffic(dict(self._issued), self._recent, sent, received, groups.names_used(), _in_background())
+            return Traffic(dict(self._issued), self._recent, sent, received, rank_groups.names_used(), _in_background())
 
     def _moving(self) -> Traffic | None:
         """Only the counts, if they have moved. Reading the recorder at every probe would slow training down."""
@@ -178,11 +178,11 @@ class Census:
             if before in (None, self._probed):
                 return None
             sent, received = dict(self._sent), dict(self._received)
-            return Traffic(self._issued | self._probed, {}, sent, received, groups.names_used(), _in_background())
+            return Traffic(self._issued | self._probed, {}, sent, received, rank_groups.names_used(), _in_background())
 
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
         """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
-        entries = {kind: groups.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
+        entries = {kind: rank_groups.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
         self._recent, self._pending = {}, []
         if counts != self._counts():  # the main thread is moving, so it is not stuck
             return

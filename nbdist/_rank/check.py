@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._wire import messages as m
-from .._wire import stacks
-from .._wire.torch_private import dispatch
-from .._wire.traffic import Call, Lane, Route
+from .._base import stacks
+from .._compat import rank_dispatch
+from .._protocol import messages as m
+from .._protocol.traffic import Call, Lane, Route
 from .console import Caller
 from .failures import Refused
 from .groups import Groups
@@ -44,7 +44,7 @@ def checking(caller: Caller, groups: Groups) -> Iterator[None]:
         if not caller.ask(m.Intent(on, ordinal, call, blocking, _sizes(name, given, members))).go:
             raise Refused(f"{call} was stopped before it ran")
 
-    with dispatch.intercept(before):
+    with rank_dispatch.intercept(before):
         yield
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from IPython.core.debugger import Pdb
 
-from .._wire import messages as m
-from .._wire import stacks
-from .._wire.channel import Link
+from .._base import stacks
+from .._protocol import messages as m
+from .._protocol.channel import Link
 from . import capture
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import psutil
 import torch
 
-from .._wire import messages as m
-from .._wire.channel import Link
+from .._protocol import messages as m
+from .._protocol.channel import Link
 from . import capture, lookup, sockets
 from .devices import Device
 from .groups import Groups

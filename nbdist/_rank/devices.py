@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .._protocol.messages import Boot
 from .._wire import numa
-from .._wire.messages import Boot
 from . import staging
 
 

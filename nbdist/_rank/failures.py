@@ -8,10 +8,11 @@ import time
 import traceback
 from contextlib import suppress
 
-from .._wire import definitions, pickling, stacks, text
-from .._wire import messages as m
-from .._wire.errors import TransferError
-from .._wire.spill import Spill
+from .._base import stacks, text
+from .._base.errors import TransferError
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._serialize import definitions, pickling
 
 # How gloo, NCCL and the stores report that another rank is gone.
 _GROUP_ERRORS = (

@@ -14,10 +14,11 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from .._wire import ambient, stacks
-from .._wire import messages as m
+from .._base import stacks
+from .._compat import rank_groups
+from .._protocol import messages as m
+from .._wire import ambient
 from .._wire.ambient import Ambient
-from .._wire.torch_private import groups
 from .shell import RankShell
 
 
@@ -65,7 +66,7 @@ class Follower:
             torch.set_num_threads(new.threads)
             thread_pools().limit(limits=new.threads)
         if new.timeout != old.timeout:
-            groups.set_timeout(torch.distributed.group.WORLD, new.timeout)
+            rank_groups.set_timeout(torch.distributed.group.WORLD, new.timeout)
         if new.autoreload != old.autoreload:
             _set_autoreload(new.autoreload)
         importlib.invalidate_caches()

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._wire import messages as m
-from .._wire.torch_private import groups
-from .._wire.traffic import GroupSpec, Lane
+from .._compat import rank_groups
+from .._protocol import messages as m
+from .._protocol.traffic import GroupSpec, Lane
 from . import repoint, sockets
 from .adoption import Adoption
 from .census import Census
@@ -32,7 +32,7 @@ class Groups:
         self._server: Any = None
         self._beacon: socket.socket | None = None
         self._adoption = Adoption(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
-        groups.on_creation(self._creating)
+        rank_groups.on_creation(self._creating)
 
     def begin_cell(self) -> None:
         self.census.begin_cell()
@@ -41,7 +41,7 @@ class Groups:
         self._adoption.end_cell()
 
     def specs(self) -> tuple[GroupSpec, ...]:
-        live = groups.by_name()
+        live = rank_groups.by_name()
         return tuple(spec for name, spec in self._specs.items() if name in live)
 
     @contextmanager
@@ -61,8 +61,8 @@ class Groups:
         """Called on the control thread."""
         sockets.cut(listeners)
         self.census.severed.set()
-        for group in groups.by_name().values():
-            groups.abort(group)
+        for group in rank_groups.by_name().values():
+            rank_groups.abort(group)
         if self._door is not None:
             # A rank in `new_group` polls the store's file. A link that points at itself makes that fail.
             with suppress(OSError):
@@ -71,20 +71,20 @@ class Groups:
 
     def join(self, request: m.Join) -> m.Joined:
         self._close_beacon()
-        self._outdated += groups.by_name().items()  # kept, should this attempt fail half way
-        groups.destroy_all(self._adoption.destroy)
+        self._outdated += rank_groups.by_name().items()  # kept, should this attempt fail half way
+        rank_groups.destroy_all(self._adoption.destroy)
         self._specs = {}
         self.census.members = {}
         self.census.restart()
         hook, (default, *others) = sys.excepthook, request.groups
-        with groups.named(default.name):
+        with rank_groups.named(default.name):
             self._initialise(request)
         sys.excepthook = hook  # torch wraps it once more each time
         for spec in others:
-            with groups.named(spec.name):
+            with rank_groups.named(spec.name):
                 _new_group(spec)
-        groups.set_names_used(request.names_used)
-        new, outdated, self._outdated = groups.by_name(), self._outdated, []
+        rank_groups.set_names_used(request.names_used)
+        new, outdated, self._outdated = rank_groups.by_name(), self._outdated, []
         repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
         return m.Joined(self.census.traffic())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from .._wire import messages as m
+from .._protocol import messages as m
 from .shell import RankShell
 
 

@@ -24,11 +24,13 @@ import zmq
 
 import nbdist
 
-from .._wire import messages as m
-from .._wire.channel import Link, Peer
-from .._wire.output import Comm, Writer
-from .._wire.torch_private.groups import import_compiler
-from . import capture, failures, follow, frameworks, returns, sockets, widgets, workers
+from .._compat import rank_frameworks
+from .._compat.rank_groups import import_compiler
+from .._protocol import messages as m
+from .._protocol.channel import Link, Peer
+from .._protocol.output import Comm, Writer
+from .._serialize import rank_workers
+from . import capture, failures, follow, returns, sockets, widgets
 from .cell import Cells
 from .console import Caller, Console
 from .control import Control
@@ -88,8 +90,8 @@ def serve(boot: m.Boot, last_words: int) -> None:
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device)
     cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device)
-    frameworks.install(device.torch.type, lambda: replicas.serial)
-    workers.install(shell.user_module)
+    rank_frameworks.install(device.torch.type, lambda: replicas.serial)
+    rank_workers.install(shell.user_module)
     control = Control(
         Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device, boot.remote
     )

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 from torch.profiler import profile, record_function
 
-from .._wire import messages as m
+from .._protocol import messages as m
+from .._protocol.traffic import Call, Lane
 from .._wire import profiles
-from .._wire.traffic import Call, Lane
 from .console import Caller
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from .._wire import definitions, memory, reads
-from .._wire import messages as m
+from .._protocol import messages as m
+from .._serialize import definitions, global_names, memory
 from .._wire.fingerprint import ATOMS
 from .._wire.registry import Registry
 
@@ -41,7 +41,7 @@ def survey(start: m.Survey, namespace: dict[str, Any], registry: Registry) -> m.
             if kind is FunctionType:
                 found += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
                 if value.__globals__ is namespace:
-                    scope = reads.of_code(value.__code__)
+                    scope = global_names.of_code(value.__code__)
                     attributes |= scope.attributes
                     found += [namespace[name] for name in scope.names - names if name in namespace]
                     names |= scope.names

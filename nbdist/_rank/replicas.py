@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from .._wire import memory, text, torch_private
-from .._wire import messages as m
-from .._wire.torch_private import groups, models
-from .._wire.traffic import GroupSpec, Replica
+from .._base import text
+from .._compat import rank_groups, rank_models, torch_values
+from .._protocol import messages as m
+from .._protocol.traffic import GroupSpec, Replica
+from .._serialize import memory
 
 
 class Replicas:
@@ -24,7 +25,7 @@ class Replicas:
         self._namespace, self._device = namespace, device
         self._keys: WeakKeyDictionary[Any, tuple[object, ...]] = WeakKeyDictionary()
         self._made: Counter[tuple[object, ...]] = Counter()
-        models.on_new_ddp(self._record)
+        rank_models.on_new_ddp(self._record)
 
     def _record(self, ddp: Any) -> None:
         """Making a DDP model is a collective, so the n-th of a cell and group is the same model on every member."""
@@ -34,7 +35,7 @@ class Replicas:
             self._keys[ddp] = (*where, self._made[where])
 
     def _live(self) -> dict[tuple[Any, ...], Any]:
-        known = groups.by_name().values()
+        known = rank_groups.by_name().values()
         return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}
 
     def inventory(self, specs: tuple[GroupSpec, ...]) -> m.Inventory:
@@ -47,15 +48,17 @@ class Replicas:
             )
         replicas = []
         for key, ddp in self._live().items():
-            ignored = models.ignored_parameters(ddp)
+            ignored = rank_models.ignored_parameters(ddp)
             weights = [weight for name, weight in ddp.module.named_parameters() if name not in ignored]
             sums = _checksum(weights), _checksum(weight.grad for weight in weights)
             replicas.append(
-                Replica(key, key[2], self._name(ddp), *sums, models.mid_backward(ddp), ddp.will_sync_module_buffers())
+                Replica(
+                    key, key[2], self._name(ddp), *sums, rank_models.mid_backward(ddp), ddp.will_sync_module_buffers()
+                )
             )
-        roots = models.fsdp_roots()
-        busy, backward = any(map(models.fsdp_busy, roots)), any(map(models.fsdp_mid_backward, roots))
-        return m.Inventory(specs, groups.names_used(), tuple(replicas), busy, backward, None)
+        roots = rank_models.fsdp_roots()
+        busy, backward = any(map(rank_models.fsdp_busy, roots)), any(map(rank_models.fsdp_mid_backward, roots))
+        return m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, backward, None)
 
     def _name(self, ddp: Any) -> str | None:
         """An expression whose `parameters()` are this model's."""
@@ -64,21 +67,21 @@ class Replicas:
         modules = [(name, value) for name, value in variables if issubclass(type(value), torch.nn.Module)]
         for wanted in (ddp, ddp.module):
             for name, value in modules:
-                if value is wanted or torch_private.unwrap(value) is wanted:
+                if value is wanted or torch_values.unwrap(value) is wanted:
                     return name
         return None
 
     def plan(self, request: m.Plan) -> m.Buckets:
-        return m.Buckets({key: models.buckets(ddp) for key, ddp in self._live().items() if key in request.keys})
+        return m.Buckets({key: rank_models.buckets(ddp) for key, ddp in self._live().items() if key in request.keys})
 
     def reset(self, request: m.Reset) -> m.Done:
         for key, ddp in self._live().items():
             if key in request.clear_gradients:
                 ddp.zero_grad()
             if key in request.layouts:
-                models.renew_reducer(ddp, request.layouts[key])
-        for root in models.fsdp_roots() if request.fsdp else ():
-            models.reset_fsdp(root, request.clear_fsdp_gradients)
+                rank_models.renew_reducer(ddp, request.layouts[key])
+        for root in rank_models.fsdp_roots() if request.fsdp else ():
+            rank_models.reset_fsdp(root, request.clear_fsdp_gradients)
         return m.Done()
 
 

@@ -10,7 +10,7 @@ from itertools import filterfalse
 from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from .._wire.definitions import main_namespace
+from .._serialize.definitions import main_namespace
 
 _DEEPEST = 8  # tuples within tuples
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._wire import blame, pickling, shards, text
-from .._wire import messages as m
-from .._wire.errors import TransferError
-from .._wire.spill import Spill
+from .._base import text
+from .._base.errors import TransferError
+from .._protocol import messages as m
+from .._protocol.spill import Spill
+from .._serialize import pickling, shards, unpicklable
 
 
 def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) -> m.Value:
@@ -16,9 +17,9 @@ def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) 
     try:
         dumper.dump(dict(values))
     except Exception as error:
-        explorer = blame.Explorer(values.items(), homeward=True)
-        found = blame.locate(explorer.labels, explorer.try_dump)
-        return m.Value(error=blame.explain(found, text.summary(error), verb="pickled", to="the notebook"))
+        explorer = unpicklable.Explorer(values.items(), homeward=True)
+        found = unpicklable.locate(explorer.labels, explorer.try_dump)
+        return m.Value(error=unpicklable.explain(found, text.summary(error), verb="pickled", to="the notebook"))
     pieces = None
     try:
         if dumper.sharded:
@@ -37,7 +38,7 @@ def fetch(request: m.Fetch, namespace: dict[str, Any], spill: Spill) -> m.Value:
 
 
 def fetch_part(request: m.FetchPart, namespace: dict[str, Any], spill: Spill) -> object:
-    explorer = blame.Explorer([(name, namespace[name]) for name in request.names], homeward=True)
+    explorer = unpicklable.Explorer([(name, namespace[name]) for name in request.names], homeward=True)
     if request.span is None:
         return explorer.labels(request.path)
     return explorer.dump(request.path, *request.span).pack(spill)

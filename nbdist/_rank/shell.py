@@ -17,8 +17,9 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from traitlets import Type
 from traitlets.config import Config
 
-from .._wire import definitions, summaries
-from .._wire.output import Clear, Display
+from .._protocol.output import Clear, Display
+from .._serialize import definitions
+from .._wire import summaries
 from . import capture
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .._wire.messages import Reach
+from .._protocol.messages import Reach
 
 Address = tuple[str, int]
 _BYTES_RECEIVED = slice(128, 136)  # in Linux's tcp_info

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._wire.torch_private import dispatch, groups
+from .._compat import rank_dispatch, rank_groups
 
 
 def is_mps(tensor: torch.Tensor) -> bool:
@@ -37,7 +37,7 @@ def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = is_mps) 
         ).wait()
         _copy_back(results)
 
-    dispatch.reroute(key, foreign, collective)
+    rank_dispatch.reroute(key, foreign, collective)
 
     def wrap(method: str) -> None:
         original = getattr(dist.ProcessGroup, method)
@@ -59,7 +59,7 @@ def _copy_back(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         original.detach().copy_(copy)
 
 
-class _Receipt(groups.Work):  # type: ignore[misc]
+class _Receipt(rank_groups.Work):  # type: ignore[misc]
     def __init__(self, work: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         super().__init__()
         self._work, self._copies = work, copies

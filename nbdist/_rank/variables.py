@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._wire import anatomy, arrays, definitions, memory, pickling
-from .._wire import messages as m
+from .._protocol import messages as m
+from .._serialize import arrays, definitions, memory, pickling
+from .._wire import anatomy
 from .._wire.fingerprint import ATOMS, Print, Printer
 from .._wire.registry import Registry
 from . import reach

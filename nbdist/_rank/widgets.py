@@ -11,7 +11,7 @@ from typing import Any
 import comm
 from comm.base_comm import BaseComm
 
-from .._wire.output import Clear, Comm, Display, Event
+from .._protocol.output import Clear, Comm, Display, Event
 from . import capture
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._wire import text
+from .._base import text
 from .screen import Entry, Line, Shown
 
 

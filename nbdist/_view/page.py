@@ -14,7 +14,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import NamedTuple
 
-from .._wire import text
+from .._base import text
 from . import ansi, chart, merge, palette, rich, screen
 from .screen import Entry, Gap, Line, Shown
 from .transcript import Pane, Transcript

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from .._wire import profiles, summaries, text
+from .._base import text
+from .._wire import profiles, summaries
 from . import page, palette
 
 _MOST_ROWS = 200

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._wire import text
+from .._base import text
 
 LINE_LIMIT = 2000  # characters
 _CONTROLS = re.compile(r"(\r\n|[\n\r\x08]|\x1b\[\d*[AK])")

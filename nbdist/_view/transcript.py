@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .._wire import output, progress, text
+from .._base import text
+from .._protocol import output, progress
 from .screen import Screen, Shown
 from .widgets import Widgets
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
-from .._wire import output, progress, text
+from .._base import text
+from .._protocol import output, progress
 from . import chart, page
 from .page import Block, Page
 from .screen import Gap, Shown

@@ -14,7 +14,7 @@ from typing import Any
 
 import comm
 
-from .._wire.output import Comm
+from .._protocol.output import Comm
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _REFERENCE = "IPY_MODEL_"

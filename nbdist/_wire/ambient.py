@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 from IPython.core.getipython import get_ipython
 
-from .stacks import LIBRARIES
+from .._base.stacks import LIBRARIES
 
 _OWN_LIBRARIES = "\0"  # in a path that travels, stands for those of the machine where it arrives
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import arrays, definitions, memory, tensors
+from .._serialize import arrays, definitions, memory, tensors
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, bytearray)

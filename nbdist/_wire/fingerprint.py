@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from . import anatomy, definitions, memory
+from .._serialize import definitions, memory
+from . import anatomy
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 

@@ -6,7 +6,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from .errors import BadOption
+from .._base.errors import BadOption
 
 SYSTEM = Path("/sys")
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from . import memory
+from .._serialize import memory
 
 
 class Entry:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from . import memory, text, torch_private
+from .._base import text
+from .._compat import torch_values
+from .._serialize import memory
 
 
 class Leaf(NamedTuple):
@@ -29,7 +31,7 @@ def of(value: Any, name: str) -> dict[str, Leaf]:
 
 def _leaves(value: Any, path: str, above: frozenset[int]) -> Iterator[tuple[str, Any]]:
     torch = sys.modules["torch"]
-    while (inner := torch_private.unwrap(value)) is not value:
+    while (inner := torch_values.unwrap(value)) is not value:
         value = inner
     if isinstance(value, torch.nn.Module):
         parts = [(f".{name}", item) for name, item in (*value.named_parameters(), *value.named_buffers())]
@@ -64,7 +66,7 @@ def _leaf(value: Any) -> Leaf:
             content = repr(value).encode()
         return Leaf(xxhash.xxh3_64_intdigest(content), dtype=type(value).__name__, value=text.shorten(repr(value), 60))
     local, placements, shard = value.detach(), "", tuple[int, ...]()
-    if torch_private.is_dtensor(value):
+    if torch_values.is_dtensor(value):
         places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=False)
         shard = tuple(0 if placement.is_replicate() else at for at, placement in places)
         shard += (

@@ -8,7 +8,8 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from . import definitions, memory, text
+from .._base import text
+from . import definitions, memory
 from .pickling import Dumper
 
 # Given a path of indices into `parts`, the labels of the parts there.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from . import memory, torch_private
+from .._compat import torch_values
+from . import memory
 
 
 def resolved(array: Any) -> Any:
@@ -26,7 +27,7 @@ def reduce_array(array: Any, bare: object) -> tuple[Any, ...]:
 
 def _tensor(bare: Any, cls: type, requires_grad: bool) -> Any:
     plain = type(bare) is cls
-    return bare.requires_grad_(requires_grad) if plain else torch_private.as_leaf(cls, bare, requires_grad)
+    return bare.requires_grad_(requires_grad) if plain else torch_values.as_leaf(cls, bare, requires_grad)
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
@@ -45,7 +46,7 @@ def is_sparse(value: Any) -> bool:
 def reduce_sparse(tensor: Any) -> tuple[Any, ...]:
     bare, layout = tensor.detach(), str(tensor.layout).removeprefix("torch.")
     if layout == "sparse_coo":
-        parts = torch_private.coo_parts(bare)
+        parts = torch_values.coo_parts(bare)
     elif layout in ("sparse_csr", "sparse_bsr"):
         parts = bare.crow_indices(), bare.col_indices(), bare.values()
     else:

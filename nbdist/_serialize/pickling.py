@@ -11,8 +11,9 @@ from typing import Any
 
 import cloudpickle
 
-from . import arrays, definitions, memory, tensors, torch_private
-from .spill import Parcel, Spill
+from .._compat import torch_values
+from .._protocol.spill import Parcel, Spill
+from . import arrays, definitions, memory, tensors
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Later:
             return _same, (value.compute(),)
         if self._homeward and "torch" in sys.modules:
-            if (inner := torch_private.unwrap(value)) is not value:
+            if (inner := torch_values.unwrap(value)) is not value:
                 return _same, (inner,)
-            if torch_private.is_dtensor(value):
+            if torch_values.is_dtensor(value):
                 self.sharded.append(value)
                 return _shard, (len(self.sharded) - 1,)
-            if (plain := torch_private.unsharded_module(value)) is not None:
+            if (plain := torch_values.unsharded_module(value)) is not None:
                 return object.__new__, (plain[0],), plain[1]
         if memory.is_array(value):
             self._arrays.append(tensors.resolved(value))

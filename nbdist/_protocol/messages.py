@@ -21,8 +21,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .ambient import Ambient
-from .fingerprint import Print
+from .._wire.ambient import Ambient
+from .._wire.fingerprint import Print
 from .spill import Parcel, Spill
 from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
 

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import blame, memory, text, torch_private
-from .errors import TransferError
+from .._base import text
+from .._base.errors import TransferError
+from .._compat import torch_values
+from . import memory, unpicklable
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
     paths, pieces = _paths(values), []
     for index, tensor in enumerate(dtensors):
         mesh, where = tensor.device_mesh, paths.get(id(tensor), f"DTensor number {index}")
-        placements = tuple(torch_private.describe_placement(placement) for placement in tensor.placements)
+        placements = tuple(torch_values.describe_placement(placement) for placement in tensor.placements)
         coordinate = mesh.get_coordinate()
         local = tensor.detach().to_local()
-        rows = {} if coordinate is None else torch_private.shard_rows(tensor, coordinate)
+        rows = {} if coordinate is None else torch_values.shard_rows(tensor, coordinate)
         expected = tuple(len(rows[dim]) if dim in rows else length for dim, length in enumerate(tensor.shape))
         if coordinate is not None and tuple(local.shape) != expected and (local.numel() or 0 not in expected):
             raise TransferError(f"`{where}` has a shard of shape {tuple(local.shape)} where {expected} belongs.")
@@ -61,12 +63,12 @@ def _paths(values: Mapping[str, Any]) -> dict[int, str]:
             continue
         paths[id(value)] = path
         alive.append(value)
-        if (inner := torch_private.unwrap(value)) is not value:
+        if (inner := torch_values.unwrap(value)) is not value:
             pending.append((path, inner))
-        elif (plain := torch_private.unsharded_module(value)) is not None:
+        elif (plain := torch_values.unsharded_module(value)) is not None:
             pending += [(f"{path}.{name}", item) for name, item in plain[1].items()]
         elif not memory.is_tensor(value):
-            pending += [(path + label, item) for label, item in blame.parts(value)]
+            pending += [(path + label, item) for label, item in unpicklable.parts(value)]
     return paths
 
 

@@ -12,8 +12,8 @@ from types import FrameType
 
 import IPython
 
-from . import definitions
-from .traffic import Frame, Stack
+from .._protocol.traffic import Frame, Stack
+from .._serialize import definitions
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (_OURS, os.path.dirname(IPython.__file__) + os.sep, contextlib.__file__, "<string>", "<decorator-gen")

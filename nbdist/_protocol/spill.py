@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from . import text
-from .errors import TransferError
+from .._base import text
+from .._base.errors import TransferError
 
 ALIGNMENT = 64
 

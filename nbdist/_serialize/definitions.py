@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 from IPython.core.getipython import get_ipython
 
-from . import reads
+from . import global_names
 
 _NOTEBOOK = "notebook:"
 _CACHED_FUNCTION: Any = type(lru_cache(len))
@@ -101,7 +101,7 @@ def function_state(function: FunctionType, shares_globals: bool) -> dict[str, An
     state["__kwdefaults__"] = function.__kwdefaults__ and tuple(function.__kwdefaults__.items())
     state |= {"__code__": function.__code__, "attributes": tuple(vars(function).items())}
     if not shares_globals:
-        scope, namespace = reads.of_code(function.__code__), function.__globals__
+        scope, namespace = global_names.of_code(function.__code__), function.__globals__
         state["globals"] = tuple((name, namespace[name]) for name in sorted(scope.names) if name in namespace)
     return state
 
@@ -186,7 +186,7 @@ class Reducer:
             namespace = self._namespaces.setdefault(id(original), basics)
         used = [value for _, value in state.get("globals", ())]
         used += [value for cell in function.__closure__ or () for value in cell_contents(cell)]
-        imports = list(submodules(used, reads.of_code(function.__code__).attributes))
+        imports = list(submodules(used, global_names.of_code(function.__code__).attributes))
         extras = (dict(function.__annotations__), imports, self._source(function.__code__.co_filename))
         arguments = (key, function.__code__, namespace, function.__closure__)
         return _make_function, arguments, (state, *extras), None, None, _fill_function

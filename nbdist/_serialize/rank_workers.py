@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from .._wire import definitions
+from . import definitions
 
 
 def install(main: ModuleType) -> None:

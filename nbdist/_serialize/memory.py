@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from . import torch_private
+from .._compat import torch_values
 
 # From this many bytes an array is mapped instead of copied, and hashed only when it must be.
 LARGE = 1 << 20
@@ -25,7 +25,7 @@ def is_array(value: Any) -> bool:
     """Whether `value` is a tensor or an ndarray that is nothing more than its memory."""
     if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
         return not value.dtype.hasobject
-    return is_tensor(value) and torch_private.is_plain_tensor(value)
+    return is_tensor(value) and torch_values.is_plain_tensor(value)
 
 
 class Layout(NamedTuple):
@@ -138,7 +138,7 @@ def sample(array: Any) -> int:
     """A cheap stand-in for `digest`: a few hundred elements, and a tensor's count of in-place operations."""
     per_dimension = max(2, round(256 ** (1 / max(1, sum(length > 1 for length in array.shape)))))
     picked = array[tuple(slice(None, None, max(1, length // per_dimension)) for length in array.shape)]
-    return digest(compact(picked)) + (torch_private.version(array) if is_tensor(array) else 0)
+    return digest(compact(picked)) + (torch_values.version(array) if is_tensor(array) else 0)
 
 
 def is_backed(array: Any, layout: Layout) -> bool:
