@@ -2,7 +2,7 @@
 
 import argparse
 
-from ._launchers import relay
+from ._launch.cluster import relay
 
 parser = argparse.ArgumentParser("torchrun ... -m nbdist", description="Lend this node to a notebook's world.")
 parser.add_argument("join_file", help="the file that %%distributed start --launcher torchrun --join-file wrote")

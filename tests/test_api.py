@@ -11,7 +11,7 @@ import torch.distributed as dist
 from support import NO_GPU, in_thread, is_gone, on, run_script, sums_rightly, unshared, until
 
 import nbdist
-from nbdist._launchers import hardware
+from nbdist._environment import hardware
 
 
 def add_up(value, *, scale=1):

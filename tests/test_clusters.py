@@ -16,11 +16,12 @@ from hosts import invite, join, network, start_ray
 from support import in_thread, until
 
 import nbdist
-from nbdist._control.options import Options
-from nbdist._launchers import on_ray, relay, ticket, torchrun
-from nbdist._launchers.cluster import Cluster
-from nbdist._launchers.curve import Disconnected, Uplink
-from nbdist._launchers.roster import Roster
+from nbdist._environment.options import Options
+from nbdist._launch import on_ray, torchrun
+from nbdist._launch.cluster import join_file, relay
+from nbdist._launch.cluster.connection import Disconnected, Uplink
+from nbdist._launch.cluster.launcher import Cluster
+from nbdist._launch.cluster.roster import Roster
 from nbdist._protocol.spill import Spill
 from nbdist._protocol.streaming import CHUNK, WINDOW, Courier
 
@@ -232,7 +233,7 @@ def test_ray_shares_a_nodes_gpus_says_what_is_missing_and_gives_all_back(tmp_pat
 def test_a_worker_that_differs_is_told_how(change, complaint):
     assert (
         Roster(2)
-        .objection({"host": "h", "versions": ticket.versions() | change, "world_size": 8})
+        .objection({"host": "h", "versions": join_file.versions() | change, "world_size": 8})
         .startswith(complaint)
     )
 
@@ -252,7 +253,7 @@ class Trap:
 
 def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
     cluster, trap = Cluster(1, "127.0.0.1", 60), pickle.dumps(Trap(tmp_path / "sprung"))
-    arrival = json.dumps(vars(relay.Arrival("h", ticket.versions(), 1, [0], 0, {}, False))).encode()
+    arrival = json.dumps(vars(relay.Arrival("h", join_file.versions(), 1, [0], 0, {}, False))).encode()
     public, secret = (key.decode() for key in zmq.curve_keypair())
 
     def serve(future):
@@ -289,7 +290,7 @@ def test_a_join_file_of_version_1_is_read_and_others_are_explained(tmp_path):
     keys = dict.fromkeys(("notebook_key", "public_key", "secret_key"), "k" * 40)
     good = {"format": "nbdist join file", "version": 1, "host": "10.0.0.1", "port": 5000, **keys}
     (path := tmp_path / "join").write_text(json.dumps(good))
-    assert (key := ticket.read(path)).port == 5000 and "kkk" not in repr(key)
+    assert (key := join_file.read(path)).port == 5000 and "kkk" not in repr(key)
     for change, complaint in [
         ({"version": 2}, "version 2"),
         ({"port": "x"}, "port"),
@@ -298,7 +299,7 @@ def test_a_join_file_of_version_1_is_read_and_others_are_explained(tmp_path):
     ]:
         path.write_text(json.dumps(good | change))
         with pytest.raises(ValueError, match=complaint):
-            ticket.read(path)
+            join_file.read(path)
     with pytest.raises(ValueError, match="is no join file, so it is left alone"):
         nbdist.World(1, launcher="torchrun", join_file=path, host="127.0.0.1")
     assert json.loads(path.read_text())["format"] == 1

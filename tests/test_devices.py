@@ -8,12 +8,10 @@ import pytest
 from support import is_gone, on, sums_rightly
 
 import nbdist
-from nbdist._control import isolation, placement
-from nbdist._control.options import Options
-from nbdist._launchers import hardware
-from nbdist._launchers.base import Node
-from nbdist._launchers.hardware import Accelerators
-from nbdist._wire import numa
+from nbdist._environment import gpu_isolation, hardware, numa, placement
+from nbdist._environment.hardware import Accelerators
+from nbdist._environment.options import Options
+from nbdist._launch.launcher import Node
 
 NONE, MAC, ONE, FOUR = Accelerators(), Accelerators(mps=True), Accelerators(1, True), Accelerators(4, True)
 
@@ -144,7 +142,7 @@ def test_a_rank_takes_its_gpus_node(tmp_path, monkeypatch):
     ],
 )
 def test_who_counts_as_an_intruder(seen, intrusion, hidden):
-    verdict = isolation.judge({"a": seen}, {1, 2}, {"a": 2})
+    verdict = gpu_isolation.judge({"a": seen}, {1, 2}, {"a": 2})
     assert verdict == (intrusion and f"GPU a is also used by {intrusion}", hidden)
 
 
@@ -156,7 +154,7 @@ def test_isolation_with_a_pretended_gpu(world, monkeypatch, capsys, mode):
     nvml = SimpleNamespace(nvmlInit=lambda: None, nvmlDeviceGetHandleByPciBusId=str)
     nvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [SimpleNamespace(pid=pid) for pid in (*pids, stranger)]
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setattr(isolation, "lister", isolation.lister.__wrapped__)
+    monkeypatch.setattr(gpu_isolation, "lister", gpu_isolation.lister.__wrapped__)
     for member in world._driver.runner.crew.members.values():
         member.gpu = "0000:01:00.0"
     plain, world._driver.options = world._driver.options, Options(isolation=mode)

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 from support import on
 
-from nbdist._control import logs
+from nbdist._pool import logs
 from nbdist._view import transcript
 from nbdist._view.widgets import WIDGET
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from .._base import text
-from .._control.job import Job
+from .._pool.job import Job
 from .._protocol import messages as m
 from .._view import page
 

@@ -10,19 +10,18 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import BadOption
-from .._control import isolation, placement
-from .._control.job import Code, Function
 from .._control.ledger import RANK_NAMES
-from .._control.options import MAX_RANKS, Options, whole_number
-from .._launchers import warm
+from .._environment import gpu_isolation, numa, placement
+from .._environment.options import MAX_RANKS, Options, whole_number
+from .._launch import warm_supervisors
+from .._pool.job import Code, Function
 from .._serialize import global_names
-from .._wire import numa
 
 
 def place(options: Options) -> placement.Placement:
     if options.launcher != "local":
         return _ask_of_cluster(options)
-    where = placement.place(options, warm.get(options.env).ready(), placement.visible_gpus(os.environ))
+    where = placement.place(options, warm_supervisors.get(options.env).ready(), placement.visible_gpus(os.environ))
     if where.numa is not None:
         numa.library()
         if where.numa != "auto" and where.numa not in numa.nodes():
@@ -38,7 +37,9 @@ def _ask_of_cluster(options: Options) -> placement.Placement:
         raise BadOption("the ray launcher needs Ray: install it, or nbdist's ray extra")
     size = options.n
     if size is None:  # as if each node were like this machine
-        gpus = 0 if options.device == "cpu" else len(options.gpus or ()) or warm.get(options.env).ready().gpus
+        gpus = (
+            0 if options.device == "cpu" else len(options.gpus or ()) or warm_supervisors.get(options.env).ready().gpus
+        )
         size = whole_number("the number of ranks", (gpus or 2) * (options.nodes or 1), 1, MAX_RANKS)
     check_fit(options, where := placement.ask_of_cluster(options, size))
     return where
@@ -50,7 +51,7 @@ def check_fit(options: Options, where: placement.Placement) -> None:
     if options.isolation != "off":
         if where.device != "cuda":
             raise BadOption("isolation watches GPUs, and these ranks use none")
-        isolation.lister()
+        gpu_isolation.lister()
 
 
 def function(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Function:

@@ -17,7 +17,7 @@ from IPython.display import DisplayHandle
 from .._base import text
 from .._base.errors import BadOption, RankError, TransferError
 from .._control import objects
-from .._control.options import Options, seconds
+from .._environment.options import Options, seconds
 from .._view import reports, views
 from .._wire import profiles
 from . import records, worlds

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 from .._base import text
 from .._base.errors import BadOption, RankCrashed, RankError, interruption
-from .._control import objects, placement, status, tasks
+from .._control import objects, status, tasks
 from .._control.driver import Driver
-from .._control.job import Code, Function, Job, Outcome, Request, Values
 from .._control.objects import Namespace
-from .._control.options import Options, rank_list, seconds
 from .._control.runner import Runner
+from .._environment import placement
+from .._environment.options import Options, rank_list, seconds
+from .._pool.job import Code, Function, Job, Outcome, Request, Values
 from .._protocol.output import Comm
 from .._protocol.spill import Spill
 from .._view import page, views

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, overload
 
 from .._base import text
-from .._control.options import Options
-from .._control.placement import Placement
-from .._wire import ambient
+from .._environment import process_state
+from .._environment.options import Options
+from .._environment.placement import Placement
 from .requests import check_fit, function, place
 from .results import Results
 from .world import World
@@ -70,7 +70,7 @@ def obtain(choice: Choice, *, make_current: bool) -> tuple[World, list[str]]:
             )
         _worlds.append(world := World._unstarted(choice.options, choice.placement))
     else:
-        old, new = (ambient.read_at_import(options.env) for options in (world._driver.options, choice.options))
+        old, new = (process_state.read_at_import(options.env) for options in (world._driver.options, choice.options))
         if late := [name for name, _ in new.items() - old.items() if name != "OMP_NUM_THREADS"]:
             notes.append(
                 f"torch may have read {text.names(late)} as it loaded. To be sure, use `%distributed restart`."

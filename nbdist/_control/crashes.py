@@ -7,8 +7,8 @@ import signal
 import textwrap
 
 from .._base import stacks
+from .._pool.pool import Member
 from .._protocol.traffic import Stack
-from .crew import Member
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _CAUSES = {

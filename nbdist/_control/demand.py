@@ -8,10 +8,10 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
+from .._pool.pool import Crew
 from .._protocol import messages as m
 from .._serialize import definitions, memory
 from . import objects
-from .crew import Crew
 from .ledger import RANK_NAMES, Ledger, Origin
 from .objects import Namespace, Scan
 

@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from .._environment.options import Options
+from .._environment.placement import Placement
+from .._launch.selection import Site
+from .._pool.job import Job
+from .._pool.pool import Alarm, Crew
 from .._protocol.output import Comm
-from .crew import Alarm, Crew
-from .job import Job
-from .options import Options
-from .placement import Placement
 from .runner import Runner
-from .site import Site
 
 T = TypeVar("T")
 _EXIT_GRACE = 2.0  # for the ranks' atexit handlers

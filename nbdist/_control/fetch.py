@@ -8,9 +8,9 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
+from .._pool.pool import Crew, Died
 from .._protocol import messages as m
 from .._serialize import pickling, shards, unpicklable
-from .crew import Crew, Died
 
 
 class _Unloadable(Exception):

@@ -10,15 +10,15 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import RankCrashed
-from .._launchers import network
-from .._launchers.base import Node
+from .._environment import network
+from .._launch.launcher import Node
+from .._pool.pool import Crew
+from .._pool.startup import Setting
 from .._protocol import messages as m
 from .._protocol import spill
 from .._protocol.traffic import GroupSpec, Replica
 from . import crashes
-from .crew import Crew
 from .ledger import Ledger
-from .setting import Setting
 
 START_TIMEOUT = 300.0
 STEP_TIMEOUT = 120.0

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from .._base import stacks, text
 from .._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, interruption
+from .._pool.pool import Member
 from .._protocol import messages as m
 from .._protocol.traffic import Route, Stack
 from .._serialize import pickling
 from . import crashes
-from .crew import Member
 from .record import Record
 
 MESSAGE_LIMIT = 20_000

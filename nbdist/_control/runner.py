@@ -9,6 +9,11 @@ from dataclasses import replace
 from itertools import count
 
 from .._base.errors import BadOption, RankCrashed, RankError, TransferError
+from .._environment.options import Options
+from .._environment.placement import Placement
+from .._pool.job import Code, Outcome, Request, Values
+from .._pool.pool import Crew, Died
+from .._pool.startup import Setting
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
@@ -16,14 +21,9 @@ from .._protocol.traffic import Traffic
 from .._serialize import definitions, pickling
 from .._wire.profiles import Profile
 from . import diagnosis, fetch, objects, reports, shipment, tasks
-from .crew import Crew, Died
-from .job import Code, Outcome, Request, Values
 from .ledger import RANK_NAMES, Ledger
-from .options import Options
-from .placement import Placement
 from .record import Record
 from .repair import Mechanic
-from .setting import Setting
 from .sync import Sync
 from .watch import Watch
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
+from .._pool.pool import Crew
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import memory, unpicklable
 from .._serialize.pickling import Dumper, Later
 from .._wire import anatomy
 from .changes import Updates
-from .crew import Crew
 from .objects import Scan
 
 

@@ -13,14 +13,14 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
+from .._pool.job import Request
+from .._pool.pool import Crew, Died
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
 from .._wire.fingerprint import ATOMS
 from . import changes, objects, shipment
-from .crew import Crew, Died
 from .demand import Demand, Stance, Value
-from .job import Request
 from .ledger import Ledger, Origin, Slot, Twin
 from .shipment import Order
 

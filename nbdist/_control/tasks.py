@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._pool.job import Code, Function, Request
 from .._protocol import messages as m
 from .._protocol.spill import Parcel, Spill
 from .._serialize.pickling import Dumper
 from . import shipment
-from .job import Code, Function, Request
 
 
 @dataclass

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .._base import text
+from .._environment import gpu_isolation
+from .._pool.pool import Crew
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.traffic import Activity, Lane, Stack
-from . import crashes, diagnosis, isolation, reports
+from . import crashes, diagnosis, reports
 from .arbiter import Arbiter
-from .crew import Crew
 from .diagnosis import Clash, Need, Position
 from .record import Record
 
@@ -114,12 +115,12 @@ class Watch:
     def _patrol(self, now: float) -> None:
         self._next_patrol = now + PATROL_PERIOD
         try:
-            intrusion, hidden = isolation.inspect(self._crew)
+            intrusion, hidden = gpu_isolation.inspect(self._crew)
         except Exception as error:  # the driver's trouble must not abandon a running cell
             self._crew.job.note(f"The GPUs' processes cannot be listed: {text.summary(error)}")
             return
         if hidden:
-            self._crew.job.note(isolation.HIDDEN_NOTE)
+            self._crew.job.note(gpu_isolation.HIDDEN_NOTE)
         if intrusion and self._isolating == "warn":
             self._crew.job.note(f"{intrusion}.")
         elif intrusion and self.record.stopped is None:

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from .._base.errors import BadOption
-from .._control.options import MAX_RANKS, Options
+from .._environment.options import MAX_RANKS, Options
 from .._view.views import MODES
 
 # A comment starts with a "#" that begins a word outside quotes.

@@ -16,8 +16,8 @@ from .._api import requests, worlds
 from .._api.world import Run, World
 from .._base.errors import BadOption
 from .._control import objects
-from .._control.job import Code
-from .._control.options import rank_list, seconds
+from .._environment.options import rank_list, seconds
+from .._pool.job import Code
 from .._serialize import definitions
 from .._view import reports, views
 from .._wire import profiles

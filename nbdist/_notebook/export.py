@@ -11,8 +11,8 @@ from types import ModuleType
 
 from .._api.world import World
 from .._base.errors import BadOption
-from .._control.job import Code, Request
 from .._control.ledger import RANK_NAMES
+from .._pool.job import Code, Request
 from .._serialize import definitions, global_names
 from . import slicing
 from .slicing import Step

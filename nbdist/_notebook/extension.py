@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .._base.errors import BadOption
-from .._launchers import warm
+from .._launch import warm_supervisors
 from .._protocol import output
 
 
@@ -25,7 +25,7 @@ def usage_errors() -> Iterator[None]:
 
 def load(shell: Any) -> None:
     with usage_errors():
-        warm.get()
+        warm_supervisors.get()
     from .magics import Distributed  # while the supervisor imports torch
 
     shell.register_magics(Distributed(shell))

@@ -14,7 +14,7 @@ from .._api.world import World
 from .._base import text
 from .._base.errors import BadOption
 from .._control import status
-from .._control.options import rank_list
+from .._environment.options import rank_list
 from .._view import reports, views
 from . import arguments, background, export
 from .routing import Router

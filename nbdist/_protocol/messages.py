@@ -21,7 +21,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._wire.ambient import Ambient
+from .._environment.process_state import Ambient
 from .._wire.fingerprint import Print
 from .spill import Parcel, Spill
 from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._base import text
+from .._environment.rank_device import Device
+from .._environment.rank_process_state import Follower
 from .._protocol import messages as m
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
@@ -18,8 +20,6 @@ from .._serialize import definitions, pickling
 from .._wire.profiles import Profile
 from . import capture, census, check, failures, profiling, returns
 from .console import Caller
-from .devices import Device
-from .follow import Follower
 from .groups import Groups
 from .interrupts import Interrupts
 from .replicas import Replicas

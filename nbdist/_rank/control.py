@@ -10,10 +10,10 @@ from dataclasses import replace
 import psutil
 import torch
 
+from .._environment.rank_device import Device
 from .._protocol import messages as m
 from .._protocol.channel import Link
 from . import capture, lookup, sockets
-from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
 

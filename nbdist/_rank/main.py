@@ -26,15 +26,16 @@ import nbdist
 
 from .._compat import rank_frameworks
 from .._compat.rank_groups import import_compiler
+from .._environment import rank_process_state
+from .._environment.rank_device import Device
 from .._protocol import messages as m
 from .._protocol.channel import Link, Peer
 from .._protocol.output import Comm, Writer
 from .._serialize import rank_workers
-from . import capture, failures, follow, returns, sockets, widgets
+from . import capture, failures, returns, sockets, widgets
 from .cell import Cells
 from .console import Caller, Console
 from .control import Control
-from .devices import Device
 from .groups import Groups
 from .interrupts import Interrupts
 from .replicas import Replicas
@@ -45,7 +46,7 @@ from .variables import Variables
 def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
     RankShell.create().run_source("pass\n", "<warm-up>")
-    follow.thread_pools()
+    rank_process_state.thread_pools()
     _skip_finalizers()
 
 
@@ -71,7 +72,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
     writer = Writer(boot.marker, boot.spill, boot.remote)
     capture.install(writer)
     widgets.install()
-    follower = follow.Follower(boot.ambient, fixed=boot.environ.keys())
+    follower = rank_process_state.Follower(boot.ambient, fixed=boot.environ.keys())
     # A fork copies its parent's generators.
     random.seed()
     np.random.seed()

@@ -17,16 +17,16 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from .._base.errors import BadOption, RankCrashed
-from .._protocol import messages as m
-from .._protocol.spill import Spill
-from .._protocol.streaming import Courier
-from .._wire import ambient
-from . import network, ticket
-from .base import Said, Woken, readable
-from .curve import Disconnected, Uplink
-from .local import LocalLauncher
-from .ticket import Ticket
+from ..._base.errors import BadOption, RankCrashed
+from ..._environment import network, process_state
+from ..._protocol import messages as m
+from ..._protocol.spill import Spill
+from ..._protocol.streaming import Courier
+from ..launcher import Said, Woken, readable
+from ..local import LocalLauncher
+from . import join_file
+from .connection import Disconnected, Uplink
+from .join_file import Ticket
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def under_torchrun(path: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, end)
     try:
-        work(ticket.read(path), _from_environment())
+        work(join_file.read(path), _from_environment())
     except (BadOption, Disconnected, RankCrashed) as error:
         sys.exit(f"nbdist: {error}")
 
@@ -166,6 +166,6 @@ def _from_environment() -> Arrival:
         ) from None
     if os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default, and not the user's choice
         del os.environ["OMP_NUM_THREADS"]
-    identity = {name: value for name, value in os.environ.items() if ambient.is_ranks_own(name)}
-    identity = {name: value for name, value in identity.items() if name not in ambient.GPU_VISIBILITY}
-    return Arrival(socket.gethostname(), ticket.versions(), size, [rank], rank - local_rank, identity, restarts)
+    identity = {name: value for name, value in os.environ.items() if process_state.is_ranks_own(name)}
+    identity = {name: value for name, value in identity.items() if name not in process_state.GPU_VISIBILITY}
+    return Arrival(socket.gethostname(), join_file.versions(), size, [rank], rank - local_rank, identity, restarts)

@@ -14,10 +14,10 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from .._base.errors import BadOption
-from .._protocol.channel import new_socket
-from .base import readable
-from .ticket import Ticket
+from ..._base.errors import BadOption
+from ..._protocol.channel import new_socket
+from ..launcher import readable
+from .join_file import Ticket
 
 SILENCE = 8  # seconds without an answer, after which each end gives the other up
 _CONNECT_TIMEOUT = 20

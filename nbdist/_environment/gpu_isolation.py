@@ -15,7 +15,7 @@ import psutil
 
 from .._base import text
 from .._base.errors import BadOption
-from .crew import Crew
+from .._pool.pool import Crew
 
 HIDDEN_NOTE = "A container hides the process ids on the GPUs, so isolation can only count processes, and may miss some."
 

@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any
 
 from .._base.errors import interruption
+from .._control.objects import Namespace
 from .._protocol import progress
 from .._protocol.messages import Prompt
 from .._serialize import global_names
 from .._wire.profiles import Profile
-from .objects import Namespace
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import BadOption
-from .._wire import ambient
-from . import hardware, network, relay, ticket
-from .cluster import Cluster
-from .ticket import Ticket
+from .._environment import hardware, network, process_state
+from .cluster import join_file, relay
+from .cluster.join_file import Ticket
+from .cluster.launcher import Cluster
 
 _PATIENCE = 300
 _BUSY_TIMEOUT = 10  # for resources that the cluster has, but that others hold
@@ -143,10 +143,14 @@ class _Worker:
     def describe(self) -> tuple[str, dict[str, str]]:
         context = sys.modules["ray"].get_runtime_context()
         gpus = ",".join(context.get_accelerator_ids().get("GPU", ()))
-        names = [name for name in ambient.GPU_VISIBILITY[:2] if name in os.environ] or ambient.GPU_VISIBILITY[:1]
+        names = [
+            name for name in process_state.GPU_VISIBILITY[:2] if name in os.environ
+        ] or process_state.GPU_VISIBILITY[:1]
         return context.get_node_id(), dict.fromkeys(names, gpus)
 
     def serve(self, key: Ticket, size: int, ranks: list[int], visible: dict[str, str], cpus: int) -> None:
         os.environ.update(visible)
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's, for this actor's bundle alone
-        relay.work(key, relay.Arrival(socket.gethostname(), ticket.versions(), size, ranks, ranks[0], {}, False), cpus)
+        relay.work(
+            key, relay.Arrival(socket.gethostname(), join_file.versions(), size, ranks, ranks[0], {}, False), cpus
+        )

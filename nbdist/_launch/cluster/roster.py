@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._base import text
-from .._protocol.streaming import Courier
-from . import ticket
-from .base import Node
+from ..._base import text
+from ..._protocol.streaming import Courier
+from ..launcher import Node
+from . import join_file
 from .relay import Arrival
 
 CLOCK_SAMPLES = 16
@@ -37,7 +37,7 @@ class Roster:
 
     def objection(self, fields: Mapping[str, Any]) -> str | None:
         """Why a worker that says this of itself cannot join."""
-        host, theirs, ours = fields.get("host"), fields.get("versions", {}), ticket.versions()
+        host, theirs, ours = fields.get("host"), fields.get("versions", {}), join_file.versions()
         if odd := [name for name in ours if theirs.get(name) != ours[name]]:
             there, here = (" and ".join(f"{name} {one.get(name)}" for name in odd) for one in (theirs, ours))
             return f"host {host} has {there}, but the notebook has {here}. They must be the same"

@@ -15,8 +15,9 @@ from functools import partial
 import psutil
 
 from .._base import text
-from . import network, supervisor
-from .cluster import Cluster
+from .._environment import network
+from . import supervisor
+from .cluster.launcher import Cluster
 
 # The fields of torch's LaunchConfig that can be written as text, and what torchrun calls them.
 FLAGS = {"run_id": "--rdzv-id", "rdzv_configs": "--rdzv-conf"} | {
@@ -62,7 +63,7 @@ def run_here(size: int, elastic: Mapping[str, str]) -> Cluster:
         if "rdzv_endpoint" not in elastic:  # a TCP store would listen on every interface
             ours |= {"rdzv_endpoint": os.path.join(cluster.engine_folder, "store"), "rdzv_configs": "store_type=file"}
         arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.engine_folder, "--no-python"]
-        worker = supervisor.command(f"{__package__}.relay", "under_torchrun", path)
+        worker = supervisor.command(f"{__package__}.cluster.relay", "under_torchrun", path)
         environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **_variables(elastic)}
         cluster.drive(partial(_run_agent, [*arguments, *worker]), environ)
         return cluster

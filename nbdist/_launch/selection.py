@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .._launchers.base import Launcher, Woken
-from .._launchers.local import LocalLauncher
-from .._wire import ambient
-from .crew import Alarm
-from .options import Options
-from .placement import Placement
+from .._environment import process_state
+from .._environment.options import Options
+from .._environment.placement import Placement
+from .._pool.pool import Alarm
+from .launcher import Launcher, Woken
+from .local import LocalLauncher
 
 if TYPE_CHECKING:
-    from .._launchers.cluster import Cluster
+    from .cluster.launcher import Cluster
 
 
 class Site:
@@ -31,7 +31,7 @@ class Site:
             self.close()
         if self._cluster is None:
             self._cluster, self._terms = _open(self._where, options), options.terms()
-        self._cluster.prepare(ambient.changed_environment() | options.env)
+        self._cluster.prepare(process_state.changed_environment() | options.env)
         return self._cluster
 
     def wait(self, alarm: Alarm) -> None:
@@ -46,7 +46,7 @@ class Site:
 
 
 def _open(where: Placement, options: Options) -> Cluster:
-    from .._launchers import on_ray, torchrun
+    from . import on_ray, torchrun
 
     if where.launcher == "ray":
         gpus = True if options.backend == "nccl" else None if options.device is None else options.device == "cuda"

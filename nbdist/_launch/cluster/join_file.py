@@ -15,7 +15,7 @@ from pathlib import Path
 import xxhash
 from zmq.utils import z85
 
-from .._base.errors import BadOption
+from ..._base.errors import BadOption
 
 FORMAT, VERSION = "nbdist join file", 1
 _LARGEST = 4096
@@ -87,7 +87,7 @@ def read(path: str) -> Ticket:
 @cache
 def versions() -> dict[str, str]:
     """What must be the same in the notebook and on a node, since they exchange pickles."""
-    package, digest = Path(__file__).parent.parent, xxhash.xxh3_64()
+    package, digest = Path(__file__).parents[2], xxhash.xxh3_64()
     for path in sorted(package.rglob("[!.]*.py")):  # installs from git all have one version number
         if ".ipynb_checkpoints" not in path.parts:
             digest.update(path.read_bytes())

@@ -17,9 +17,9 @@ import torch
 from .._base import stacks
 from .._compat import rank_groups
 from .._protocol import messages as m
-from .._wire import ambient
-from .._wire.ambient import Ambient
-from .shell import RankShell
+from .._rank.shell import RankShell
+from . import process_state
+from .process_state import Ambient
 
 
 @cache
@@ -30,13 +30,13 @@ def thread_pools() -> Any:
 
 class Follower:
     def __init__(self, first: Ambient, fixed: Iterable[str]) -> None:
-        self._fixed = {name for name in fixed if ambient.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
+        self._fixed = {name for name in fixed if process_state.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
         self._sources: dict[str, tuple[str, int, object]] = {}
         self._notes: list[str] = []
         self._modules = set(sys.modules)
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
-        defaults = {name: read() for name, (read, _) in ambient.torch_settings().items()}
+        defaults = {name: read() for name, (read, _) in process_state.torch_settings().items()}
         self._last = replace(first, directory=None, autoreload=None, torch=defaults, threads=0)
         self.follow(first)
 
@@ -58,7 +58,7 @@ class Follower:
             except OSError:
                 where = f"The ranks on {socket.gethostname()} cannot enter {new.directory}"
                 self._notes = [f"{where}, so relative paths there mean other files than in the notebook."]
-        for name, (read, write) in ambient.torch_settings().items():
+        for name, (read, write) in process_state.torch_settings().items():
             if name in new.torch and new.torch[name] not in (old.torch[name], read()):
                 write(new.torch[name])
         if new.threads != old.threads:
@@ -79,7 +79,7 @@ class Follower:
             if (changed := _modified(path)) != loaded:
                 current = getattr(sys.modules.get(name), "__spec__", None)
                 self._sources[name] = (path, changed, current)
-                reloaded = getattr(ambient.reloader(), "enabled", False) and ambient.reloader()
+                reloaded = getattr(process_state.reloader(), "enabled", False) and process_state.reloader()
                 follows = (
                     reloaded and name not in reloaded.skip_modules and (reloaded.check_all or name in reloaded.modules)
                 )
@@ -113,9 +113,9 @@ def _merge_path(old: tuple[str, ...], new: tuple[str, ...]) -> None:
 
 
 def _set_autoreload(setting: tuple[bool, tuple[str, ...], tuple[str, ...]] | None) -> None:
-    if ambient.reloader() is None:
+    if process_state.reloader() is None:
         RankShell.create().run_line_magic("load_ext", "autoreload")
-    reloader = ambient.reloader()
+    reloader = process_state.reloader()
     reloader.enabled = setting is not None
     if setting is not None:
         reloader.check_all = setting[0]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from .._launchers.base import Exited, Launcher, Said, Woken, Wrote
+from .._launch.launcher import Exited, Launcher, Said, Woken, Wrote
 from .._protocol import messages as m
 from .._protocol import output, progress
 from .._protocol.channel import Peer

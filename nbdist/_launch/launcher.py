@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import zmq
 
+from .._environment.hardware import Accelerators
 from .._protocol.channel import Peer
 from .._protocol.messages import Boot
-from .hardware import Accelerators
 
 
 @dataclass(frozen=True)

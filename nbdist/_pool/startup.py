@@ -8,17 +8,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 
-from .._launchers import network
+from .._environment import network, placement, process_state
+from .._environment.options import Options
+from .._environment.placement import Placement, Seat
+from .._environment.process_state import Ambient
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._protocol.streaming import WINDOW
 from .._protocol.traffic import GroupSpec
-from .._wire import ambient
-from .._wire.ambient import Ambient
-from . import placement
-from .crew import Crew
-from .options import Options
-from .placement import Placement, Seat
+from .pool import Crew
 
 _lives = count(1)  # one sequence for all crews, since a cluster may still deliver messages from before a restart
 
@@ -33,7 +31,9 @@ class Setting:
     def threads(self, rank: int) -> int:
         seat = self.seats[rank]
         environ = (
-            seat.node.environ | ambient.changed_environment() if self._crew.launcher.remote else ambient.environment()
+            seat.node.environ | process_state.changed_environment()
+            if self._crew.launcher.remote
+            else process_state.environment()
         )
         return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._protocol.messages import Boot
-from .._wire import numa
-from . import staging
+from .._rank import staging
+from . import numa
 
 
 class Device:

@@ -30,7 +30,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
-from . import hardware
+from .._environment import hardware
 
 if TYPE_CHECKING:
     from .._protocol.messages import Boot

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from .._base import text
 from .._base.errors import BadOption
-from .._launchers import network
-from .._launchers.base import Node
-from .._launchers.hardware import Accelerators
-from .._wire import numa
-from .._wire.ambient import GPU_VISIBILITY
+from .._launch.launcher import Node
+from . import network, numa
+from .hardware import Accelerators
 from .options import Options
+from .process_state import GPU_VISIBILITY
 
 # Measured at about 10 and 200 MiB for an idle rank; the rest is room to do something.
 _FORKED_RANK, _SPAWNED_RANK = 32 << 20, 256 << 20

@@ -21,9 +21,9 @@ from typing import NoReturn
 
 import psutil
 
-from .._base import text
-from .._base.errors import BadOption, RankCrashed
-from . import supervisor
+from ..._base import text
+from ..._base.errors import BadOption, RankCrashed
+from .. import supervisor
 
 Program = Callable[[threading.Event], None]  # the event is set when it must end
 _GRACE = 20

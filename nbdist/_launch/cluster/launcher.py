@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._base import text
-from .._base.errors import BadOption, RankCrashed, interruption
-from .._protocol import messages as m
-from .._protocol import spill
-from .._protocol.channel import Peer
-from .._protocol.streaming import Courier
+from ..._base import text
+from ..._base.errors import BadOption, RankCrashed, interruption
+from ..._protocol import messages as m
+from ..._protocol import spill
+from ..._protocol.channel import Peer
+from ..._protocol.streaming import Courier
+from ..folders import Folders
+from ..launcher import Exited, News, Node, Woken, readable
 from . import relay
-from .base import Exited, News, Node, Woken, readable
-from .curve import SILENCE, Gateway
-from .engine import Engine, Program
-from .folders import Folders
+from .agent_process import Engine, Program
+from .connection import SILENCE, Gateway
 from .relay import Arrival, Order, Ping
 from .roster import CLOCK_SAMPLES, Roster, Worker
 

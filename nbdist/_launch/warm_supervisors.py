@@ -15,9 +15,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from .._base.errors import BadOption, RankCrashed
-from .._wire import ambient
+from .._environment import process_state
+from .._environment.hardware import Accelerators
 from . import supervisor
-from .hardware import Accelerators
 
 
 def forks() -> bool:
@@ -30,7 +30,7 @@ def forks() -> bool:
 
 class Supervisor:
     def __init__(self, environ: Mapping[str, str], fork: bool) -> None:
-        self.key, self.users = (ambient.read_at_import(environ), fork), 0
+        self.key, self.users = (process_state.read_at_import(environ), fork), 0
         self._lock = threading.Lock()
         self._accelerators: Accelerators | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -95,7 +95,7 @@ def get(overrides: Mapping[str, str] | None = None, *, hold: bool = False) -> Su
     """The supervisor for the present environment, started if need be. What is held must be released."""
     environ, fork = {**os.environ, **(overrides or {})}, forks()
     with _lock:
-        fitting = [one for one in _all if one.key == (ambient.read_at_import(environ), fork) and one.alive()]
+        fitting = [one for one in _all if one.key == (process_state.read_at_import(environ), fork) and one.alive()]
         chosen = fitting[0] if fitting else Supervisor(environ, fork)
         _all[:] = [*(one for one in _all if one is not chosen), chosen]
         chosen.users += hold

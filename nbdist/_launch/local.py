@@ -13,13 +13,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._environment import hardware, network, process_state
 from .._protocol import spill
 from .._protocol.channel import Hub, Peer
 from .._protocol.messages import Boot, Gauge
-from .._wire import ambient
-from . import hardware, network, supervisor, warm
-from .base import Exited, News, Node, Said, Woken, Wrote, readable
+from . import supervisor, warm_supervisors
 from .folders import Folders
+from .launcher import Exited, News, Node, Said, Woken, Wrote, readable
 
 _STREAMS = ("stdout", "stderr", "last words")
 
@@ -39,9 +39,9 @@ class LocalLauncher:
         self._answers: list[News] = []
         self._processes: dict[int, _Process] = {}
         self._owners: dict[int, _Process] = {}
-        self._supervisor = warm.get(overrides, hold=True)
+        self._supervisor = warm_supervisors.get(overrides, hold=True)
         with ExitStack() as undo:
-            undo.callback(warm.release, self._supervisor)
+            undo.callback(warm_supervisors.release, self._supervisor)
             self._accelerators = self._supervisor.ready(check)
             self._folders = folders = Folders(longest=70)
             undo.callback(self._remove_folders)
@@ -61,8 +61,8 @@ class LocalLauncher:
         return True
 
     def nodes(self) -> list[Node]:
-        names = (*ambient.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
-        room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm.forks())
+        names = (*process_state.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+        room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm_supervisors.forks())
         reach = (network.LOOPBACK, network.LOOPBACK_INTERFACE)
         environ = {name: os.environ[name] for name in names if name in os.environ}
         return [Node(socket.gethostname(), tuple(range(self._size)), *room, *reach, environ)]
@@ -74,8 +74,8 @@ class LocalLauncher:
         folders = spill.Spill(self.folder, self.shared_memory, boot.spill.threshold)
         boot = replace(boot, address=self._address, spill=folders)
         if not self._supervisor.alive():
-            dead, self._supervisor = self._supervisor, warm.get(self._overrides, hold=True)
-            warm.release(dead)
+            dead, self._supervisor = self._supervisor, warm_supervisors.get(self._overrides, hold=True)
+            warm_supervisors.release(dead)
             self._supervisor.ready()
             self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=True))
         ours, theirs = zip(*(os.pipe() for _ in _STREAMS), strict=True)
@@ -149,7 +149,7 @@ class LocalLauncher:
         for descriptor in list(self._owners):
             self._close_pipe(descriptor)
         self._remove_folders()
-        warm.release(self._supervisor)
+        warm_supervisors.release(self._supervisor)
 
     def _remove_folders(self) -> None:
         self._folders.remove()

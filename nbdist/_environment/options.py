@@ -13,7 +13,7 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import BadOption
-from .._wire import ambient
+from . import process_state
 
 MAX_RANKS = 256
 SHAPING = ("n", "device", "gpus", "backend", "numa", "init_method", "launcher", "nodes")
@@ -126,9 +126,9 @@ def _environment(value: object) -> dict[str, str]:
     for name, item in checked.items():
         if not name or "=" in name or "\0" in name + item:
             raise BadOption(f"{name!r} cannot be set as an environment variable")
-        if name in ambient.GPU_VISIBILITY:
+        if name in process_state.GPU_VISIBILITY:
             raise BadOption(f"choose GPUs with the gpus option, not with {name}")
-        if ambient.is_ranks_own(name):
+        if process_state.is_ranks_own(name):
             raise BadOption(f"{name} is set by nbdist for each rank, and cannot be given")
     return checked
 
@@ -146,8 +146,8 @@ def _host(value: object) -> str:
 
 
 def _elastic(value: object) -> dict[str, str]:
-    from .._launchers.ticket import versions
-    from .._launchers.torchrun import FIELDS
+    from .._launch.cluster.join_file import versions
+    from .._launch.torchrun import FIELDS
 
     if not isinstance(value, Mapping):
         raise BadOption(f"elastic must map fields of torch's LaunchConfig to values, not {value!r}")

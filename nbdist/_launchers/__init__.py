@@ -1,1 +1,0 @@
-"""Starts, watches and ends the ranks' processes."""
