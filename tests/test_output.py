@@ -9,9 +9,9 @@ from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 from support import on
 
+from nbdist._output import transcript
+from nbdist._output.widget_mirror import WIDGET
 from nbdist._pool import logs
-from nbdist._view import transcript
-from nbdist._view.widgets import WIDGET
 
 EVERY_WAY = """
 import ctypes, logging, os, subprocess, sys, warnings
@@ -50,7 +50,7 @@ def test_identical_output_shows_once_and_in_order(kernel):
 
 
 def test_a_silent_cell_shows_nothing_and_a_quick_one_makes_no_widget(kernel, monkeypatch):
-    kernel.run("%distributed start\nimport nbdist._view.views as v; patient, v._QUICK = v._QUICK, 600")
+    kernel.run("%distributed start\nimport nbdist._output.views as v; patient, v._QUICK = v._QUICK, 600")
     try:
         assert kernel.run("%%distributed\nx = 1").outputs == []
         kinds = [message["msg_type"] for message in kernel.run("%%distributed\nx").messages]

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
+from nbdist._output import ansi, chart, merge, transcript
+from nbdist._output.screen import Gap, Line, Screen
 from nbdist._protocol import output
 from nbdist._protocol.spill import Spill
-from nbdist._view import ansi, chart, merge, transcript
-from nbdist._view.screen import Gap, Line, Screen
 
 
 def shown(*pieces, limit=100):

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable
 
 from .._base import text
+from .._output import html_page
 from .._pool.job import Job
 from .._protocol import messages as m
-from .._view import page
 
 
 class Prompter:
@@ -30,7 +30,7 @@ class Prompter:
                 continue
             self._holder = rank if prompt.holds else None
             if prompt.before.strip() and self._attended:
-                print("\n".join(page.labelled([rank], prompt.before.strip("\n").split("\n"))), flush=True)
+                print("\n".join(html_page.labelled([rank], prompt.before.strip("\n").split("\n"))), flush=True)
             try:
                 self._reply(rank, number, self._ask(rank, prompt))
             except KeyboardInterrupt:

@@ -10,12 +10,12 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import BadOption
-from .._control.ledger import RANK_NAMES
 from .._environment import gpu_isolation, numa, placement
 from .._environment.options import MAX_RANKS, Options, whole_number
 from .._launch import warm_supervisors
 from .._pool.job import Code, Function
 from .._serialize import global_names
+from .._variables.ledger import RANK_NAMES
 
 
 def place(options: Options) -> placement.Placement:

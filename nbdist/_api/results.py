@@ -13,9 +13,9 @@ from typing import Any
 from IPython.lib.pretty import pretty
 
 from .._base import text
+from .._output import html_displays, html_page, views
+from .._output.transcript import Transcript
 from .._serialize import memory
-from .._view import page, rich, views
-from .._view.transcript import Transcript
 
 _WAYS = ("mean", "sum", "min", "max", "concat")
 
@@ -75,11 +75,13 @@ class Results:
 
     def __repr__(self) -> str:
         groups = text.alike(self._described()).items()
-        return "\n".join(line for value, ranks in groups for line in page.labelled(ranks, value.split("\n")))
+        return "\n".join(line for value, ranks in groups for line in html_page.labelled(ranks, value.split("\n")))
 
     def _repr_html_(self) -> str:
         groups = text.alike(self._described()).items()
-        return page.standalone("".join(page.row(ranks, rich.pre(value), 76) for value, ranks in groups))
+        return html_page.standalone(
+            "".join(html_page.row(ranks, html_displays.pre(value), 76) for value, ranks in groups)
+        )
 
 
 def _combine(values: Sequence[Any], how: str, where: str) -> Any:

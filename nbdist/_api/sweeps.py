@@ -16,9 +16,9 @@ from IPython.display import DisplayHandle
 
 from .._base import text
 from .._base.errors import BadOption, RankError, TransferError
-from .._control import objects
 from .._environment.options import Options, seconds
-from .._view import reports, views
+from .._output import tables, views
+from .._variables import notebook_objects
 from .._wire import profiles
 from . import records, worlds
 from .requests import function
@@ -62,7 +62,7 @@ class Sweep(tuple[Record, ...]):
         cells = [
             ["" if row.get(key) is None else text.shorten(str(row[key]), 100) for key in header] for row in self._rows()
         ]
-        return reports.bundle([f"{text.count(len(self), 'config')}:"], list(map(str, header)), cells)
+        return tables.bundle([f"{text.count(len(self), 'config')}:"], list(map(str, header)), cells)
 
     def __repr__(self) -> str:
         return self._repr_mimebundle_()["text/plain"]
@@ -102,7 +102,7 @@ def sweep(
     place = Path(folder).expanduser().absolute()
     plans = [_Plan.of(config, {"n": n, **options}, place) for config in configs]
     place.mkdir(parents=True, exist_ok=True)
-    prints = objects.lasting_prints(fn)
+    prints = notebook_objects.lasting_prints(fn)
     done = _load(plans, prints)
     before, bar = worlds.all_open(), _Progress(len(plans))
     try:
@@ -205,7 +205,7 @@ class _Progress:
         self._last: dict[str, str] | None = None
 
     def show(self, finished: list[Record]) -> None:
-        bundle = reports.progress(len(finished), self._total, sum(record.error is not None for record in finished))
+        bundle = tables.progress(len(finished), self._total, sum(record.error is not None for record in finished))
         if bundle != self._last and views.in_notebook():
             (self._handle.update if self._last else self._handle.display)(bundle, raw=True)
         elif bundle != self._last:

@@ -15,18 +15,19 @@ from typing import Any, TypeVar
 
 from .._base import text
 from .._base.errors import BadOption, RankCrashed, RankError, interruption
-from .._control import objects, status, tasks
+from .._control import status, tasks
 from .._control.driver import Driver
-from .._control.objects import Namespace
 from .._control.runner import Runner
 from .._environment import placement
 from .._environment.options import Options, rank_list, seconds
+from .._output import html_page, views
+from .._output.transcript import Transcript
+from .._output.widget_mirror import Widgets
 from .._pool.job import Code, Function, Job, Outcome, Request, Values
 from .._protocol.output import Comm
 from .._protocol.spill import Spill
-from .._view import page, views
-from .._view.transcript import Transcript
-from .._view.widgets import Widgets
+from .._variables import notebook_objects
+from .._variables.notebook_objects import Namespace
 from . import waiting
 from .prompts import Prompter
 from .requests import check_names, code, function, place
@@ -164,7 +165,7 @@ class World:
         outcome = self._perform(replace(request, pull_from=request.ranks)).outcome
         results = Results({rank: values[name] for rank, values in outcome.pulled.items()})
         for value in (results, *results):
-            objects.note_snapshot(name, value, outcome.source, atoms=False)
+            notebook_objects.note_snapshot(name, value, outcome.source, atoms=False)
         return results
 
     def interrupt(self) -> None:
@@ -198,8 +199,8 @@ class World:
         return f"<World: {self._describe()}>"
 
     def _repr_html_(self) -> str:
-        rows = page.table(*self._table()) if self._driver.runner and not self._driver.closed else ""
-        return page.standalone(page.note(self._describe()) + rows)
+        rows = html_page.table(*self._table()) if self._driver.runner and not self._driver.closed else ""
+        return html_page.standalone(html_page.note(self._describe()) + rows)
 
     def _describe(self) -> str:
         where = self._driver.settled
@@ -236,7 +237,7 @@ class World:
         return Request(task, rank_list(ranks, self._size), Namespace.capture(), timeout=limit, **more)
 
     def _work(self, request: Request, remember: bool = True) -> Callable[[Runner], Outcome]:
-        objects.count_run()
+        notebook_objects.count_run()
 
         def work(runner: Runner) -> Outcome:
             try:

@@ -17,8 +17,8 @@ from .._pool.startup import Setting
 from .._protocol import messages as m
 from .._protocol import spill
 from .._protocol.traffic import GroupSpec, Replica
+from .._variables.ledger import Ledger
 from . import crashes
-from .ledger import Ledger
 
 START_TIMEOUT = 300.0
 STEP_TIMEOUT = 120.0

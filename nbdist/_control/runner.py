@@ -19,12 +19,13 @@ from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
 from .._protocol.traffic import Traffic
 from .._serialize import definitions, pickling
+from .._variables import fetch, notebook_objects, shipment
+from .._variables.ledger import RANK_NAMES, Ledger
+from .._variables.sync import Sync
 from .._wire.profiles import Profile
-from . import diagnosis, fetch, objects, reports, shipment, tasks
-from .ledger import RANK_NAMES, Ledger
+from . import diagnosis, reports, tasks
 from .record import Record
 from .repair import Mechanic
-from .sync import Sync
 from .watch import Watch
 
 _serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
@@ -114,7 +115,7 @@ class Runner:
         self.setting.follow(request.ranks)
         packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
-            with objects.lock:
+            with notebook_objects.lock:
                 sync, preambles = self._send_variables(request, packed, spill)
             if isinstance(request.task, Code):
                 definitions.remember_source(definitions.cell_filename(serial), request.task.label, request.task.python)
@@ -135,7 +136,7 @@ class Runner:
             record = Watch(crew, runs, request.timeout, self.setting.options.isolation).run()
         finally:
             packed.discard()
-        with objects.lock:
+        with notebook_objects.lock:
             for rank in request.ranks:
                 if rank not in record.finished:
                     self.ledger.record(rank, _presumed(request, record), frozenset(), request.namespace)
@@ -156,7 +157,7 @@ class Runner:
         self, request: Request, packed: tasks.Tasks, spill: Spill
     ) -> tuple[Sync, dict[int, m.Preamble]]:
         if not request.namespace.quiet:
-            objects.sweep()
+            notebook_objects.sweep()
         self.ledger.observe(request.namespace)
         sync = Sync(self.ledger, self.crew, request, spill)
         demand, reads = sync.demand, dict.fromkeys(request.push, frozenset[str]())

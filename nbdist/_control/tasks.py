@@ -10,7 +10,7 @@ from .._pool.job import Code, Function, Request
 from .._protocol import messages as m
 from .._protocol.spill import Parcel, Spill
 from .._serialize.pickling import Dumper
-from . import shipment
+from .._variables import shipment
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from .._base.errors import BadOption
 from .._environment.options import MAX_RANKS, Options
-from .._view.views import MODES
+from .._output.views import MODES
 
 # A comment starts with a "#" that begins a word outside quotes.
 _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#|[^#])*""")

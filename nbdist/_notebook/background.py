@@ -9,8 +9,8 @@ from typing import Any
 from .._api import waiting
 from .._api.world import Run, World
 from .._base.errors import Explained
+from .._output import views
 from .._pool.job import Request
-from .._view import views
 
 _pending: list[tuple[World, Future[Run]]] = []
 _failures: list[BaseException] = []

@@ -15,11 +15,11 @@ from IPython.display import DisplayHandle
 from .._api import requests, worlds
 from .._api.world import Run, World
 from .._base.errors import BadOption
-from .._control import objects
 from .._environment.options import rank_list, seconds
+from .._output import tables, views
 from .._pool.job import Code
 from .._serialize import definitions
-from .._view import reports, views
+from .._variables import notebook_objects
 from .._wire import profiles
 from . import arguments, background
 
@@ -59,7 +59,7 @@ def run(given: argparse.Namespace, code: Code) -> None:
         if ended is not None:
             _keep(ended, given.o, ranks[0])
         if ended is not None and given.profile:
-            bundle = reports.profile(ended.outcome.profiles, _save_trace(ended))
+            bundle = tables.profile(ended.outcome.profiles, _save_trace(ended))
             (report.update if given.background and views.in_notebook() else report.display)(bundle, raw=True)
 
     if given.background:
@@ -79,7 +79,7 @@ def _check(given: argparse.Namespace, gives: tuple[str, ...]) -> None:
     requests.check_names(given.push, sending=True)
     if given.o in given.pull:
         raise BadOption(f"-o and --pull both name `{given.o}`")
-    for name in set(given.push) - objects.Namespace.capture().values.keys() if given.push else ():
+    for name in set(given.push) - notebook_objects.Namespace.capture().values.keys() if given.push else ():
         raise BadOption(f"cannot push `{name}`: the notebook has no such variable")
     if given.timeout is not None:
         seconds("the timeout", given.timeout)
@@ -90,7 +90,7 @@ def _keep(ended: Run, name_of_results: str | None, rank: int) -> None:
     if name_of_results is not None:
         kept.append((name_of_results, ended.results(), "-o"))
     for name, value, source in kept:
-        objects.note_snapshot(name, value, source)
+        notebook_objects.note_snapshot(name, value, source)
         definitions.main_namespace()[name] = value
 
 

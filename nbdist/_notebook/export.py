@@ -11,12 +11,12 @@ from types import ModuleType
 
 from .._api.world import World
 from .._base.errors import BadOption
-from .._control.ledger import RANK_NAMES
 from .._pool.job import Code, Request
 from .._serialize import definitions, global_names
+from .._variables.ledger import RANK_NAMES
+from .._variables.ordinary_cells import Ordinary
 from . import slicing
 from .slicing import Step
-from .tracking import Ordinary
 
 _OPENING = '''"""Exported from a notebook. Run it with: torchrun --standalone --nproc-per-node {size} FILE"""
 

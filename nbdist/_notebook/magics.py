@@ -11,12 +11,12 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from traitlets import Enum, Int, List, TraitError, Unicode, Union, observe, validate
 
 from .._api import requests
-from .._view import views
+from .._output import views
+from .._variables.ordinary_cells import Tracker, cell_label
 from . import arguments, cells, verbs
 from .editor import Editor
 from .extension import usage_errors
 from .routing import AUTOMATIC, Router
-from .tracking import Tracker, cell_label
 
 _CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
 

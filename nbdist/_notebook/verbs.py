@@ -15,10 +15,10 @@ from .._base import text
 from .._base.errors import BadOption
 from .._control import status
 from .._environment.options import rank_list
-from .._view import reports, views
+from .._output import tables, views
+from .._variables.ordinary_cells import Tracker
 from . import arguments, background, export
 from .routing import Router
-from .tracking import Tracker
 
 _LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed text, but not of displays
 
@@ -45,7 +45,7 @@ def _current() -> World:
 
 
 def _say(*messages: str) -> None:
-    display(reports.bundle(messages), raw=True)
+    display(tables.bundle(messages), raw=True)
 
 
 def _start(given: argparse.Namespace) -> None:
@@ -59,7 +59,7 @@ def _status(_: argparse.Namespace) -> None:
     headline = f"{world._describe()}." if world else "There is no current world."
     waiting = world and not world._driver.runner and world._driver.options.join_file  # for its nodes
     others = [f"Also running: {other._describe()}." for other in worlds.all_open() if other is not world]
-    display(reports.bundle([headline, *others], *(world._table() if world and not waiting else ())), raw=True)
+    display(tables.bundle([headline, *others], *(world._table() if world and not waiting else ())), raw=True)
 
 
 def _stop(given: argparse.Namespace) -> None:
@@ -119,7 +119,7 @@ def compare(expression: str) -> None:
     world = _current()
     code = requests.code(f"get_ipython().summarise({name}, {name!r})", "<compare>", display=False)
     run = world._perform(world._request(code, None, None, keep=True), remember=False)
-    display(reports.comparison(run.outcome.values), raw=True)
+    display(tables.comparison(run.outcome.values), raw=True)
 
 
 _VERBS: dict[str, Callable[[argparse.Namespace], None]] = {

@@ -9,10 +9,10 @@ from time import monotonic
 from typing import Any
 
 from .._base.errors import interruption
-from .._control.objects import Namespace
 from .._protocol import progress
 from .._protocol.messages import Prompt
 from .._serialize import global_names
+from .._variables.notebook_objects import Namespace
 from .._wire.profiles import Profile
 
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._environment.process_state import Ambient
-from .._wire.fingerprint import Print
+from .._variables.fingerprint import Print
 from .spill import Parcel, Spill
 from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
 

@@ -12,19 +12,21 @@ from typing import Any
 from .._base import text
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import Follower
+from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.traffic import Traffic
 from .._serialize import definitions, pickling
+from .._variables import rank_fetch
+from .._variables.rank_variables import Variables
 from .._wire.profiles import Profile
-from . import capture, census, check, failures, profiling, returns
+from . import census, check, failures, profiling
 from .console import Caller
 from .groups import Groups
 from .interrupts import Interrupts
 from .replicas import Replicas
 from .shell import RankShell
-from .variables import Variables
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Cells:
             self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
         pid, committed = os.getpid(), False
-        capture.running.set()
+        rank_capture.running.set()
         self.groups.begin_cell()
         try:
             self.variables.prepare(run.preamble)
@@ -66,7 +68,9 @@ class Cells:
             self.device.tidy()
         before, self._told = self._told, self.groups.census.traffic()
         traffic, memory = None if self._told == before else self._told, census.resident()
-        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, capture.end(run.serial))
+        return m.Finished(
+            failure, value, committed, writes, traffic, memory, notes, profile, rank_capture.end(run.serial)
+        )
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []
@@ -75,7 +79,7 @@ class Cells:
             result = self._perform(run)
         self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
-        return returns.pack({"result": result}, spill) if run.keep else None, profile
+        return rank_fetch.pack({"result": result}, spill) if run.keep else None, profile
 
     def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None

@@ -14,9 +14,9 @@ from typing import Any
 from IPython.core.debugger import Pdb
 
 from .._base import stacks
+from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.channel import Link
-from . import capture
 
 
 class Caller:
@@ -44,9 +44,9 @@ class Console:
         _Debugger(self).set_trace(sys._getframe(1))  # type: ignore[no-untyped-call]
 
     def read(self, prompt: m.Prompt) -> str:
-        if not capture.running.is_set():
+        if not rank_capture.running.is_set():
             raise EOFError("a rank can ask for input only while a cell runs")
-        capture.flush()
+        rank_capture.flush()
         answer: m.Answer = self.caller.ask(prompt)
         if answer.line is None:
             raise EOFError(f"there is no input to read: {answer.reason}")

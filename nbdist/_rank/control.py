@@ -11,9 +11,10 @@ import psutil
 import torch
 
 from .._environment.rank_device import Device
+from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.channel import Link
-from . import capture, lookup, sockets
+from . import lookup, sockets
 from .groups import Groups
 from .interrupts import Interrupts
 
@@ -41,7 +42,7 @@ class Control:
             return lookup.answer(request)
         if isinstance(request, m.Pulse):
             cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
-            return m.Vitals(capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
+            return m.Vitals(rank_capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
         if isinstance(request, m.Cut):
             self._groups.cut(request.listeners)
             return m.Done()

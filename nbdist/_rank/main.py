@@ -28,11 +28,14 @@ from .._compat import rank_frameworks
 from .._compat.rank_groups import import_compiler
 from .._environment import rank_process_state
 from .._environment.rank_device import Device
+from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
 from .._protocol.channel import Link, Peer
 from .._protocol.output import Comm, Writer
 from .._serialize import rank_workers
-from . import capture, failures, returns, sockets, widgets
+from .._variables import rank_fetch
+from .._variables.rank_variables import Variables
+from . import failures, sockets
 from .cell import Cells
 from .console import Caller, Console
 from .control import Control
@@ -40,7 +43,6 @@ from .groups import Groups
 from .interrupts import Interrupts
 from .replicas import Replicas
 from .shell import RankShell
-from .variables import Variables
 
 
 def warm() -> None:
@@ -70,8 +72,8 @@ def serve(boot: m.Boot, last_words: int) -> None:
     os.environ.update(boot.ambient.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
     writer = Writer(boot.marker, boot.spill, boot.remote)
-    capture.install(writer)
-    widgets.install()
+    rank_capture.install(writer)
+    rank_widgets.install()
     follower = rank_process_state.Follower(boot.ambient, fixed=boot.environ.keys())
     # A fork copies its parent's generators.
     random.seed()
@@ -106,10 +108,10 @@ def serve(boot: m.Boot, last_words: int) -> None:
         m.Survey: variables.survey,
         m.Compare: variables.compare,
         m.Stage: variables.stage,
-        Comm: widgets.deliver,
+        Comm: rank_widgets.deliver,
         m.Try: variables.attempt,
-        m.Fetch: lambda request: returns.fetch(request, shell.user_ns, writer.spill),
-        m.FetchPart: lambda request: returns.fetch_part(request, shell.user_ns, writer.spill),
+        m.Fetch: lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill),
+        m.FetchPart: lambda request: rank_fetch.fetch_part(request, shell.user_ns, writer.spill),
     }
     whole: dict[type, Callable[[Any], object]] = {
         m.Follow: lambda request: follower.follow(request.ambient),

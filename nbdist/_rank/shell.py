@@ -17,10 +17,10 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from traitlets import Type
 from traitlets.config import Config
 
+from .._output import rank_capture
 from .._protocol.output import Clear, Display
 from .._serialize import definitions
 from .._wire import summaries
-from . import capture
 
 
 def _encoded(data: dict[str, Any]) -> dict[str, Any]:
@@ -30,10 +30,10 @@ def _encoded(data: dict[str, Any]) -> dict[str, Any]:
 class _Publisher(DisplayPublisher):
     def publish(self, data: Any, metadata: Any = None, *_: Any, transient: Any = None, **options: Any) -> None:
         display_id = (transient or {}).get("display_id")
-        capture.emit(Display(_encoded(data), metadata or {}, display_id, bool(options.get("update"))))
+        rank_capture.emit(Display(_encoded(data), metadata or {}, display_id, bool(options.get("update"))))
 
     def clear_output(self, wait: bool = False) -> None:
-        capture.emit(Clear(wait))
+        rank_capture.emit(Clear(wait))
 
 
 class RankShell(InteractiveShell):
@@ -118,4 +118,4 @@ class RankShell(InteractiveShell):
         assert self.display_formatter is not None
         data, metadata = self.display_formatter.format(value)
         if data:
-            capture.emit(Display(_encoded(data), metadata, result=True))
+            rank_capture.emit(Display(_encoded(data), metadata, result=True))

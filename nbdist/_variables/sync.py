@@ -18,10 +18,10 @@ from .._pool.pool import Crew, Died
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
-from .._wire.fingerprint import ATOMS
-from . import changes, objects, shipment
-from .demand import Demand, Stance, Value
+from . import changes, notebook_objects, shipment
+from .fingerprint import ATOMS
 from .ledger import Ledger, Origin, Slot, Twin
+from .needs import Demand, Stance, Value
 from .shipment import Order
 
 _WORTH_A_NOTE = 32 << 20
@@ -98,10 +98,10 @@ class Sync:
                 found.append(Value(name, roots, self.demand.scan.graph(roots)[0]))
         return found
 
-    def _digest(self, name: str, scan: objects.Scan | None = None) -> int | None:
+    def _digest(self, name: str, scan: notebook_objects.Scan | None = None) -> int | None:
         if name not in self._digests:
             scan, self._digests[name] = scan or self.demand.scan, None
-            with suppress(objects.TooLarge):
+            with suppress(notebook_objects.TooLarge):
                 tokens, _ = scan.graph(scan.roots(self._namespace.values[name]))
                 self._digests[name] = scan.digest(tokens) if tokens else None
         return self._digests[name]
@@ -259,4 +259,6 @@ class Sync:
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_snapshot(name):
                 unread = name not in shared and name not in self.demand.variables
-                slots[name].shadow = self._digest(name, objects.Scan(False, _SHADOW_BUDGET) if unread else None)
+                slots[name].shadow = self._digest(
+                    name, notebook_objects.Scan(False, _SHADOW_BUDGET) if unread else None
+                )

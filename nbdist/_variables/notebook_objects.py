@@ -14,9 +14,9 @@ import xxhash
 
 from .._compat import torch_values
 from .._serialize import definitions, global_names, memory
-from .._wire.fingerprint import ATOMS, Node, Printer
-from .._wire.registry import Registry
-from . import bindings
+from . import namespace
+from .fingerprint import ATOMS, Node, Printer
+from .tokens import Registry
 
 # One registry serves all worlds: two would each keep the other's lists and dicts alive.
 registry = Registry()
@@ -112,7 +112,7 @@ class Namespace:
 
     @classmethod
     def capture(cls) -> Namespace:
-        return cls(bindings.visible(), _assignments.copy(), _quiet)
+        return cls(namespace.visible(), _assignments.copy(), _quiet)
 
 
 class TooLarge(BaseException):

@@ -12,12 +12,12 @@ import comm
 from comm.base_comm import BaseComm
 
 from .._protocol.output import Clear, Comm, Display, Event
-from . import capture
+from . import rank_capture
 
 
 class _Comm(BaseComm):
     def publish_msg(self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
-        capture.emit(Comm(msg_type, self.comm_id, data or {}, metadata or {}, list(map(bytes, buffers or ()))))
+        rank_capture.emit(Comm(msg_type, self.comm_id, data or {}, metadata or {}, list(map(bytes, buffers or ()))))
 
 
 def install() -> None:
@@ -63,8 +63,8 @@ def _enter(widget: Any) -> None:
     _entered.append(stack := ExitStack())
     stack.enter_context(redirect_stdout(collector := _Collector(widget, "stdout")))
     stack.enter_context(redirect_stderr(_Collector(widget, "stderr")))
-    capture.diversions.append(collector.take)
-    stack.callback(capture.diversions.pop)
+    rank_capture.diversions.append(collector.take)
+    stack.callback(rank_capture.diversions.pop)
 
 
 def _exit(widget: Any, kind: object, error: BaseException | None, _: object) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from . import page
-from .page import Block, Page
+from . import html_page
+from .html_page import Block, Page
 from .transcript import Transcript
-from .widgets import WIDGET
+from .widget_mirror import WIDGET
 
 
 class _Row(ipywidgets.HBox):  # type: ignore[misc]
@@ -40,7 +40,7 @@ class Live:
         """None leaves the body as it is."""
         with self._transcript.lock:
             tabs = self._tabs.value or (self._page.tabs() if self._transcript.panes else "")
-            status = self._page.status() + "".join(map(page.note, self._page.notes()))
+            status = self._page.status() + "".join(map(html_page.note, self._page.notes()))
         self._tabs.value, self._status.value = tabs, status
         if body is None:
             return
@@ -62,7 +62,7 @@ class Live:
         if model_id not in self._rows:
             self._transcript.widgets.open(model_id)
             parts = [f"IPY_MODEL_{one}" for one in (self._html(ipywidgets.HTML, block.html).model_id, model_id)]
-            self._rows[model_id] = _Row(parts, _dom_classes=page.row_classes(block.ranks), **self._shared)
+            self._rows[model_id] = _Row(parts, _dom_classes=html_page.row_classes(block.ranks), **self._shared)
         return self._rows[model_id]
 
     def close(self) -> None:

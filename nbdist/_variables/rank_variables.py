@@ -6,10 +6,9 @@ from typing import Any
 
 from .._protocol import messages as m
 from .._serialize import arrays, definitions, memory, pickling
-from .._wire import anatomy
-from .._wire.fingerprint import ATOMS, Print, Printer
-from .._wire.registry import Registry
-from . import reach
+from . import object_state, rank_references
+from .fingerprint import ATOMS, Print, Printer
+from .tokens import Registry
 
 # Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
 _WATCH_LIMIT = 2000
@@ -36,7 +35,7 @@ class Variables:
         return tokens[0] if tokens else -id(value)
 
     def survey(self, request: m.Survey) -> m.Reached:
-        return reach.survey(request, self._namespace, self._registry)
+        return rank_references.survey(request, self._namespace, self._registry)
 
     def compare(self, request: m.Compare) -> m.Compared:
         changed, reframed = set(), set()
@@ -96,7 +95,7 @@ class Variables:
         values, patches, self._in_use, arrivals = shipment
         unpacker.reseat()
         for _, target, state in patches:
-            anatomy.restate(target, state)
+            object_state.restate(target, state)
         for name, value in values.items():
             self._unbind(name)
             self._namespace[name] = value
@@ -131,7 +130,7 @@ class Variables:
     def _find_stranded(self, holders: tuple[str, ...]) -> frozenset[int]:
         old, self._replaced = self._replaced, Registry()
         start = m.Survey(frozenset(holders if old.addresses() else ()), frozenset())
-        return reach.survey(start, self._namespace, old).tokens
+        return rank_references.survey(start, self._namespace, old).tokens
 
     def identify_classes(self, serial: int) -> None:
         """The class that a cell defines on each rank is one class to the notebook."""

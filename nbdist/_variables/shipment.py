@@ -14,9 +14,9 @@ from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import memory, unpicklable
 from .._serialize.pickling import Dumper, Later
-from .._wire import anatomy
+from . import object_state
 from .changes import Updates
-from .objects import Scan
+from .notebook_objects import Scan
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def _arrives_alike(array: Any, scan: Scan, token: int) -> bool:
 
 
 def _state(value: object) -> tuple[Any, ...]:
-    state = anatomy.dissect(value).state
+    state = object_state.dissect(value).state
     if memory.is_array(value):  # a copy, or it would be pickled as a reference to itself
-        return (anatomy.Contents(memory.compact(state[0].array)), *state[1:])
+        return (object_state.Contents(memory.compact(state[0].array)), *state[1:])
     return state
 
 

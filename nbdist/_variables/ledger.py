@@ -8,9 +8,9 @@ from enum import Enum, auto
 
 from .._protocol import messages as m
 from .._serialize import definitions
-from .._wire.fingerprint import ATOMS, Node
-from . import objects
-from .objects import Namespace
+from . import notebook_objects
+from .fingerprint import ATOMS, Node
+from .notebook_objects import Namespace
 
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 _ABSENT = object()
@@ -80,7 +80,7 @@ class Ledger:
             key, assignments = _identity(namespace, name), namespace.assignments[name]
             if (key, assignments) == (binding.identity, binding.assignments):
                 continue
-            source = objects.snapshot_source(name, key)
+            source = notebook_objects.snapshot_source(name, key)
             binding.identity, binding.assignments, binding.changed = key, assignments, self.now
             binding.snapshot = source is not None
             if source is self.source:
@@ -122,7 +122,7 @@ class Ledger:
         self.ranks[rank].to_hide.discard(name)
         if name not in self._bindings:
             key = _identity(namespace, name)
-            snapshot = objects.snapshot_source(name, key) is not None
+            snapshot = notebook_objects.snapshot_source(name, key) is not None
             self._bindings[name] = _Binding(key, namespace.assignments[name], snapshot=snapshot)
 
     def take_hidden(self, rank: int) -> tuple[str, ...]:
@@ -141,10 +141,10 @@ class Ledger:
     def take_released(self, rank: int) -> tuple[int, ...]:
         """The objects that have died in the notebook."""
         holdings = self.ranks[rank]
-        if holdings.deaths_seen == objects.deaths:
+        if holdings.deaths_seen == notebook_objects.deaths:
             return ()
-        holdings.deaths_seen = objects.deaths
-        released = tuple(token for token in holdings.twins if objects.registry.get(token) is None)
+        holdings.deaths_seen = notebook_objects.deaths
+        released = tuple(token for token in holdings.twins if notebook_objects.registry.get(token) is None)
         for token in released:
             del holdings.twins[token]
             self.labels.pop(token, None)
@@ -201,4 +201,4 @@ class Ledger:
 
 
 def _identity(namespace: Namespace, name: str) -> object:
-    return objects.identity(namespace.values[name]) if name in namespace.values else _ABSENT
+    return notebook_objects.identity(namespace.values[name]) if name in namespace.values else _ABSENT

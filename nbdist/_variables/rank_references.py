@@ -15,8 +15,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from .._protocol import messages as m
 from .._serialize import definitions, global_names, memory
-from .._wire.fingerprint import ATOMS
-from .._wire.registry import Registry
+from .fingerprint import ATOMS
+from .tokens import Registry
 
 # These lead to the whole interpreter.
 _DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, Registry)

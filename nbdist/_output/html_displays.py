@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 
 from . import ansi, screen
 from .screen import Shown
-from .widgets import WIDGET, Widgets
+from .widget_mirror import WIDGET, Widgets
 
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
 _KNOWN = {*_IMAGES, "text/html", "text/markdown", "text/latex", "text/plain", "application/json", "application/pdf"}

@@ -14,14 +14,14 @@ from IPython.display import DisplayHandle, display
 
 from .._base import text
 from .._protocol import output, progress
-from . import chart, page
-from .page import Block, Page
+from . import chart, html_page
+from .html_page import Block, Page
 from .screen import Gap, Shown
 from .transcript import LINES, Transcript
-from .widgets import WIDGET, Widgets
+from .widget_mirror import WIDGET, Widgets
 
 if TYPE_CHECKING:
-    from .live import Live
+    from .live_widget import Live
 
 MODES = ("auto", "widget", "text")
 _QUICK, _QUIET = 0.4, 1.0  # seconds before a cell with output, and a silent one, gets a live view
@@ -92,7 +92,7 @@ class NotebookView:
         self._show_foreign(body or ())
 
     def _go_live(self, body: list[Block] | None) -> None:
-        from .live import Live  # ipywidgets is slow to import, and a quick cell never needs it
+        from .live_widget import Live  # ipywidgets is slow to import, and a quick cell never needs it
 
         self._live = Live(self._transcript, self._page)
         self._live.paint(body)
@@ -125,7 +125,9 @@ class NotebookView:
                 continue
             if shown not in self._foreign:
                 label = text.who(block.ranks)
-                display({"text/plain": f"[{label}]", "text/html": page.standalone(page.note(label))}, raw=True)
+                display(
+                    {"text/plain": f"[{label}]", "text/html": html_page.standalone(html_page.note(label))}, raw=True
+                )
                 self._foreign[shown] = (
                     display(shown.data, metadata=shown.metadata, raw=True, display_id=True),
                     shown.revision,
@@ -136,7 +138,7 @@ class NotebookView:
 
 
 def widget(transcript: Transcript) -> Any:
-    from .live import Live
+    from .live_widget import Live
 
     live = Live(transcript, sheet := Page(transcript))
     with transcript.lock:
@@ -162,7 +164,7 @@ class TextView:
     def add_display(self, rank: int, shown: Shown) -> None:
         self._later.append((rank, shown, -1 if WIDGET in shown.data else shown.revision))
         if WIDGET not in shown.data:
-            self.add(rank, page.as_text(shown, self._transcript).split("\n"), "stdout")
+            self.add(rank, html_page.as_text(shown, self._transcript).split("\n"), "stdout")
 
     def paint(self, urgent: bool = False) -> None:
         transcript = self._transcript
@@ -179,7 +181,9 @@ class TextView:
         for rank, lines, stream in self._thinned(batches) if in_notebook() else batches:
             target = getattr(sys, stream)
             encoding = getattr(target, "encoding", None) or "utf-8"
-            target.write(("\n".join(page.labelled([rank], lines)) + "\n").encode(encoding, "replace").decode(encoding))
+            target.write(
+                ("\n".join(html_page.labelled([rank], lines)) + "\n").encode(encoding, "replace").decode(encoding)
+            )
         if notes or batches:
             sys.stderr.flush()
             sys.stdout.flush()
@@ -216,7 +220,7 @@ class TextView:
         transcript = self._transcript
         with transcript.lock:
             for rank, shown, revision in self._later:  # widgets and updated displays, in their last state
-                if shown.revision != revision and (last := page.as_text(shown, transcript)):
+                if shown.revision != revision and (last := html_page.as_text(shown, transcript)):
                     self.add(rank, last.split("\n"), "stdout")
             for rank in transcript.shown():
                 if own := {name: {rank: lines[rank]} for name, lines in transcript.series.items() if rank in lines}:

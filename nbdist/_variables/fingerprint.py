@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .._serialize import definitions, memory
-from . import anatomy
+from . import object_state
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 
@@ -58,10 +58,10 @@ class Printer:
         # Version 2 writes equal values alike, however they are shared.
         return xxhash.xxh3_128_intdigest(marshal.dumps(self._describe(value, twin), 2)), tuple(self._children)
 
-    def _dissect(self, value: Any, twin: Any) -> tuple[anatomy.Parts, anatomy.Parts]:
+    def _dissect(self, value: Any, twin: Any) -> tuple[object_state.Parts, object_state.Parts]:
         # What __getstate__ or __reduce__ makes anew on each call has no identity to track. A second call shows it.
-        parts = anatomy.dissect(value)
-        return parts, anatomy.dissect(twin) if parts.computed or twin is not value else parts
+        parts = object_state.dissect(value)
+        return parts, object_state.dissect(twin) if parts.computed or twin is not value else parts
 
     def _describe(self, value: Any, twin: Any) -> Any:
         kind = type(value)
@@ -72,7 +72,7 @@ class Printer:
                 return value
             twins = twin if type(twin) is kind and len(twin) == len(value) else value
             return tuple([a if type(a) in ATOMS else self._describe(a, b) for a, b in zip(value, twins, strict=True)])
-        if kind is anatomy.Contents:
+        if kind is object_state.Contents:
             array = value.array
             return [str(array.dtype), tuple(array.shape), self._digest(array)]
         if (constant := _constant(value)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from .._wire.fingerprint import Node
+from .fingerprint import Node
 from .ledger import Twin
 
 

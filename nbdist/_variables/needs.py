@@ -11,9 +11,9 @@ from typing import Any
 from .._pool.pool import Crew
 from .._protocol import messages as m
 from .._serialize import definitions, memory
-from . import objects
+from . import notebook_objects
 from .ledger import RANK_NAMES, Ledger, Origin
-from .objects import Namespace, Scan
+from .notebook_objects import Namespace, Scan
 
 _DEFINITIONS = (FunctionType, type)
 
@@ -133,7 +133,11 @@ class Demand:
         return self._by_rank[rank]
 
     def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
-        alive = {token: value for token in tokens - self.covered if (value := objects.registry.get(token)) is not None}
+        alive = {
+            token: value
+            for token in tokens - self.covered
+            if (value := notebook_objects.registry.get(token)) is not None
+        }
         self.scan.objects.update(alive)
         self.read(dict.fromkeys(self._follow(self._value("", tuple(alive))) - known, known))
 
@@ -170,10 +174,12 @@ class Demand:
             and not all(token in one and one[token].held for one in holdings)
         ]
         sent = (
-            [token for token in set().union(*holdings) if memory.is_array(objects.registry.get(token))] if new else []
+            [token for token in set().union(*holdings) if memory.is_array(notebook_objects.registry.get(token))]
+            if new
+            else []
         )
         tokens = [*new, *sent]
-        layouts = [memory.Layout.of(objects.registry.get(token)) for token in tokens] if sent else []
+        layouts = [memory.Layout.of(notebook_objects.registry.get(token)) for token in tokens] if sent else []
         for cluster in memory.clusters(layouts):
             if min(cluster) < len(new):
                 self.neighbours |= {tokens[index] for index in cluster if index >= len(new)}

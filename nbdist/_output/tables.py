@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from .._base import text
 from .._wire import profiles, summaries
-from . import page, palette
+from . import html_page, palette
 
 _MOST_ROWS = 200
 
@@ -14,9 +14,9 @@ _MOST_ROWS = 200
 def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequence[object]] = ()) -> dict[str, str]:
     """The first note heads the table, and the others follow it."""
     first, *rest = notes
-    html = page.note(first) + (page.table(header, rows) if rows else "") + "".join(map(page.note, rest))
-    plain = [first, *([page.text_table(header, rows)] if rows else []), *rest]
-    return {"text/plain": "\n".join(plain), "text/html": page.standalone(html)}
+    html = html_page.note(first) + (html_page.table(header, rows) if rows else "") + "".join(map(html_page.note, rest))
+    plain = [first, *([html_page.text_table(header, rows)] if rows else []), *rest]
+    return {"text/plain": "\n".join(plain), "text/html": html_page.standalone(html)}
 
 
 def comparison(by_rank: Mapping[int, Mapping[str, summaries.Leaf]]) -> dict[str, str]:
@@ -71,8 +71,8 @@ def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str
         figures = f"{one.computing:.3f} s computing, {one.in_collectives:.3f} s in collectives"
         shares = _bar(one.computing / longest, palette.colour(rank)) + _bar(one.in_collectives / longest, "#b8bcc4")
         chart = f'<div style="display:flex;width:300px;margin-right:10px">{shares}</div>'
-        bars += page.row([rank], f'<div style="display:flex;align-items:center">{chart}{figures}</div>', 62)
-        lines += page.labelled([rank], [figures])
+        bars += html_page.row([rank], f'<div style="display:flex;align-items:center">{chart}{figures}</div>', 62)
+        lines += html_page.labelled([rank], [figures])
     rows = [
         [name, f"{1000 * spent:.2f} ms", f"{calls:.0f}"] for name, spent, calls in profiles.top_operators(by_rank, 8)
     ]
@@ -81,12 +81,12 @@ def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str
         ["operator", "self time", "calls"],
         rows,
     )
-    html = page.standalone(page.note(verdict) + bars) + rest["text/html"]
+    html = html_page.standalone(html_page.note(verdict) + bars) + rest["text/html"]
     return {"text/plain": "\n".join([verdict, *lines, rest["text/plain"]]), "text/html": html}
 
 
 def progress(done: int, total: int, failed: int) -> dict[str, str]:
     words = f"{done} of {text.count(total, 'config')}" + f", {failed} failed" * bool(failed)
     bar = f'<div class="nbd-bar" style="width:300px">{_bar(done / max(1, total), palette.colour(0))}</div>'
-    row = f'<div style="display:flex;align-items:center">{bar}{page.note(words)}</div>'
-    return {"text/plain": f"Sweep: {words}", "text/html": page.standalone(row)}
+    row = f'<div style="display:flex;align-items:center">{bar}{html_page.note(words)}</div>'
+    return {"text/plain": f"Sweep: {words}", "text/html": html_page.standalone(row)}

@@ -14,7 +14,7 @@ from typing import Any
 from .._base import text
 from .._protocol import output, progress
 from .screen import Screen, Shown
-from .widgets import Widgets
+from .widget_mirror import Widgets
 
 # The caps of one run. All but the last two are shared evenly between its ranks.
 LINES, KEPT_CHARACTERS, DISPLAY_BYTES, REPORTS = 4000, 128 << 20, 32 << 20, 1_000_000

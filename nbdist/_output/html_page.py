@@ -15,10 +15,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from .._base import text
-from . import ansi, chart, merge, palette, rich, screen
+from . import ansi, chart, html_displays, merge, palette, screen
 from .screen import Entry, Gap, Line, Shown
 from .transcript import Pane, Transcript
-from .widgets import WIDGET
+from .widget_mirror import WIDGET
 
 _MARKS = {
     "running": ("●", "var(--jp-brand-color1,#3b82f6)"),
@@ -171,7 +171,7 @@ class Page:
             named = not blocks or blocks[-1].ranks != ranks or blocks[-1].foreign is not None
             if not isinstance(shown := entries[0], Shown):
                 blocks.append(Block(row(ranks, _lines(entries), width, named), ranks))
-            elif (html := rich.to_html(shown, transcript.widgets)) is None:
+            elif (html := html_displays.to_html(shown, transcript.widgets)) is None:
                 blocks.append(Block(gutter(ranks, width), ranks, shown))
             elif html:
                 blocks.append(Block(row(ranks, html, width, named), ranks, heavy=len(html) > 5000 or "$" in html))

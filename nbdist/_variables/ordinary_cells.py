@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._control import bindings, objects
 from .._serialize import global_names
-from .._wire.fingerprint import ATOMS
+from . import namespace, notebook_objects
+from .fingerprint import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
 _ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b[^\n{$]*\n")
@@ -49,7 +49,7 @@ class Tracker:
             shell.events.register(name, hook)
 
     def close(self) -> None:
-        objects.set_quiet(False)
+        notebook_objects.set_quiet(False)
         for name, hook in self._hooks.items():
             self._shell.events.unregister(name, hook)
 
@@ -64,20 +64,22 @@ class Tracker:
     def pre_execute(self) -> None:
         """Also fires for a widget's callback and for a silent request, which no `pre_run_cell` follows."""
         self._unexplained = True
-        objects.suspend_quiet()
+        notebook_objects.suspend_quiet()
 
     def pre_run_cell(self, info: Any) -> None:
         self._unexplained = False
-        objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
-        self._runs, self._began = objects.runs, time.monotonic()
+        notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
+        self._runs, self._began = notebook_objects.runs, time.monotonic()
         self._before = (
-            None if quiet or not objects.runs else {name: id(value) for name, value in bindings.visible().items()}
+            None
+            if quiet or not notebook_objects.runs
+            else {name: id(value) for name, value in namespace.visible().items()}
         )
 
     def post_execute(self) -> None:
         if self._unexplained:
-            objects.set_quiet(False)
-        objects.suspend_quiet()
+            notebook_objects.set_quiet(False)
+        notebook_objects.suspend_quiet()
 
     def post_run_cell(self, result: Any) -> None:
         before, self._before = self._before, None
@@ -87,13 +89,13 @@ class Tracker:
         if result.success and result.info.store_history:
             assigned = self._remember(cell_label(self._shell), self._shell.history_manager.input_hist_parsed[-1])
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
-        if before is not None and objects.runs == self._runs:
-            namespace = bindings.visible()
-            names = {name for name, value in namespace.items() if before.get(name) != id(value)}
-            names |= {name for name in assigned if name in namespace and type(namespace[name]) in ATOMS}
-            objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)
-        if objects.lock.acquire(blocking=False):
+        if before is not None and notebook_objects.runs == self._runs:
+            values = namespace.visible()
+            names = {name for name, value in values.items() if before.get(name) != id(value)}
+            names |= {name for name in assigned if name in values and type(values[name]) in ATOMS}
+            notebook_objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)
+        if notebook_objects.lock.acquire(blocking=False):
             try:
-                objects.sweep()  # so that `del` frees memory now
+                notebook_objects.sweep()  # so that `del` frees memory now
             finally:
-                objects.lock.release()
+                notebook_objects.lock.release()
