@@ -43,12 +43,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from ._notebook import extension
+    from ._magics import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from ._notebook import extension
+    from ._magics import extension
 
     extension.unload(shell)

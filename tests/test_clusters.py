@@ -23,7 +23,7 @@ from nbdist._launch.cluster.connection import Disconnected, Uplink
 from nbdist._launch.cluster.launcher import Cluster
 from nbdist._launch.cluster.roster import Roster
 from nbdist._protocol.spill import Spill
-from nbdist._protocol.streaming import CHUNK, WINDOW, Courier
+from nbdist._protocol.streaming import CHUNK, WINDOW, MessageStream
 
 SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
 TRAINING = """
@@ -332,8 +332,8 @@ def test_options_that_do_not_fit_are_refused(options, complaint):
 def test_a_file_streams_once_within_the_window(tmp_path, disk):
     (tmp_path / "with room").mkdir()
     outward, homeward, data = [], [], os.urandom(3 * WINDOW + 5)
-    sender = Courier(outward.append, None, lends=True)
-    receiver = Courier(homeward.append, lambda: Spill(str(tmp_path / disk), None, 0), lends=False)
+    sender = MessageStream(outward.append, None, lends=True)
+    receiver = MessageStream(homeward.append, lambda: Spill(str(tmp_path / disk), None, 0), lends=False)
     parcel = Spill(str(tmp_path), None, 0).pack([memoryview(b"head"), memoryview(data)])
 
     def deliver():

@@ -155,7 +155,7 @@ def test_isolation_with_a_pretended_gpu(world, monkeypatch, capsys, mode):
     nvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [SimpleNamespace(pid=pid) for pid in (*pids, stranger)]
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(gpu_isolation, "lister", gpu_isolation.lister.__wrapped__)
-    for member in world._driver.runner.crew.members.values():
+    for member in world._driver.runner.pool.members.values():
         member.gpu = "0000:01:00.0"
     plain, world._driver.options = world._driver.options, Options(isolation=mode)
     try:
@@ -180,7 +180,7 @@ def test_isolation_needs_a_gpu():
 def test_staging_with_the_cpu_standing_in_for_mps(main, world):
     """Every tensor is taken for a foreign one, so each goes the way that an MPS tensor would."""
     setup = """
-        from nbdist._rank import staging
+        from nbdist._collectives import rank_mps as staging
         staged = []
         staging.install("BackendSelect", lambda tensor: staged.append(1) or True)
         def ones(*shape): return torch.full(shape, rank + 1.0)

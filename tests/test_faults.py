@@ -21,7 +21,7 @@ def fails(world, kind, source, **options):
 
 
 def checked(world, source):
-    from nbdist._api.requests import code
+    from nbdist._session.requests import code
 
     return world._perform(
         world._request(code(source, "<check>", display=False), None, None, keep=True, check=True)
@@ -148,7 +148,7 @@ u.tolist(), names"""
 
 
 def test_watching_a_rank_frees_none_of_its_objects_on_another_thread(world, monkeypatch):
-    monkeypatch.setattr("nbdist._control.watch.PROBE_PERIOD", 0.001)
+    monkeypatch.setattr("nbdist._faults.watch.PROBE_PERIOD", 0.001)
     source = """
         import threading, time
         freed_on = set()

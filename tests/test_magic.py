@@ -5,7 +5,7 @@ import re
 import pytest
 from support import is_gone
 
-from nbdist._notebook import arguments
+from nbdist._magics import arguments
 
 
 def pids(kernel, options=""):

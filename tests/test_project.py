@@ -10,7 +10,7 @@ from support import run_script
 
 import nbdist
 from nbdist._api import worlds
-from nbdist._notebook import arguments
+from nbdist._magics import arguments
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -31,7 +31,7 @@ TENSORS = {
 
 
 def files_of(world):
-    launcher = world._driver.runner.crew.launcher
+    launcher = world._driver.runner.pool.launcher
     folders = filter(None, [launcher.folder, launcher.shared_memory])
     return [name for folder in folders for name in os.listdir(folder) if name.startswith("spill")]
 

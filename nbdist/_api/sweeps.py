@@ -18,10 +18,10 @@ from .._base import text
 from .._base.errors import BadOption, RankError, TransferError
 from .._environment.options import Options, seconds
 from .._output import tables, views
+from .._session.requests import function
+from .._tools import profiles
 from .._variables import notebook_objects
-from .._wire import profiles
-from . import records, worlds
-from .requests import function
+from . import sweep_files, worlds
 from .results import Results
 
 WORLD = "_world"
@@ -102,8 +102,8 @@ def sweep(
     place = Path(folder).expanduser().absolute()
     plans = [_Plan.of(config, {"n": n, **options}, place) for config in configs]
     place.mkdir(parents=True, exist_ok=True)
-    prints = notebook_objects.lasting_prints(fn)
-    done = _load(plans, prints)
+    fingerprints = notebook_objects.lasting_fingerprints(fn)
+    done = _load(plans, fingerprints)
     before, bar = worlds.all_open(), _Progress(len(plans))
     try:
         for index, plan in enumerate(plans):
@@ -112,7 +112,7 @@ def sweep(
                 choice = worlds.choose(plan.options)
                 wanted = [worlds.choose(one.options).world for one in plans[index:] if one.path not in done]
                 _close(world for world in worlds.all_open() if world not in (*before, *wanted))
-                done[plan.path] = _run(fn, plan, choice, prints, limit, profile)
+                done[plan.path] = _run(fn, plan, choice, fingerprints, limit, profile)
         bar.show([done[plan.path] for plan in plans])
     finally:
         _close(world for world in worlds.all_open() if world not in before)
@@ -148,21 +148,21 @@ class _Plan:
         given = {name: getattr(checked, name) for name, value in options.items() if value is not None} | {
             "n": options["n"]
         }
-        identity = {"config": records.canonical(argument), "world": records.canonical(given)}
-        return cls(config, argument, options, identity, records.path_of(folder, *identity.values()))
+        identity = {"config": sweep_files.canonical(argument), "world": sweep_files.canonical(given)}
+        return cls(config, argument, options, identity, sweep_files.path_of(folder, *identity.values()))
 
 
-def _load(plans: list[_Plan], prints: dict[str, str]) -> dict[Path, Record]:
+def _load(plans: list[_Plan], fingerprints: dict[str, str]) -> dict[Path, Record]:
     done, changed = {}, set()
     for plan in plans:
         try:
-            facts, results = records.read(plan.path) if plan.path.exists() else ({}, None)
-        except records.Damaged as damage:
+            facts, results = sweep_files.read(plan.path) if plan.path.exists() else ({}, None)
+        except sweep_files.Damaged as damage:
             warnings.warn(f"{plan.path} is damaged ({damage}), so {plan.config!r} runs again", stacklevel=3)
             continue
         if results is not None:
             done[plan.path] = Record(plan.config, results, None, facts["seconds"], plan.path)
-            changed |= {name for name, _ in prints.items() ^ facts["prints"].items()}
+            changed |= {name for name, _ in fingerprints.items() ^ facts["prints"].items()}
     if changed:
         message = f"{text.names(changed)} changed since some records were made, and those are kept."
         warnings.warn(f"{message} To run them again, use another folder.", stacklevel=3)
@@ -173,12 +173,12 @@ def _run(
     fn: Callable[[Any], Any],
     plan: _Plan,
     choice: worlds.Choice,
-    prints: dict[str, str],
+    fingerprints: dict[str, str],
     limit: float | None,
     profile: bool,
 ) -> Record:
     results = error = trace = None
-    facts: dict[str, Any] = plan.identity | {"prints": prints}
+    facts: dict[str, Any] = plan.identity | {"prints": fingerprints}
     with worlds.borrowed(choice) as world:
         began = time.monotonic()
         try:
@@ -194,7 +194,7 @@ def _run(
             facts["rank_seconds"] = {rank: pane.seconds for rank, pane in run.transcript.panes.items()}
             trace = profiles.merge(run.outcome.profiles) if profile else None
     facts |= {"seconds": time.monotonic() - began, "error": error and text.summary(error)}
-    records.write(plan.path, facts, results, trace)
+    sweep_files.write(plan.path, facts, results, trace)
     return Record(plan.config, results, error, facts["seconds"], plan.path)
 
 

@@ -15,27 +15,26 @@ from typing import Any, TypeVar
 
 from .._base import text
 from .._base.errors import BadOption, RankCrashed, RankError, interruption
-from .._control import status, tasks
-from .._control.driver import Driver
-from .._control.runner import Runner
 from .._environment import placement
 from .._environment.options import Options, rank_list, seconds
 from .._output import html_page, views
 from .._output.transcript import Transcript
-from .._output.widget_mirror import Widgets
+from .._output.widget_mirror import WidgetMirror
 from .._pool.job import Code, Function, Job, Outcome, Request, Values
 from .._protocol.output import Comm
 from .._protocol.spill import Spill
+from .._session import status, tasks, waiting
+from .._session.cell_runner import CellRunner
+from .._session.requests import check_names, code, function, place
+from .._session.world_thread import WorldThread
+from .._tools.prompts import Prompter
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
-from . import waiting
-from .prompts import Prompter
-from .requests import check_names, code, function, place
 from .results import Results
 
 T = TypeVar("T")
 Ranks = int | Iterable[int] | None
-_open: weakref.WeakSet[Driver] = weakref.WeakSet()
+_open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
 
 @dataclass
@@ -94,10 +93,10 @@ class World:
     def _attach(self, options: Options, where: placement.Placement) -> None:
         def to_rank(rank: int, message: Comm) -> None:
             if not driver.closed:
-                driver.aside(lambda runner: runner.crew.tell(rank, message))
+                driver.aside(lambda runner: runner.pool.tell(rank, message))
 
-        self._widgets = Widgets(to_rank)
-        self._driver = driver = Driver(where, options, self._widgets.hear)
+        self._widgets = WidgetMirror(to_rank)
+        self._driver = driver = WorldThread(where, options, self._widgets.hear)
         self._size = where.size
         self._failed_rank: int | None = None
         self._history: list[Request] = []
@@ -227,7 +226,7 @@ class World:
             for one in self.status()
         ]
 
-    def _aside(self, work: Callable[[Runner], T]) -> T:
+    def _aside(self, work: Callable[[CellRunner], T]) -> T:
         if self._driver.runner is None:
             self._do(lambda runner: None)
         return self._driver.aside(work).result()
@@ -236,10 +235,10 @@ class World:
         limit = None if timeout is None else seconds("the timeout", timeout)
         return Request(task, rank_list(ranks, self._size), Namespace.capture(), timeout=limit, **more)
 
-    def _work(self, request: Request, remember: bool = True) -> Callable[[Runner], Outcome]:
+    def _work(self, request: Request, remember: bool = True) -> Callable[[CellRunner], Outcome]:
         notebook_objects.count_run()
 
-        def work(runner: Runner) -> Outcome:
+        def work(runner: CellRunner) -> Outcome:
             try:
                 outcome = runner.run(request)
             except RankError as error:
@@ -264,7 +263,7 @@ class World:
         job = Job(transcript)
 
         def reply(rank: int, number: int, answer: object) -> None:
-            self._driver.aside(lambda runner: runner.crew.tell(rank, answer, number=number))
+            self._driver.aside(lambda runner: runner.pool.tell(rank, answer, number=number))
 
         view = views.create(transcript, settings.view, at_once=not attended)
         return _Stage(
@@ -272,7 +271,7 @@ class World:
         )
 
     def _do(
-        self, work: Callable[[Runner], T], settings: views.Settings | None = None, notes: Iterable[str] = ()
+        self, work: Callable[[CellRunner], T], settings: views.Settings | None = None, notes: Iterable[str] = ()
     ) -> tuple[T, Transcript]:
         stage = self._stage(settings, notes, attended=True)
         with waiting.passing_interrupts(stage.interrupt) as interrupts:
@@ -281,7 +280,7 @@ class World:
             value = future.result()
         except (RankCrashed, BadOption):
             if not self._driver.has_run:  # or its options would make every later cell fail too
-                self._driver.stillborn = True
+                self._driver.failed_to_start = True
                 self.close()
             raise
         finally:
@@ -307,7 +306,7 @@ class World:
             request = replace(request, packed=tasks.pack(request, Spill("", None, sys.maxsize)))
         work, stage = self._work(request), self._stage(settings, notes, attended=False)
 
-        def begin(runner: Runner) -> Outcome:
+        def begin(runner: CellRunner) -> Outcome:
             if not result.set_running_or_notify_cancel():
                 raise interruption("cancelled before it began.")
             return guard(partial(work, runner))

@@ -13,7 +13,7 @@ from .._base import text
 from .._environment import process_state
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .requests import check_fit, function, place
+from .._session.requests import check_fit, function, place
 from .results import Results
 from .world import World
 
@@ -38,8 +38,8 @@ def all_open() -> list[World]:
 
 
 def peek() -> World | None:
-    stillborn = _current is not None and _current._driver.stillborn
-    return next((world for world in all_open() if world is (_previous if stillborn else _current)), None)
+    failed_to_start = _current is not None and _current._driver.failed_to_start
+    return next((world for world in all_open() if world is (_previous if failed_to_start else _current)), None)
 
 
 def choose(given: Mapping[str, Any]) -> Choice:

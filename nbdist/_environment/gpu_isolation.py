@@ -15,7 +15,7 @@ import psutil
 
 from .._base import text
 from .._base.errors import BadOption
-from .._pool.pool import Crew
+from .._pool.pool import Pool
 
 HIDDEN_NOTE = "A container hides the process ids on the GPUs, so isolation can only count processes, and may miss some."
 
@@ -58,8 +58,8 @@ def lister() -> Callable[[str], set[int]]:
     )
 
 
-def inspect(crew: Crew) -> Verdict:
-    expected = Counter(member.gpu for member in crew.members.values() if member.gpu is not None)
+def inspect(pool: Pool) -> Verdict:
+    expected = Counter(member.gpu for member in pool.members.values() if member.gpu is not None)
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
         expected.update(list(expected))  # the notebook itself
     ours = {os.getpid(), *(process.pid for process in psutil.Process().children(recursive=True))}

@@ -81,7 +81,7 @@ def changed_environment() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Ambient:
+class ProcessState:
     environ: dict[str, str]
     path: tuple[str, ...]
     directory: str | None
@@ -91,7 +91,7 @@ class Ambient:
     timeout: float
 
     @classmethod
-    def capture(cls, overrides: Mapping[str, str], threads: int, timeout: float, remote: bool) -> Ambient:
+    def capture(cls, overrides: Mapping[str, str], threads: int, timeout: float, remote: bool) -> ProcessState:
         """For `remote` ranks, without what belongs to this machine."""
         environ, path = changed_environment() if remote else environment(), tuple(map(str, sys.path))
         if remote:
@@ -106,7 +106,7 @@ class Ambient:
         settings = {name: read() for name, (read, _) in torch_settings().items()}
         return cls(environ | dict(overrides), path, directory, autoreload, settings, threads, timeout)
 
-    def over_this_process(self) -> Ambient:
+    def over_this_process(self) -> ProcessState:
         """Fill in what a remote notebook left out."""
         path = (own for entry in self.path for own in (sys.path if entry == _OWN_LIBRARIES else [entry]))
         return replace(self, environ=environment() | self.environ, path=tuple(dict.fromkeys(path)))

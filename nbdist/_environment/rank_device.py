@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .._collectives import rank_mps
 from .._protocol.messages import Boot
-from .._rank import staging
 from . import numa
 
 
@@ -23,7 +23,7 @@ class Device:
             gpu: Any = torch.cuda.get_device_properties(self.torch)
             self.address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         if self.torch.type == "mps":
-            staging.install()
+            rank_mps.install()
         if boot.numa is not None:
             place, count = int(boot.environ["LOCAL_RANK"]), int(boot.environ["LOCAL_WORLD_SIZE"])
             automatic = numa.choose(list(numa.nodes()), place, count, self.address)

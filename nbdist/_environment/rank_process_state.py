@@ -19,7 +19,7 @@ from .._compat import rank_groups
 from .._protocol import messages as m
 from .._rank.shell import RankShell
 from . import process_state
-from .process_state import Ambient
+from .process_state import ProcessState
 
 
 @cache
@@ -28,8 +28,8 @@ def thread_pools() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-class Follower:
-    def __init__(self, first: Ambient, fixed: Iterable[str]) -> None:
+class StateFollower:
+    def __init__(self, first: ProcessState, fixed: Iterable[str]) -> None:
         self._fixed = {name for name in fixed if process_state.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
         self._sources: dict[str, tuple[str, int, object]] = {}
         self._notes: list[str] = []
@@ -44,7 +44,7 @@ class Follower:
     def timeout(self) -> float:
         return self._last.timeout
 
-    def follow(self, new: Ambient) -> m.Done:
+    def follow(self, new: ProcessState) -> m.Done:
         old = self._last
         self._last = replace(new, torch=old.torch | new.torch)
         for name in old.environ.keys() - new.environ.keys() - self._fixed:

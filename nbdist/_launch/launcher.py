@@ -37,7 +37,7 @@ class Said(NamedTuple):
 
 class Wrote(NamedTuple):
     rank: int
-    stream: str  # "stdout", "stderr" or "last words", which holds stacks
+    stream: str  # "stdout", "stderr" or "stack dump", which holds stacks
     data: bytes
 
 

@@ -21,7 +21,7 @@ from . import supervisor, warm_supervisors
 from .folders import Folders
 from .launcher import Exited, News, Node, Said, Woken, Wrote, readable
 
-_STREAMS = ("stdout", "stderr", "last words")
+_STREAMS = ("stdout", "stderr", "stack dump")
 
 
 @dataclass
@@ -115,7 +115,7 @@ class LocalLauncher:
             data = os.read(descriptor, 1 << 20)
         except BlockingIOError:
             return []
-        if stream != "last words":
+        if stream != "stack dump":
             if not data:
                 self._close_pipe(descriptor)
             return [Wrote(process.rank, stream, data)] if data else []

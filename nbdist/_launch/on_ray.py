@@ -16,7 +16,7 @@ from .._base import text
 from .._base.errors import BadOption
 from .._environment import hardware, network, process_state
 from .cluster import join_file, relay
-from .cluster.join_file import Ticket
+from .cluster.join_file import JoinInfo
 from .cluster.launcher import Cluster
 
 _PATIENCE = 300
@@ -31,7 +31,7 @@ def reserve(size: int, nodes: int | None, threads: int, gpus: bool | None, host:
         context = ray.get_runtime_context()
         address, runtime = context.gcs_address, dict(context.runtime_env)
     with Cluster.opening(size, host or _own_address(address), _PATIENCE) as cluster:
-        job = _Job(cluster.ticket, address, runtime, size, nodes, threads, gpus, cluster.engine_folder)
+        job = _Job(cluster.ticket, address, runtime, size, nodes, threads, gpus, cluster.agent_folder)
         environ = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         cluster.drive(job.run, environ if address == "local" else {})
         return cluster
@@ -47,7 +47,7 @@ def _own_address(cluster: str) -> str:
 
 @dataclass(frozen=True)
 class _Job:
-    key: Ticket
+    key: JoinInfo
     address: str
     runtime: dict[str, Any] | None
     size: int
@@ -148,7 +148,7 @@ class _Worker:
         ] or process_state.GPU_VISIBILITY[:1]
         return context.get_node_id(), dict.fromkeys(names, gpus)
 
-    def serve(self, key: Ticket, size: int, ranks: list[int], visible: dict[str, str], cpus: int) -> None:
+    def serve(self, key: JoinInfo, size: int, ranks: list[int], visible: dict[str, str], cpus: int) -> None:
         os.environ.update(visible)
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's, for this actor's bundle alone
         relay.work(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .._environment import process_state
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .._pool.pool import Alarm
+from .._pool.pool import Wakeup
 from .launcher import Launcher, Woken
 from .local import LocalLauncher
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .cluster.launcher import Cluster
 
 
-class Site:
+class LauncherSource:
     """A cluster is kept from one set of ranks to the next, so that a restart does not cost the user's allocation."""
 
     def __init__(self, where: Placement) -> None:
@@ -34,10 +34,10 @@ class Site:
         self._cluster.prepare(process_state.changed_environment() | options.env)
         return self._cluster
 
-    def wait(self, alarm: Alarm) -> None:
+    def wait(self, wakeup: Wakeup) -> None:
         """Until the alarm rings, at most. Workers can join meanwhile."""
-        if self._cluster is None or Woken(alarm.descriptor) in self._cluster.poll(None, [alarm.descriptor]):
-            alarm.wait()
+        if self._cluster is None or Woken(wakeup.descriptor) in self._cluster.poll(None, [wakeup.descriptor]):
+            wakeup.wait()
 
     def close(self) -> None:
         cluster, self._cluster = self._cluster, None

@@ -109,24 +109,24 @@ class _Supervisor:
         self._connection, self._fork = connection, fork
         self._ranks: dict[int, tuple[str, int]] = {}  # by pid: the key, and the third pipe
         self._folders: set[str] = set()
-        self._alarm = os.pipe()
+        self._wakeup = os.pipe()
         self._could_warm = False
 
     def serve(self, notebook: int) -> None:
         self._connection.send(found := self._probe())
         self._could_warm = self._fork and not found.gpus  # nobody has checked that it leaves a GPU's driver alone
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        os.set_blocking(self._alarm[1], False)
-        signal.set_wakeup_fd(self._alarm[1], warn_on_full_buffer=False)
+        os.set_blocking(self._wakeup[1], False)
+        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         # A fork of the notebook holds the socket open, so the notebook's death is not always an end of file.
         while os.getppid() == notebook:
-            ready, _, _ = select.select([self._connection.fileno(), self._alarm[0]], [], [], 1)
+            ready, _, _ = select.select([self._connection.fileno(), self._wakeup[0]], [], [], 1)
             if not ready:
                 self._warm_further()
-            if self._alarm[0] in ready:
-                os.read(self._alarm[0], 4096)
+            if self._wakeup[0] in ready:
+                os.read(self._wakeup[0], 4096)
                 self._reap()
             if self._connection.fileno() in ready:
                 self._handle(self._connection.recv())
@@ -164,18 +164,18 @@ class _Supervisor:
             for pid in [pid for pid, (key, _) in self._ranks.items() if key == request.key]:
                 os.kill(pid, request.number) if request.number != signal.SIGKILL else _kill_family(pid)
 
-    def _start(self, request: Start, out: int, err: int, last_words: int) -> None:
+    def _start(self, request: Start, out: int, err: int, stack_dump: int) -> None:
         try:
             if not (pid := os.fork()):
-                self._become_rank(request.boot, out, err, last_words)
-            self._ranks[pid] = (request.key, last_words)
+                self._become_rank(request.boot, out, err, stack_dump)
+            self._ranks[pid] = (request.key, stack_dump)
         except OSError as error:
             os.write(err, f"cannot fork: {error}\n".encode())
-            _report_exit(last_words, 1)
+            _report_exit(stack_dump, 1)
         os.close(out)
         os.close(err)
 
-    def _become_rank(self, boot: Boot, out: int, err: int, last_words: int) -> NoReturn:
+    def _become_rank(self, boot: Boot, out: int, err: int, stack_dump: int) -> NoReturn:
         try:
             os.setsid()  # Jupyter interrupts its kernel's whole process group
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -185,17 +185,17 @@ class _Supervisor:
             os.dup2(out, 1)
             os.dup2(err, 2)
             self._connection.close()
-            for descriptor in (out, err, *self._alarm, *(pipe for _, pipe in self._ranks.values())):
+            for descriptor in (out, err, *self._wakeup, *(pipe for _, pipe in self._ranks.values())):
                 os.close(descriptor)
             boot.environ[_TAG] = str(os.getpid())
             if self._fork:
-                _run_rank(boot, last_words)
+                _run_rank(boot, stack_dump)
             with tempfile.TemporaryFile() as file:
                 pickle.dump(boot, file)
                 file.seek(0)
                 os.set_inheritable(file.fileno(), True)
-                os.set_inheritable(last_words, True)
-                os.execv(sys.executable, command(__name__, "spawned", file.fileno(), last_words))
+                os.set_inheritable(stack_dump, True)
+                os.execv(sys.executable, command(__name__, "spawned", file.fileno(), stack_dump))
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -204,9 +204,9 @@ class _Supervisor:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in self._ranks:
-                    _, last_words = self._ranks.pop(ended[0])
+                    _, stack_dump = self._ranks.pop(ended[0])
                     _kill_leftovers(ended[0], spare=self._ranks)
-                    _report_exit(last_words, os.waitstatus_to_exitcode(ended[1]))
+                    _report_exit(stack_dump, os.waitstatus_to_exitcode(ended[1]))
 
     def shut_down(self) -> None:
         for process in psutil.Process().children(recursive=True):
@@ -221,27 +221,27 @@ class _Supervisor:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def spawned(boot: int, last_words: int) -> NoReturn:
+def spawned(boot: int, stack_dump: int) -> NoReturn:
     with open(boot, "rb") as file:
         loaded = pickle.load(file)
-    _run_rank(loaded, last_words)
+    _run_rank(loaded, stack_dump)
 
 
-def _run_rank(boot: Boot, last_words: int) -> NoReturn:
+def _run_rank(boot: Boot, stack_dump: int) -> NoReturn:
     leave = os._exit
-    os.set_inheritable(last_words, False)
+    os.set_inheritable(stack_dump, False)
     try:
-        importlib.import_module(RANK_PROGRAM).serve(boot, last_words)
+        importlib.import_module(RANK_PROGRAM).serve(boot, stack_dump)
     except BaseException:
         traceback.print_exc()
         leave(1)
     leave(0)
 
 
-def _report_exit(last_words: int, code: int) -> None:
+def _report_exit(stack_dump: int, code: int) -> None:
     with suppress(OSError):
-        os.write(last_words, EXIT_MARK + b"%d\n" % code)
-    os.close(last_words)
+        os.write(stack_dump, EXIT_MARK + b"%d\n" % code)
+    os.close(stack_dump)
 
 
 def _kill_family(pid: int) -> None:

@@ -58,11 +58,11 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
 
 def run_here(size: int, elastic: Mapping[str, str]) -> Cluster:
     with Cluster.opening(size, network.LOOPBACK, _patience(elastic)) as cluster:
-        cluster.publish(path := os.path.join(cluster.engine_folder, "join"))
+        cluster.publish(path := os.path.join(cluster.agent_folder, "join"))
         ours = {"local_addr": network.LOOPBACK}
         if "rdzv_endpoint" not in elastic:  # a TCP store would listen on every interface
-            ours |= {"rdzv_endpoint": os.path.join(cluster.engine_folder, "store"), "rdzv_configs": "store_type=file"}
-        arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.engine_folder, "--no-python"]
+            ours |= {"rdzv_endpoint": os.path.join(cluster.agent_folder, "store"), "rdzv_configs": "store_type=file"}
+        arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.agent_folder, "--no-python"]
         worker = supervisor.command(f"{__package__}.cluster.relay", "under_torchrun", path)
         environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **_variables(elastic)}
         cluster.drive(partial(_run_agent, [*arguments, *worker]), environ)

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 
 from . import ansi, screen
 from .screen import Shown
-from .widget_mirror import WIDGET, Widgets
+from .widget_mirror import WIDGET, WidgetMirror
 
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
 _KNOWN = {*_IMAGES, "text/html", "text/markdown", "text/latex", "text/plain", "application/json", "application/pdf"}
@@ -23,7 +23,7 @@ def pre(text: str) -> str:
     return f"<pre>{ansi.to_html(text)}</pre>"
 
 
-def to_html(shown: Shown, widgets: Widgets) -> str | None:
+def to_html(shown: Shown, widgets: WidgetMirror) -> str | None:
     """None for what only the front end can draw: an interactive widget, a script or a type of its own."""
     data = shown.data
     if WIDGET in data:

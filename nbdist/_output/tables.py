@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from .._base import text
-from .._wire import profiles, summaries
+from .._tools import compare, profiles
 from . import html_page, palette
 
 _MOST_ROWS = 200
@@ -19,12 +19,12 @@ def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequ
     return {"text/plain": "\n".join(plain), "text/html": html_page.standalone(html)}
 
 
-def comparison(by_rank: Mapping[int, Mapping[str, summaries.Leaf]]) -> dict[str, str]:
-    differing = summaries.differing(by_rank)
+def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, str]:
+    differing = compare.differing(by_rank)
     paths = list(dict.fromkeys(path for leaves in by_rank.values() for path in leaves))
     rows = []
     for path in [*differing, *(path for path in paths if path not in differing)]:
-        leaves = {rank: own.get(path, summaries.Leaf(0, value="missing")) for rank, own in by_rank.items()}
+        leaves = {rank: own.get(path, compare.Leaf(0, value="missing")) for rank, own in by_rank.items()}
         for leaf, ranks in text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()}).items():
             devices = ", ".join(dict.fromkeys(leaves[rank].device for rank in ranks))
             cells = [

@@ -14,7 +14,7 @@ from typing import Any
 from .._base import text
 from .._protocol import output, progress
 from .screen import Screen, Shown
-from .widget_mirror import Widgets
+from .widget_mirror import WidgetMirror
 
 # The caps of one run. All but the last two are shared evenly between its ranks.
 LINES, KEPT_CHARACTERS, DISPLAY_BYTES, REPORTS = 4000, 128 << 20, 32 << 20, 1_000_000
@@ -66,7 +66,7 @@ class Pane:
 
 
 class Transcript:
-    def __init__(self, widgets: Widgets, show: Collection[int] | None = None) -> None:
+    def __init__(self, widgets: WidgetMirror, show: Collection[int] | None = None) -> None:
         self.lock = threading.RLock()
         self.widgets, self._show = widgets, show
         self.panes: dict[int, Pane] = {}

@@ -18,7 +18,7 @@ from . import chart, html_page
 from .html_page import Block, Page
 from .screen import Gap, Shown
 from .transcript import LINES, Transcript
-from .widget_mirror import WIDGET, Widgets
+from .widget_mirror import WIDGET, WidgetMirror
 
 if TYPE_CHECKING:
     from .live_widget import Live
@@ -236,7 +236,7 @@ def has_output(transcript: Transcript) -> bool:
 
 def widget_of(values: Mapping[int, str], run: Transcript | None) -> Any:
     """A view of one text for each rank."""
-    transcript = Transcript(Widgets(lambda rank, message: None))
+    transcript = Transcript(WidgetMirror(lambda rank, message: None))
     transcript(
         None, progress.Began({rank: run.panes[rank].device if run and rank in run.panes else "cpu" for rank in values})
     )

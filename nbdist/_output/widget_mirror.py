@@ -33,7 +33,7 @@ class _Model:
     front: Any = None  # its comm to the front end, once it is open there
 
 
-class Widgets:
+class WidgetMirror:
     def __init__(self, to_rank: Callable[[int, Comm], None]) -> None:
         self._to_rank = to_rank
         self._lock = threading.RLock()

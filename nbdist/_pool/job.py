@@ -12,8 +12,8 @@ from .._base.errors import interruption
 from .._protocol import progress
 from .._protocol.messages import Prompt
 from .._serialize import global_names
+from .._tools.profiles import Profile
 from .._variables.notebook_objects import Namespace
-from .._wire.profiles import Profile
 
 
 @dataclass(frozen=True)

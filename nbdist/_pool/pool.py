@@ -24,7 +24,7 @@ _TAIL = 4000  # characters of output kept for the report of a crash
 
 
 @dataclass
-class Member:
+class RankProcess:
     """One life of one rank."""
 
     life: int
@@ -38,7 +38,7 @@ class Member:
     settled: Traffic = field(default_factory=Traffic)  # as of the end of its last cell
     stack: Stack = ()  # when last seen, in this cell
     tail: str = ""
-    last_words: str = ""
+    stack_dump: str = ""
     killed: str | None = None  # why we killed it
     died: float | None = None
     code: int | None = None
@@ -49,7 +49,7 @@ class Died(Exception):
     """A rank died before it answered."""
 
 
-class Alarm:
+class Wakeup:
     """Lets another thread end a `poll`."""
 
     def __init__(self) -> None:
@@ -71,13 +71,13 @@ class Alarm:
         os.close(self._sink)
 
 
-class Crew:
-    def __init__(self, launcher: Launcher, size: int, alarm: Alarm, job: Job) -> None:
-        self.launcher, self.job, self._alarm = launcher, job, alarm
+class Pool:
+    def __init__(self, launcher: Launcher, size: int, wakeup: Wakeup, job: Job) -> None:
+        self.launcher, self.job, self._wakeup = launcher, job, wakeup
         self.logs = Logs(launcher.folder, size)
         self.on_widget: Callable[[int, output.Comm], None] = lambda rank, message: None
         self.marker = output.new_marker()
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, RankProcess] = {}
         self.down: set[int] = set()  # dead and mourned, but not yet replaced
         self.listeners: set[tuple[str, int]] = set()
         self.intents: list[tuple[int, int, m.Intent]] = []
@@ -88,7 +88,7 @@ class Crew:
 
     def start(self, boot: m.Boot) -> None:
         readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
-        self.members[boot.rank] = Member(boot.life, readers)
+        self.members[boot.rank] = RankProcess(boot.life, readers)
         self.down.discard(boot.rank)
         self.launcher.start(boot)
 
@@ -123,11 +123,11 @@ class Crew:
             self.replies.pop(number, None)
 
     def poll(self, timeout: float | None) -> None:
-        for news in self.launcher.poll(timeout, [self._alarm.descriptor]):
+        for news in self.launcher.poll(timeout, [self._wakeup.descriptor]):
             if isinstance(news, Said):
                 self._receive(*news)
             elif isinstance(news, Woken):
-                self._alarm.wait()
+                self._wakeup.wait()
             elif news.rank in self.members:
                 self._observe(news)
         self.on_poll()
@@ -169,8 +169,8 @@ class Crew:
         member = self.members[news.rank]
         if isinstance(news, Exited):
             member.died, member.code, member.loss = time.time(), news.code, news.loss
-        elif news.stream == "last words":
-            member.last_words = (member.last_words + news.data.decode(errors="replace"))[-100_000:]
+        elif news.stream == "stack dump":
+            member.stack_dump = (member.stack_dump + news.data.decode(errors="replace"))[-100_000:]
         else:
             for event in member.readers[news.stream].feed(news.data):
                 if isinstance(event, output.End):

@@ -11,42 +11,42 @@ from itertools import count
 from .._environment import network, placement, process_state
 from .._environment.options import Options
 from .._environment.placement import Placement, Seat
-from .._environment.process_state import Ambient
+from .._environment.process_state import ProcessState
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._protocol.streaming import WINDOW
 from .._protocol.traffic import GroupSpec
-from .pool import Crew
+from .pool import Pool
 
 _lives = count(1)  # one sequence for all crews, since a cluster may still deliver messages from before a restart
 
 
-class Setting:
-    def __init__(self, crew: Crew, where: Placement, options: Options) -> None:
-        self._crew, self.placement, self.options = crew, where, options
+class Startup:
+    def __init__(self, pool: Pool, where: Placement, options: Options) -> None:
+        self._pool, self.placement, self.options = pool, where, options
         self.seats: dict[int, Seat] = {}
         self._run_id, self._port = uuid.uuid4().hex, _free_port()
-        self._ambients: dict[int, Ambient] = {}
+        self._states: dict[int, ProcessState] = {}
 
     def threads(self, rank: int) -> int:
         seat = self.seats[rank]
         environ = (
             seat.node.environ | process_state.changed_environment()
-            if self._crew.launcher.remote
+            if self._pool.launcher.remote
             else process_state.environment()
         )
         return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 
     def spill(self) -> Spill:
-        launcher, threshold = self._crew.launcher, self.options.spill_threshold
+        launcher, threshold = self._pool.launcher, self.options.spill_threshold
         # Only a file is streamed, and sent once for all ranks of a node.
         return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
 
-    def _ambients_of(self, ranks: Iterable[int]) -> dict[int, Ambient]:
+    def _states_of(self, ranks: Iterable[int]) -> dict[int, ProcessState]:
         options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
         by_node = {
-            first: Ambient.capture(
-                options.env, self.threads(first), options.collective_timeout, self._crew.launcher.remote
+            first: ProcessState.capture(
+                options.env, self.threads(first), options.collective_timeout, self._pool.launcher.remote
             )
             for first in set(firsts.values())
         }
@@ -57,25 +57,25 @@ class Setting:
         return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
 
     def launch(self, ranks: list[int]) -> None:
-        crew, first = self._crew, not self.seats
-        if first or crew.launcher.remote:  # a node may have come back as another machine
-            nodes = crew.launcher.nodes()
+        pool, first = self._pool, not self.seats
+        if first or pool.launcher.remote:  # a node may have come back as another machine
+            nodes = pool.launcher.nodes()
             for node in nodes if first else ():
                 placement.check_memory(len(node.ranks), node.memory, node.forks)
             self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
         if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
-            crew.job.note(f"{crowded[0].reason}, so gloo is used.")
-        self._ambients |= self._ambients_of(ranks)
+            pool.job.note(f"{crowded[0].reason}, so gloo is used.")
+        self._states |= self._states_of(ranks)
         for rank in ranks:
             seat, where = self.seats[rank], self.placement
             environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
-            setting = (seat.device, where.numa, environ, self._ambients[rank], self.spill(), crew.launcher.remote)
-            crew.start(m.Boot(rank, where.size, next(_lives), crew.marker, *setting))
+            setting = (seat.device, where.numa, environ, self._states[rank], self.spill(), pool.launcher.remote)
+            pool.start(m.Boot(rank, where.size, next(_lives), pool.marker, *setting))
 
     def follow(self, ranks: tuple[int, ...]) -> None:
-        if behind := {rank: now for rank, now in self._ambients_of(ranks).items() if self._ambients[rank] != now}:
-            self._crew.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
-            self._ambients |= behind
+        if behind := {rank: now for rank, now in self._states_of(ranks).items() if self._states[rank] != now}:
+            self._pool.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
+            self._states |= behind
 
 
 def _free_port() -> int:

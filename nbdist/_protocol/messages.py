@@ -21,8 +21,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._environment.process_state import Ambient
-from .._variables.fingerprint import Print
+from .._environment.process_state import ProcessState
+from .._variables.fingerprint import Fingerprint
 from .spill import Parcel, Spill
 from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
 
@@ -40,7 +40,7 @@ class Boot:
     device: str
     numa: int | str | None
     environ: dict[str, str]  # on top of the ambient one
-    ambient: Ambient
+    state: ProcessState
     spill: Spill  # the launcher puts its own folders in
     remote: bool
     address: str = ""  # the launcher's
@@ -84,11 +84,11 @@ class Done:
 
 @dataclass(eq=False, repr=False)
 class Follow:
-    ambient: Ambient
+    state: ProcessState
 
 
 @dataclass(eq=False, repr=False)
-class Survey:
+class Trace:
     """What can code reach from these names and objects of the rank's?"""
 
     names: frozenset[str]
@@ -96,7 +96,7 @@ class Survey:
 
 
 @dataclass(eq=False, repr=False)
-class Reached:
+class Traced:
     names: frozenset[str]
     attributes: frozenset[str]
     tokens: frozenset[int]
@@ -122,7 +122,7 @@ class Stage:
 
     parcel: Parcel
     needs: frozenset[int]
-    prints: dict[int, Print]  # of large arrays, so that the rank need not read them
+    fingerprints: dict[int, Fingerprint]  # of large arrays, so that the rank need not read them
 
 
 @dataclass(eq=False, repr=False)
@@ -342,7 +342,7 @@ class Listen:
 
 
 @dataclass(eq=False, repr=False)
-class Reach:
+class TryConnect:
     """Can the rank connect to this address?"""
 
     host: str

@@ -37,7 +37,7 @@ class _Abandoned(NamedTuple):
     """The rest of any unfinished file will not come."""
 
 
-class Courier:
+class MessageStream:
     def __init__(self, post: Callable[[bytes], object], spill: Callable[[], Spill], *, lends: bool) -> None:
         """If it `lends`, a copy serves many messages and lasts as long as its original. Otherwise files move."""
         self._post, self._spill, self._lends = post, spill, lends

@@ -35,7 +35,7 @@ class Call(NamedTuple):
     details: tuple[tuple[str, str], ...] = ()
     stack: Stack = ()
 
-    def clashes(self, other: Call) -> bool:
+    def differs_from(self, other: Call) -> bool:
         theirs = dict(other.details)
         return self.name != other.name or any(theirs.get(key, value) != value for key, value in self.details)
 

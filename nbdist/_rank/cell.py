@@ -10,22 +10,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._base import text
+from .._collectives import rank_check, rank_counter
+from .._collectives.rank_process_groups import Groups
 from .._environment.rank_device import Device
-from .._environment.rank_process_state import Follower
+from .._environment.rank_process_state import StateFollower
+from .._faults import rank_failures
+from .._faults.rank_replicas import Replicas
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.traffic import Traffic
 from .._serialize import definitions, pickling
+from .._tools import rank_profiler
+from .._tools.profiles import Profile
+from .._tools.rank_debugger import Caller
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
-from .._wire.profiles import Profile
-from . import census, check, failures, profiling
-from .console import Caller
-from .groups import Groups
 from .interrupts import Interrupts
-from .replicas import Replicas
 from .shell import RankShell
 
 
@@ -33,7 +35,7 @@ from .shell import RankShell
 class Cells:
     shell: RankShell
     variables: Variables
-    follower: Follower
+    follower: StateFollower
     groups: Groups
     replicas: Replicas
     interrupts: Interrupts
@@ -53,12 +55,15 @@ class Cells:
         try:
             self.variables.prepare(run.preamble)
             committed = True
-            with check.checking(self.caller, self.groups) if run.check else nullcontext(), self.interrupts.allowed():
+            with (
+                rank_check.checking(self.caller, self.groups) if run.check else nullcontext(),
+                self.interrupts.allowed(),
+            ):
                 value, profile = self._measure(run)
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-            failure = failures.pack(error, self.writer.spill)
+            failure = rank_failures.pack(error, self.writer.spill)
         if os.getpid() != pid:
             os._exit(0)
         self.groups.end_cell()
@@ -66,8 +71,8 @@ class Cells:
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
-        before, self._told = self._told, self.groups.census.traffic()
-        traffic, memory = None if self._told == before else self._told, census.resident()
+        before, self._told = self._told, self.groups.counter.traffic()
+        traffic, memory = None if self._told == before else self._told, rank_counter.resident()
         return m.Finished(
             failure, value, committed, writes, traffic, memory, notes, profile, rank_capture.end(run.serial)
         )
@@ -75,7 +80,7 @@ class Cells:
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []
         spill = self.writer.spill
-        with profiling.profiled(self.caller, run.profile, spill.folder, found) if run.profile else nullcontext():
+        with rank_profiler.profiled(self.caller, run.profile, spill.folder, found) if run.profile else nullcontext():
             result = self._perform(run)
         self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
@@ -99,4 +104,4 @@ class Cells:
         try:
             return pickling.Loader(task.parcel, device=str(self.device.torch)).load()
         except Exception as error:
-            raise failures.Unloadable(text.summary(error)) from None
+            raise rank_failures.Unloadable(text.summary(error)) from None

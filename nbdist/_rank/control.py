@@ -10,12 +10,13 @@ from dataclasses import replace
 import psutil
 import torch
 
+from .._collectives import rank_sockets
+from .._collectives.rank_process_groups import Groups
 from .._environment.rank_device import Device
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.channel import Link
-from . import lookup, sockets
-from .groups import Groups
+from .._tools import rank_completion
 from .interrupts import Interrupts
 
 
@@ -39,7 +40,7 @@ class Control:
 
     def _answer(self, request: m.Probe | m.Lookup | m.Pulse | m.Interrupt | m.Cut) -> object:
         if isinstance(request, m.Lookup):
-            return lookup.answer(request)
+            return rank_completion.answer(request)
         if isinstance(request, m.Pulse):
             cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
             return m.Vitals(rank_capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
@@ -48,8 +49,10 @@ class Control:
             return m.Done()
         try:
             probe = request if isinstance(request, m.Probe) else m.Probe()
-            activity = self._groups.census.activity(self._interrupts.request, probe.traces, probe.brief)
-            return replace(activity, received=sockets.received()) if self._remote and activity.pending else activity
+            activity = self._groups.counter.activity(self._interrupts.request, probe.traces, probe.brief)
+            return (
+                replace(activity, received=rank_sockets.received()) if self._remote and activity.pending else activity
+            )
         finally:
             if isinstance(request, m.Interrupt):
                 self._interrupts.send(request.request)

@@ -24,24 +24,25 @@ import zmq
 
 import nbdist
 
+from .._collectives import rank_sockets
+from .._collectives.rank_process_groups import Groups
 from .._compat import rank_frameworks
 from .._compat.rank_groups import import_compiler
 from .._environment import rank_process_state
 from .._environment.rank_device import Device
+from .._faults import rank_failures
+from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
 from .._protocol.channel import Link, Peer
 from .._protocol.output import Comm, Writer
 from .._serialize import rank_workers
+from .._tools.rank_debugger import Caller, Console
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
-from . import failures, sockets
 from .cell import Cells
-from .console import Caller, Console
 from .control import Control
-from .groups import Groups
 from .interrupts import Interrupts
-from .replicas import Replicas
 from .shell import RankShell
 
 
@@ -65,16 +66,16 @@ def _skip_finalizers() -> None:
             one.atexit = False
 
 
-def serve(boot: m.Boot, last_words: int) -> None:
+def serve(boot: m.Boot, stack_dump: int) -> None:
     """`last_words` is a descriptor that takes the stack of a process that dies or holds the GIL."""
-    _report_deaths(last_words)
+    _report_deaths(stack_dump)
     os.environ.clear()
-    os.environ.update(boot.ambient.environ | boot.environ)
+    os.environ.update(boot.state.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
     writer = Writer(boot.marker, boot.spill, boot.remote)
     rank_capture.install(writer)
     rank_widgets.install()
-    follower = rank_process_state.Follower(boot.ambient, fixed=boot.environ.keys())
+    follower = rank_process_state.StateFollower(boot.state, fixed=boot.environ.keys())
     # A fork copies its parent's generators.
     random.seed()
     np.random.seed()
@@ -105,7 +106,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
         return replicas.inventory(groups.specs())
 
     interruptible: dict[type, Callable[[Any], object]] = {
-        m.Survey: variables.survey,
+        m.Trace: variables.trace,
         m.Compare: variables.compare,
         m.Stage: variables.stage,
         Comm: rank_widgets.deliver,
@@ -114,11 +115,11 @@ def serve(boot: m.Boot, last_words: int) -> None:
         m.FetchPart: lambda request: rank_fetch.fetch_part(request, shell.user_ns, writer.spill),
     }
     whole: dict[type, Callable[[Any], object]] = {
-        m.Follow: lambda request: follower.follow(request.ambient),
+        m.Follow: lambda request: follower.follow(request.state),
         m.Run: cells.run,
         m.HostStore: groups.host_store,
         m.Listen: groups.listen,
-        m.Reach: sockets.can_reach,
+        m.TryConnect: rank_sockets.can_reach,
         m.Join: groups.join,
         m.Inspect: inspect,
         m.Plan: replicas.plan,
@@ -139,7 +140,7 @@ def serve(boot: m.Boot, last_words: int) -> None:
                 with interrupts.allowed():
                     reply = interruptible[type(request)](request)
         except BaseException as error:
-            reply = failures.pack(error, writer.spill)
+            reply = rank_failures.pack(error, writer.spill)
         control.threads = torch.get_num_threads()
         link.send(number, reply)
         del request, reply

@@ -20,7 +20,7 @@ from traitlets.config import Config
 from .._output import rank_capture
 from .._protocol.output import Clear, Display
 from .._serialize import definitions
-from .._wire import summaries
+from .._tools import compare
 
 
 def _encoded(data: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +69,9 @@ class RankShell(InteractiveShell):
     def debugger(self, force: bool = False) -> None:
         self.console.post_mortem()
 
-    def summarise(self, value: object, name: str) -> dict[str, summaries.Leaf]:
+    def summarise(self, value: object, name: str) -> dict[str, compare.Leaf]:
         """For `%distributed compare`."""
-        return summaries.of(value, name)
+        return compare.of(value, name)
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""

@@ -22,7 +22,7 @@ def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Tw
     for token in tokens:
         if (twin := twins.get(token)) is not None:
             node = nodes[token]
-            if node.print != twin.node.print or (
+            if node.fingerprint != twin.node.fingerprint or (
                 twin.synced < latest and _superseded((*node.in_frame, *node.in_state), twin.synced, twins)
             ):
                 found.add(token)
@@ -52,7 +52,7 @@ def updates(due: set[int], reframed: frozenset[int], nodes: Mapping[int, Node], 
         for token in due
         if not (twin := twins[token]).held
         or token in reframed
-        or twin.node.print.frame != nodes[token].print.frame
+        or twin.node.fingerprint.frame != nodes[token].fingerprint.frame
         or _superseded(nodes[token].in_frame, twin.synced, twins)
     }
     patched, pending = set(due), list(replaced)

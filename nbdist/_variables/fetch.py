@@ -8,7 +8,7 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
-from .._pool.pool import Crew, Died
+from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._serialize import pickling, shards, unpicklable
 
@@ -33,24 +33,24 @@ def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
         ) from None
 
 
-def variables(crew: Crew, names: tuple[str, ...], ranks: tuple[int, ...]) -> dict[int, dict[str, Any]]:
+def variables(pool: Pool, names: tuple[str, ...], ranks: tuple[int, ...]) -> dict[int, dict[str, Any]]:
     values: dict[int, Any] = {}
     try:
-        values |= crew.ask(dict.fromkeys(ranks, m.Fetch(names)))
+        values |= pool.ask(dict.fromkeys(ranks, m.Fetch(names)))
         if any(getattr(value, "pieces", None) for value in values.values()):
-            values |= crew.ask(dict.fromkeys(crew.members.keys() - ranks, m.Fetch(names, shards_only=True)))
-        if crew.dead():
+            values |= pool.ask(dict.fromkeys(pool.members.keys() - ranks, m.Fetch(names, shards_only=True)))
+        if pool.dead():
             raise Died
         for rank, value in values.items():
             if isinstance(value, m.Failure):
-                crew.job.check()
+                pool.job.check()
                 raise TransferError(f"rank {rank} could not send {text.names(names)}: {value.kind}: {value.message}")
             if value.missing:
                 raise Missing(rank, value.missing[0])
         return _load(values, ranks)
     except _Unloadable as failure:
         found = unpicklable.locate(
-            partial(_labels, crew, failure.rank, names), partial(_trial, crew, failure.rank, names)
+            partial(_labels, pool, failure.rank, names), partial(_trial, pool, failure.rank, names)
         )
         raise TransferError(unpicklable.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
     finally:
@@ -77,13 +77,13 @@ def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dic
     return loaded
 
 
-def _labels(crew: Crew, rank: int, names: tuple[str, ...], path: tuple[int, ...]) -> list[str]:
-    labels: list[str] = crew.ask_all({rank: m.FetchPart(names, path, None)})[rank]
+def _labels(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...]) -> list[str]:
+    labels: list[str] = pool.ask_all({rank: m.FetchPart(names, path, None)})[rank]
     return labels
 
 
-def _trial(crew: Crew, rank: int, names: tuple[str, ...], path: tuple[int, ...], start: int, stop: int) -> str | None:
-    parcel = crew.ask({rank: m.FetchPart(names, path, (start, stop))}).get(rank)
+def _trial(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...], start: int, stop: int) -> str | None:
+    parcel = pool.ask({rank: m.FetchPart(names, path, (start, stop))}).get(rank)
     try:
         if parcel is not None and not isinstance(parcel, m.Failure):
             pickling.take(parcel)

@@ -17,18 +17,18 @@ from . import object_state
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     frame: int
     state: int
 
 
 class Node(NamedTuple):
-    print: Print
+    fingerprint: Fingerprint
     in_frame: tuple[int, ...]  # the tokens of the objects that it holds
     in_state: tuple[int, ...]
 
 
-class Printer:
+class Fingerprinter:
     """`token_of` names each object that has an identity of its own; `digest` hashes an array's elements."""
 
     def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], int] = memory.digest) -> None:
@@ -41,13 +41,13 @@ class Printer:
             if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
                 items = (*value, *value.values()) if type(value) is dict else tuple(value)
                 state, in_state = self._hash(items, items)
-                return Node(Print(1, state), (), in_state)
-            parts, twin = self._dissect(value, value)
+                return Node(Fingerprint(1, state), (), in_state)
+            parts, twin = self._take_apart(value, value)
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
         except Exception:  # it cannot be pickled either, and that will name the cause
-            return Node(Print(0, 0), (), ())
-        return Node(Print(frame, state), in_frame, in_state)
+            return Node(Fingerprint(0, 0), (), ())
+        return Node(Fingerprint(frame, state), in_frame, in_state)
 
     def roots(self, value: Any) -> tuple[int, ...]:
         """The tokens of `value` itself or, if it is a tuple, of what it holds."""
@@ -58,10 +58,10 @@ class Printer:
         # Version 2 writes equal values alike, however they are shared.
         return xxhash.xxh3_128_intdigest(marshal.dumps(self._describe(value, twin), 2)), tuple(self._children)
 
-    def _dissect(self, value: Any, twin: Any) -> tuple[object_state.Parts, object_state.Parts]:
+    def _take_apart(self, value: Any, twin: Any) -> tuple[object_state.Parts, object_state.Parts]:
         # What __getstate__ or __reduce__ makes anew on each call has no identity to track. A second call shows it.
-        parts = object_state.dissect(value)
-        return parts, object_state.dissect(twin) if parts.computed or twin is not value else parts
+        parts = object_state.take_apart(value)
+        return parts, object_state.take_apart(twin) if parts.computed or twin is not value else parts
 
     def _describe(self, value: Any, twin: Any) -> Any:
         kind = type(value)
@@ -83,7 +83,7 @@ class Printer:
         if id(value) in self._open:
             return []
         self._open.add(id(value))
-        parts, other = self._dissect(value, twin if type(twin) is kind else value)
+        parts, other = self._take_apart(value, twin if type(twin) is kind else value)
         description = self._describe(tuple(parts[:2]), tuple(other[:2]))
         self._open.discard(id(value))
         return description

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
-from .._pool.pool import Crew
+from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._serialize import definitions, memory
 from . import notebook_objects
@@ -18,7 +18,7 @@ from .notebook_objects import Namespace, Scan
 _DEFINITIONS = (FunctionType, type)
 
 
-class Stance(Enum):
+class Action(Enum):
     """What a rank needs for a name that the cell reads."""
 
     SEND = auto()
@@ -35,9 +35,9 @@ class Value:
     tokens: set[int]
 
 
-class Demand:
-    def __init__(self, ledger: Ledger, crew: Crew, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
-        self._ledger, self._crew, self._ranks, self._namespace = ledger, crew, ranks, namespace
+class Needs:
+    def __init__(self, ledger: Ledger, pool: Pool, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
+        self._ledger, self._pool, self._ranks, self._namespace = ledger, pool, ranks, namespace
         self.pushed = frozenset(pushed)
         self.scan = Scan(namespace.quiet)
         self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
@@ -48,19 +48,19 @@ class Demand:
         self.attributes: set[str] = set()
         self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
         self.covered: set[int] = set()
-        self._unsurveyed: set[str] = set()
-        self._unsurveyed_tokens: set[int] = set()
+        self._untraced: set[str] = set()
+        self._untraced_tokens: set[int] = set()
 
-    def stance(self, rank: int, name: str) -> Stance:
+    def action(self, rank: int, name: str) -> Action:
         if name not in self._namespace.values or name in RANK_NAMES:
-            return Stance.KEEP
+            return Action.KEEP
         slot = self._ledger.ranks[rank].slots.get(name)
         if slot is None or name in self.pushed or self._ledger.is_outdated(name, slot):
-            return Stance.SEND
+            return Action.SEND
         theirs = slot.origin in (Origin.OWN, Origin.LOST) or (
             slot.origin is Origin.EDITED and self._ledger.is_snapshot(name)
         )
-        return Stance.KEEP if theirs else Stance.REFRESH
+        return Action.KEEP if theirs else Action.REFRESH
 
     def read(self, names: Mapping[str, frozenset[str]]) -> None:
         pending = list(names.items())
@@ -69,9 +69,9 @@ class Demand:
             if name in self.names and self.names[name] <= known:
                 continue
             known = self.names[name] = self.names.get(name, known) & known
-            stances = {self.stance(rank, name) for rank in self._ranks}
-            self._unsurveyed.add(name)
-            if stances != {Stance.KEEP}:
+            actions = {self.action(rank, name) for rank in self._ranks}
+            self._untraced.add(name)
+            if actions != {Action.KEEP}:
                 if name not in self.variables:
                     self.variables[name] = self._value(name, self.scan.roots(self._namespace.values[name]))
                 pending += [(other, known) for other in self._follow(self.variables[name]) - known]
@@ -81,18 +81,18 @@ class Demand:
         tokens = tuple(token for value in values for token in self.scan.roots(value))
         for token in tokens:
             self._definitions.append(value := self._value(self.scan.objects[token].__name__, (token,)))
-            self._unsurveyed_tokens |= value.tokens
+            self._untraced_tokens |= value.tokens
             self.read(dict.fromkeys(self._follow(value), frozenset[str]()))
         return tokens
 
     def complete(self) -> None:
         """Ask the ranks where their own objects lead, until nothing new turns up."""
         while True:
-            requests = {rank: self._survey(rank) for rank in self._ranks}
-            assigned = [self.names[name] for name in self._unsurveyed if self._leads_somewhere(name)]
-            known = frozenset.intersection(*assigned) if assigned and not self._unsurveyed_tokens else frozenset()
-            self._unsurveyed, self._unsurveyed_tokens = set(), set()
-            if not (by_rank := self._crew.ask_all({rank: one for rank, one in requests.items() if one})):
+            requests = {rank: self._trace(rank) for rank in self._ranks}
+            assigned = [self.names[name] for name in self._untraced if self._leads_somewhere(name)]
+            known = frozenset.intersection(*assigned) if assigned and not self._untraced_tokens else frozenset()
+            self._untraced, self._untraced_tokens = set(), set()
+            if not (by_rank := self._pool.ask_all({rank: one for rank, one in requests.items() if one})):
                 break
             for rank, answer in by_rank.items():
                 self._reached.setdefault(rank, set()).update(answer.tokens)
@@ -101,8 +101,8 @@ class Demand:
             self.attributes.update(*(answer.attributes for answer in answers))
             self.read(dict.fromkeys(names, known))
             # The ranks have followed their own values of these names already.
-            self._unsurveyed -= {
-                name for name in names if all(self.stance(r, name) is not Stance.SEND for r in self._ranks)
+            self._untraced -= {
+                name for name in names if all(self.action(r, name) is not Action.SEND for r in self._ranks)
             }
             self._reach({token for answer in answers for token in answer.tokens}, known)
         self._find_neighbours()
@@ -111,19 +111,19 @@ class Demand:
         slots = filter(None, (self._ledger.ranks[rank].slots.get(name) for rank in self._ranks))
         return any(not slot.inert for slot in slots) or bool(name in self.variables and self.variables[name].tokens)
 
-    def _survey(self, rank: int) -> m.Survey | None:
+    def _trace(self, rank: int) -> m.Trace | None:
         slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
-        names = {name for name in self._unsurveyed if name in slots and not (slots[name].inert or slots[name].hidden)}
+        names = {name for name in self._untraced if name in slots and not (slots[name].inert or slots[name].hidden)}
         # A value about to be sent may hold objects that the rank has, and has put its own things in.
-        sent = {name for name in self._unsurveyed if self.stance(rank, name) is Stance.SEND}
+        sent = {name for name in self._untraced if self.action(rank, name) is Action.SEND}
         names -= sent
-        tokens = self._unsurveyed_tokens.union(*(self.variables[name].tokens for name in sent)) & twins.keys()
-        return m.Survey(frozenset(names), frozenset(tokens)) if names or tokens else None
+        tokens = self._untraced_tokens.union(*(self.variables[name].tokens for name in sent)) & twins.keys()
+        return m.Trace(frozenset(names), frozenset(tokens)) if names or tokens else None
 
     def values(self, rank: int) -> list[Value]:
         """All that the cell can see of the notebook on one rank."""
         if rank not in self._by_rank:
-            named = [value for name, value in self.variables.items() if self.stance(rank, name) is not Stance.KEEP]
+            named = [value for name, value in self.variables.items() if self.action(rank, name) is not Action.KEEP]
             values = self._by_rank[rank] = named + self._definitions
             by_label: dict[str, list[int]] = {}
             reached = (self._reached.get(rank, set()) | self.neighbours) & self.covered

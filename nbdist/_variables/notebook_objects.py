@@ -15,11 +15,11 @@ import xxhash
 from .._compat import torch_values
 from .._serialize import definitions, global_names, memory
 from . import namespace
-from .fingerprint import ATOMS, Node, Printer
-from .tokens import Registry
+from .fingerprint import ATOMS, Fingerprinter, Node
+from .tokens import TokenTable
 
 # One registry serves all worlds: two would each keep the other's lists and dicts alive.
-registry = Registry()
+registry = TokenTable()
 lock = threading.RLock()
 _tokens = count(1)
 runs = 0
@@ -128,9 +128,9 @@ class Scan:
         self._graphs: dict[tuple[int, ...], tuple[set[int], set[int]]] = {}
         self._quiet, self._budget = quiet, budget
 
-    def _printer(self) -> Printer:
+    def _fingerprinter(self) -> Fingerprinter:
         """Not kept: the cycle would hold the notebook's objects until the next garbage collection."""
-        return Printer(self._token, self._digest)
+        return Fingerprinter(self._token, self._digest)
 
     def _spend(self, cost: int) -> None:
         self._budget -= cost
@@ -152,7 +152,7 @@ class Scan:
         return _digests[tokens[0]][1]
 
     def roots(self, value: object) -> tuple[int, ...]:
-        return self._printer().roots(value)
+        return self._fingerprinter().roots(value)
 
     def graph(self, roots: Iterable[int]) -> tuple[set[int], set[int]]:
         """All that the roots hold, short of other classes; and those classes, which are values of their own."""
@@ -162,10 +162,10 @@ class Scan:
 
     def _walk(self, roots: tuple[int, ...]) -> tuple[set[int], set[int]]:
         inside, classes = set(roots), set()
-        pending, printer = list(inside), self._printer()
+        pending, fingerprinter = list(inside), self._fingerprinter()
         while pending:
             if (token := pending.pop()) not in self.nodes:
-                self.nodes[token] = printer.node(self.objects[token])
+                self.nodes[token] = fingerprinter.node(self.objects[token])
             node = self.nodes[token]
             for child in (*node.in_frame, *node.in_state):
                 if child in inside:
@@ -178,7 +178,7 @@ class Scan:
         return inside, classes
 
     def digest(self, tokens: Iterable[int]) -> int:
-        return hash(frozenset((token, self.nodes[token].print) for token in tokens))
+        return hash(frozenset((token, self.nodes[token].fingerprint) for token in tokens))
 
     def scopes(self, tokens: Iterable[int]) -> Iterator[global_names.Scope]:
         """What the notebook's functions among these objects read."""
@@ -188,9 +188,9 @@ class Scan:
                 yield global_names.of_code(value.__code__)
 
 
-def lasting_prints(function: Any) -> dict[str, str]:
+def lasting_fingerprints(function: Any) -> dict[str, str]:
     """Fingerprints of a function and of each notebook value that it reads, the same in every process."""
-    namespace, prints = Namespace.capture().values, {}
+    namespace, fingerprints = Namespace.capture().values, {}
     # An importable function is otherwise known by its name alone.
     pending = [("fn", (function, getattr(function, "__code__", None)))]
     for name, root in pending:
@@ -203,12 +203,12 @@ def lasting_prints(function: Any) -> dict[str, str]:
                 found.append(value)
             return numbers[id(value)]
 
-        printer = Printer(number)
-        parts = [printer.node([root]).print]
+        fingerprinter = Fingerprinter(number)
+        parts = [fingerprinter.node([root]).fingerprint]
         for value in found:  # grows meanwhile
-            parts.append(printer.node(value).print)
+            parts.append(fingerprinter.node(value).fingerprint)
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
                 names = global_names.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
                 pending += [(other, namespace[other]) for other in sorted(names)]
-        prints[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
-    return prints
+        fingerprints[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
+    return fingerprints

@@ -34,7 +34,7 @@ class Contents(NamedTuple):
     array: Any
 
 
-def dissect(value: Any) -> Parts:
+def take_apart(value: Any) -> Parts:
     kind = type(value)
     if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
         frame = (kind, getattr(value, "default_factory", None), getattr(value, "maxlen", None))
@@ -59,14 +59,14 @@ def dissect(value: Any) -> Parts:
         if memory.is_tensor(value):
             return Parts((kind,), (contents, value.requires_grad, tuple(vars(value).items())))
         return Parts((kind, value.shape, str(value.dtype)), (contents,))
-    return _dissect_reduced(value)
+    return _take_apart_reduced(value)
 
 
 def _is_enum_machinery(name: str, item: object) -> bool:
     return isinstance(item, enum.Enum | DynamicClassAttribute) or (name[0] == "_" == name[-1] and name[1] != "_")
 
 
-def _dissect_reduced(value: Any) -> Parts:
+def _take_apart_reduced(value: Any) -> Parts:
     kind = type(value)
     if (cache := definitions.reduce_cache(value)) is not None:
         return Parts(cache, ())
@@ -85,12 +85,12 @@ def _dissect_reduced(value: Any) -> Parts:
         for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
     )
     # A __setstate__ written in C may ignore a second call, as pybind11's does.
-    if setter or not isinstance(getattr(kind, "__setstate__", dissect), FunctionType):
+    if setter or not isinstance(getattr(kind, "__setstate__", take_apart), FunctionType):
         return Parts((make, arguments, parts), (), True)
     return Parts((make, arguments), (make in _BLANK_MAKERS, *parts), computed or type(state) is tuple)
 
 
-def restate(target: Any, state: tuple[Any, ...]) -> None:
+def set_state(target: Any, state: tuple[Any, ...]) -> None:
     """Give `target` a state that `dissect` took from its twin."""
     kind = type(target)
     if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
@@ -106,7 +106,7 @@ def restate(target: Any, state: tuple[Any, ...]) -> None:
     elif kind is FunctionType:
         definitions.set_function_state(target, dict(zip(*state, strict=True)))
     elif issubclass(kind, type):
-        old, new = dict(dissect(target).state), dict(state)
+        old, new = dict(take_apart(target).state), dict(state)
         for name in old.keys() - new.keys():
             if not name.startswith("__"):
                 delattr(target, name)
@@ -114,12 +114,12 @@ def restate(target: Any, state: tuple[Any, ...]) -> None:
             if name not in old or old[name] is not item:
                 setattr(target, name, item)
     elif memory.is_array(target):
-        _restate_array(target, state[0].array, *state[1:])
+        _set_array_state(target, state[0].array, *state[1:])
     elif state:
-        _restate_reduced(target, *state)
+        _set_reduced_state(target, *state)
 
 
-def _restate_array(target: Any, source: Any, requires_grad: bool = False, attributes: Any = ()) -> None:
+def _set_array_state(target: Any, source: Any, requires_grad: bool = False, attributes: Any = ()) -> None:
     if (target.shape, target.dtype) == (source.shape, source.dtype):
         arrays.overwrite(target, source)
     else:
@@ -129,7 +129,7 @@ def _restate_array(target: Any, source: Any, requires_grad: bool = False, attrib
         _replace_attributes(target, attributes)
 
 
-def _restate_reduced(target: Any, blank: bool, is_dict: bool, keys: Any, state: Any, items: Any, pairs: Any) -> None:
+def _set_reduced_state(target: Any, blank: bool, is_dict: bool, keys: Any, state: Any, items: Any, pairs: Any) -> None:
     state = dict(zip(keys, state, strict=True)) if is_dict else state
     if items is not None or pairs is not None:
         target.clear()

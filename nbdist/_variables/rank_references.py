@@ -16,13 +16,13 @@ from IPython.core.interactiveshell import InteractiveShell
 from .._protocol import messages as m
 from .._serialize import definitions, global_names, memory
 from .fingerprint import ATOMS
-from .tokens import Registry
+from .tokens import TokenTable
 
 # These lead to the whole interpreter.
-_DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, Registry)
+_DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, TokenTable)
 
 
-def survey(start: m.Survey, namespace: dict[str, Any], registry: Registry) -> m.Reached:
+def trace(start: m.Trace, namespace: dict[str, Any], registry: TokenTable) -> m.Traced:
     names = set(start.names)
     attributes: set[str] = set()
     tokens: set[int] = set()
@@ -53,10 +53,10 @@ def survey(start: m.Survey, namespace: dict[str, Any], registry: Registry) -> m.
                 if not own and memory.is_array(value):
                     views.append(value)
         frontier = found + gc.get_referents(*ordinary)
-    return m.Reached(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, registry)))
+    return m.Traced(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, registry)))
 
 
-def _viewed(views: list[Any], registry: Registry) -> set[int]:
+def _viewed(views: list[Any], registry: TokenTable) -> set[int]:
     """The notebook's arrays of which these are slices."""
     known = [(token, value) for token, value in registry if memory.is_array(value)] if views else []
     if not known:

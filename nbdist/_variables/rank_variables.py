@@ -7,8 +7,8 @@ from typing import Any
 from .._protocol import messages as m
 from .._serialize import arrays, definitions, memory, pickling
 from . import object_state, rank_references
-from .fingerprint import ATOMS, Print, Printer
-from .tokens import Registry
+from .fingerprint import ATOMS, Fingerprint, Fingerprinter
+from .tokens import TokenTable
 
 # Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
 _WATCH_LIMIT = 2000
@@ -18,30 +18,30 @@ _LIGHT = ATOMS | {tuple}
 class Variables:
     def __init__(self, namespace: dict[str, Any], device: str) -> None:
         self._namespace, self._device = namespace, device
-        self._registry = Registry()
-        self._prints: dict[int, Print] = {}  # each object as it arrived
-        self._glimpses: dict[int, Print] = {}  # the same for large arrays, by sampling
+        self._registry = TokenTable()
+        self._fingerprints: dict[int, Fingerprint] = {}  # each object as it arrived
+        self._glimpses: dict[int, Fingerprint] = {}  # the same for large arrays, by sampling
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
-        self._replaced = Registry()  # the forerunners of what arrived for this cell
-        self._staged: tuple[Any, arrays.Unpacker, dict[int, Print]] | None = None
+        self._replaced = TokenTable()  # the forerunners of what arrived for this cell
+        self._staged: tuple[Any, arrays.Unpacker, dict[int, Fingerprint]] | None = None
         self._before: dict[str, int] = {}
         self._held: list[object] = []
         self._in_use: Any = None
-        self._printer = Printer(self._token)
-        self._glimpser = Printer(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
+        self._fingerprinter = Fingerprinter(self._token)
+        self._glimpser = Fingerprinter(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
 
     def _token(self, value: object) -> int:
         tokens = self._registry.tokens(value)
         return tokens[0] if tokens else -id(value)
 
-    def survey(self, request: m.Survey) -> m.Reached:
-        return rank_references.survey(request, self._namespace, self._registry)
+    def trace(self, request: m.Trace) -> m.Traced:
+        return rank_references.trace(request, self._namespace, self._registry)
 
     def compare(self, request: m.Compare) -> m.Compared:
         changed, reframed = set(), set()
         for token in request.tokens:
             if (value := self._registry.get(token)) is not None:
-                now, then = self._printer.node(value).print, self._prints[token]
+                now, then = self._fingerprinter.node(value).fingerprint, self._fingerprints[token]
                 if now != then:
                     changed.add(token)
                 if now.frame != then.frame:
@@ -55,7 +55,7 @@ class Variables:
             return m.Staged(self._dropped() + gone, ok=False)
         loader = pickling.Loader(request.parcel, device=self._device, resolve=needed.__getitem__)
         try:
-            self._staged = loader.load(), loader.unpacker, request.prints
+            self._staged = loader.load(), loader.unpacker, request.fingerprints
         except arrays.Moved as moved:
             self._registry.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
@@ -91,11 +91,11 @@ class Variables:
         self._before = dict(zip(self._namespace, map(id, values), strict=False))
         self._held = [value for value in values if type(value) in _LIGHT or id(value) in known]
 
-    def _commit(self, shipment: Any, unpacker: arrays.Unpacker, prints: dict[int, Print]) -> None:
+    def _commit(self, shipment: Any, unpacker: arrays.Unpacker, fingerprints: dict[int, Fingerprint]) -> None:
         values, patches, self._in_use, arrivals = shipment
         unpacker.reseat()
         for _, target, state in patches:
-            object_state.restate(target, state)
+            object_state.set_state(target, state)
         for name, value in values.items():
             self._unbind(name)
             self._namespace[name] = value
@@ -105,9 +105,9 @@ class Variables:
                 self._parked.pop(token, None)
             self._registry.add(token, value)
         for token, value, *_ in (*arrivals, *patches):
-            self._prints[token] = prints.get(token) or self._printer.node(value).print
+            self._fingerprints[token] = fingerprints.get(token) or self._fingerprinter.node(value).fingerprint
             if memory.is_array(value) and _is_large(value):
-                self._glimpses[token] = self._glimpser.node(value).print
+                self._glimpses[token] = self._glimpser.node(value).fingerprint
 
     def _unbind(self, name: str) -> None:
         value = self._namespace.pop(name, None)
@@ -128,9 +128,9 @@ class Variables:
         return m.Writes(paths, atoms, deleted, edited, stranded)
 
     def _find_stranded(self, holders: tuple[str, ...]) -> frozenset[int]:
-        old, self._replaced = self._replaced, Registry()
-        start = m.Survey(frozenset(holders if old.addresses() else ()), frozenset())
-        return rank_references.survey(start, self._namespace, old).tokens
+        old, self._replaced = self._replaced, TokenTable()
+        start = m.Trace(frozenset(holders if old.addresses() else ()), frozenset())
+        return rank_references.trace(start, self._namespace, old).tokens
 
     def identify_classes(self, serial: int) -> None:
         """The class that a cell defines on each rank is one class to the notebook."""
@@ -144,13 +144,13 @@ class Variables:
 
     def _was_edited(self, name: str) -> bool:
         value = self._namespace.get(name)
-        pending = [] if type(value) in ATOMS else list(self._printer.roots(value))
+        pending = [] if type(value) in ATOMS else list(self._fingerprinter.roots(value))
         seen = set(pending)
         for token in pending:
             if (value := self._registry.get(token)) is None or len(seen) > _WATCH_LIMIT:
                 continue
             node = self._glimpser.node(value)
-            if node.print != self._glimpses.get(token, self._prints[token]):
+            if node.fingerprint != self._glimpses.get(token, self._fingerprints[token]):
                 return True
             pending += (fresh := {*node.in_frame, *node.in_state} - seen)
             seen |= fresh
@@ -163,7 +163,7 @@ class Variables:
         return dropped
 
     def _forget(self, token: int) -> None:
-        for table in (self._prints, self._glimpses, self._parked):
+        for table in (self._fingerprints, self._glimpses, self._parked):
             table.pop(token, None)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
-from .._pool.pool import Crew
+from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import memory, unpicklable
@@ -64,12 +64,12 @@ def pack(
     arrivals = Later(partial(list, shipper.arrivals.items()))
     shipper.dump(({name: values[name] for name in sorted(order.names)}, patches, unnamed, arrivals))
     earlier = {token: scan.objects[token] for token in neighbours & order.held}
-    prints = {
-        token: scan.nodes[token].print
+    fingerprints = {
+        token: scan.nodes[token].fingerprint
         for token, value in shipper.arrivals.items()
         if memory.is_array(value) and value.nbytes >= memory.LARGE and _arrives_alike(value, scan, token)
     }
-    return m.Stage(shipper.pack(spill, earlier), frozenset(shipper.needs | earlier.keys()), prints), set(
+    return m.Stage(shipper.pack(spill, earlier), frozenset(shipper.needs | earlier.keys()), fingerprints), set(
         shipper.arrivals
     )
 
@@ -79,7 +79,7 @@ def _arrives_alike(array: Any, scan: Scan, token: int) -> bool:
 
 
 def _state(value: object) -> tuple[Any, ...]:
-    state = object_state.dissect(value).state
+    state = object_state.take_apart(value).state
     if memory.is_array(value):  # a copy, or it would be pickled as a reference to itself
         return (object_state.Contents(memory.compact(state[0].array)), *state[1:])
     return state
@@ -94,18 +94,18 @@ def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> Transf
 
 
 def cannot_unpickle(
-    values: Iterable[tuple[str, Any]], error: str, crew: Crew, rank: int, spill: Spill
+    values: Iterable[tuple[str, Any]], error: str, pool: Pool, rank: int, spill: Spill
 ) -> TransferError:
     """Find the part at fault by having the rank try smaller and smaller ones."""
     explorer = unpicklable.Explorer(values, homeward=False)
 
     def trial(path: tuple[int, ...], start: int, stop: int) -> str | None:
-        crew.job.check()
+        pool.job.check()
         try:
             parcel = explorer.dump(path, start, stop).pack(spill)
         except Exception:  # a part that its owner leaves out of its pickle
             return None
-        answer = crew.ask({rank: m.Try(parcel)}).get(rank)
+        answer = pool.ask({rank: m.Try(parcel)}).get(rank)
         parcel.discard()
         return f"{answer.kind}: {answer.message}" if isinstance(answer, m.Failure) else None
 

@@ -14,14 +14,14 @@ from typing import Any
 from .._base import text
 from .._base.errors import TransferError
 from .._pool.job import Request
-from .._pool.pool import Crew, Died
+from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
 from . import changes, notebook_objects, shipment
 from .fingerprint import ATOMS
 from .ledger import Ledger, Origin, Slot, Twin
-from .needs import Demand, Stance, Value
+from .needs import Action, Needs, Value
 from .shipment import Order
 
 _WORTH_A_NOTE = 32 << 20
@@ -31,15 +31,15 @@ _NO_ORDER = Order(frozenset(), frozenset(), changes.Updates(frozenset(), frozens
 
 
 class Sync:
-    def __init__(self, ledger: Ledger, crew: Crew, request: Request, spill: Spill) -> None:
-        self._ledger, self._crew, self._spill = ledger, crew, spill
+    def __init__(self, ledger: Ledger, pool: Pool, request: Request, spill: Spill) -> None:
+        self._ledger, self._pool, self._spill = ledger, pool, spill
         self._ranks, self._namespace = request.ranks, request.namespace
-        self.demand = Demand(ledger, crew, request.ranks, request.namespace, request.push)
+        self.needs = Needs(ledger, pool, request.ranks, request.namespace, request.push)
         self._digests: dict[str, int | None] = {}
 
     def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
         """`needed` are the tokens of definitions that the task refers to. Call this once the demand is complete."""
-        if not (needed or self.demand.variables or self.demand.covered or any(map(self._shadowed, self._ranks))):
+        if not (needed or self.needs.variables or self.needs.covered or any(map(self._shadowed, self._ranks))):
             return {rank: self._commit(rank, _NO_ORDER, set(), 0) for rank in self._ranks}
         while (
             staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
@@ -50,12 +50,12 @@ class Sync:
 
     def _compare(self) -> dict[int, tuple[set[int], frozenset[int]]]:
         """For each rank, the objects that are due an update and those that it reframed. Raises on a conflict."""
-        nodes, variables = self.demand.scan.nodes, self.demand.variables
-        forced = set().union(*(variables[name].tokens for name in self.demand.pushed & variables.keys()))
+        nodes, variables = self.needs.scan.nodes, self.needs.variables
+        forced = set().union(*(variables[name].tokens for name in self.needs.pushed & variables.keys()))
         due, suspects = {}, {}
         for rank in self._ranks:
             twins = self._ledger.ranks[rank].twins
-            values = self.demand.values(rank)
+            values = self.needs.values(rank)
             due[rank] = changes.outdated(set().union(*(value.tokens for value in values)), nodes, twins)
             touched = (
                 [value for value in values if not (due[rank] - forced).isdisjoint(value.tokens)] if due[rank] else []
@@ -65,7 +65,7 @@ class Sync:
             rank: (forced & self._ledger.ranks[rank].twins.keys()).union(*(tokens for _, tokens in suspects[rank]))
             for rank in self._ranks
         }
-        answers = self._crew.ask_all({rank: m.Compare(frozenset(tokens)) for rank, tokens in asked.items() if tokens})
+        answers = self._pool.ask_all({rank: m.Compare(frozenset(tokens)) for rank, tokens in asked.items() if tokens})
         conflicts: dict[str, tuple[set[int], set[int]]] = {}
         news = {}
         for rank in self._ranks:
@@ -85,22 +85,22 @@ class Sync:
     def _shadowed(self, rank: int) -> list[Value]:
         """The variables that the rank has rebound, and that the notebook has since changed in place."""
         found = []
-        for name in self.demand.names:
+        for name in self.needs.names:
             slot = self._ledger.ranks[rank].slots.get(name)
-            if slot is None or slot.shadow is None or self.demand.stance(rank, name) is not Stance.KEEP:
+            if slot is None or slot.shadow is None or self.needs.action(rank, name) is not Action.KEEP:
                 continue
             if (
                 name in self._namespace.values
                 and not self._ledger.is_snapshot(name)
                 and self._digest(name) != slot.shadow
             ):
-                roots = self.demand.scan.roots(self._namespace.values[name])
-                found.append(Value(name, roots, self.demand.scan.graph(roots)[0]))
+                roots = self.needs.scan.roots(self._namespace.values[name])
+                found.append(Value(name, roots, self.needs.scan.graph(roots)[0]))
         return found
 
     def _digest(self, name: str, scan: notebook_objects.Scan | None = None) -> int | None:
         if name not in self._digests:
-            scan, self._digests[name] = scan or self.demand.scan, None
+            scan, self._digests[name] = scan or self.needs.scan, None
             with suppress(notebook_objects.TooLarge):
                 tokens, _ = scan.graph(scan.roots(self._namespace.values[name]))
                 self._digests[name] = scan.digest(tokens) if tokens else None
@@ -113,9 +113,9 @@ class Sync:
             for value in self._shadowed(rank):
                 holdings.slots[value.label].shadow = self._digest(value.label)
             for _, tokens in conflicts.values():
-                for token in changes.outdated(tokens, self.demand.scan.nodes, holdings.twins):
+                for token in changes.outdated(tokens, self.needs.scan.nodes, holdings.twins):
                     twin = holdings.twins[token]
-                    twin.node, twin.synced, twin.diverged = self.demand.scan.nodes[token], self._ledger.now, True
+                    twin.node, twin.synced, twin.diverged = self.needs.scan.nodes[token], self._ledger.now, True
                 self._enter_unsent(rank, tokens)
         ranks = set().union(*(ranks for ranks, _ in conflicts.values()))
         raise TransferError(
@@ -130,21 +130,21 @@ class Sync:
             twin.held = False
 
     def _order(self, rank: int, needed: tuple[int, ...], due: set[int], reframed: frozenset[int]) -> Order:
-        holdings, scan = self._ledger.ranks[rank], self.demand.scan
-        twins, nodes = holdings.twins, {token: scan.nodes[token] for token in self.demand.covered} if due else {}
+        holdings, scan = self._ledger.ranks[rank], self.needs.scan
+        twins, nodes = holdings.twins, {token: scan.nodes[token] for token in self.needs.covered} if due else {}
         updates = changes.updates(due, reframed, nodes, twins)
         held = (
-            frozenset(token for token in self.demand.covered if token in twins and twins[token].held) - updates.replaced
+            frozenset(token for token in self.needs.covered if token in twins and twins[token].held) - updates.replaced
         )
 
         def superseded(name: str) -> bool:
             since = holdings.slots[name].since
-            roots = self.demand.variables[name].roots
+            roots = self.needs.variables[name].roots
             return any(root in updates.replaced or (root in twins and twins[root].replaced > since) for root in roots)
 
-        stances = {name: self.demand.stance(rank, name) for name in self.demand.variables}
+        actions = {name: self.needs.action(rank, name) for name in self.needs.variables}
         names = {
-            name for name, one in stances.items() if one is Stance.SEND or (one is Stance.REFRESH and superseded(name))
+            name for name, one in actions.items() if one is Action.SEND or (one is Action.REFRESH and superseded(name))
         }
         # What the ranks have is named too, so that they cannot drop it before the task is unpickled.
         return Order(frozenset(names), frozenset(needed), updates, held)
@@ -153,28 +153,28 @@ class Sync:
         packed: dict[Order, tuple[m.Stage, set[int]]] = {}
         try:
             for order in filter(None, set(orders.values())):
-                self._crew.job.check()
+                self._pool.job.check()
                 try:
                     packed[order] = shipment.pack(
-                        order, self._namespace.values, self.demand.scan, self.demand.neighbours, self._spill
+                        order, self._namespace.values, self.needs.scan, self.needs.neighbours, self._spill
                     )
                 except Exception as error:
-                    raise shipment.cannot_pickle(self._cargo(order), error) from None
-            self._crew.job.check()
-            answers = self._crew.ask({rank: packed[order][0] for rank, order in orders.items() if order})
+                    raise shipment.cannot_pickle(self._contents(order), error) from None
+            self._pool.job.check()
+            answers = self._pool.ask({rank: packed[order][0] for rank, order in orders.items() if order})
         finally:
             for stage, _ in packed.values():
                 stage.parcel.discard()
-        if self._crew.dead():
+        if self._pool.dead():
             raise Died
         for rank, answer in answers.items():
             if isinstance(answer, m.Staged):
                 self._note_dropped(rank, answer.dropped)
-        self._crew.job.check()
+        self._pool.job.check()
         for rank, answer in answers.items():
             if isinstance(answer, m.Failure):
                 reason = f"{answer.kind}: {answer.message}"
-                raise shipment.cannot_unpickle(self._cargo(orders[rank]), reason, self._crew, rank, self._spill)
+                raise shipment.cannot_unpickle(self._contents(orders[rank]), reason, self._pool, rank, self._spill)
         if not all(answer.ok for answer in answers.values()):
             return None
         return {
@@ -182,15 +182,13 @@ class Sync:
             for rank, order in orders.items()
         }
 
-    def _cargo(self, order: Order) -> list[tuple[str, Any]]:
+    def _contents(self, order: Order) -> list[tuple[str, Any]]:
         due = order.updates.patched | order.unnamed
-        names = [name for name, value in self.demand.variables.items() if name in order.names or due & value.tokens]
-        cargo = [(name, self._namespace.values[name]) for name in names]
-        values = {
-            value.label: value for rank in self._ranks for value in self.demand.values(rank) if due & value.tokens
-        }
+        names = [name for name, value in self.needs.variables.items() if name in order.names or due & value.tokens]
+        contents = [(name, self._namespace.values[name]) for name in names]
+        values = {value.label: value for rank in self._ranks for value in self.needs.values(rank) if due & value.tokens}
         unnamed = [value for label, value in values.items() if label not in names]
-        return cargo + [(value.label, self.demand.scan.objects[root]) for value in unnamed for root in value.roots]
+        return contents + [(value.label, self.needs.scan.objects[root]) for value in unnamed for root in value.roots]
 
     def _announce(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
         overwritten: dict[int, frozenset[str]] = {}
@@ -203,32 +201,32 @@ class Sync:
             }
             overwritten[rank] = frozenset(written - imports)
             left = {token for token in order.updates.replaced - arrivals if self._ledger.ranks[rank].twins[token].held}
-            unnamed = [value for value in self.demand.values(rank) if value.label not in self.demand.variables]
+            unnamed = [value for value in self.needs.values(rank) if value.label not in self.needs.variables]
             stranded |= {value.label for value in unnamed if left.intersection(value.roots)}
         for names, ranks in text.alike(overwritten).items():
             if names:
-                self._crew.job.note(f"The notebook's {text.names(names)} replaced what {text.who(ranks)} had written.")
+                self._pool.job.note(f"The notebook's {text.names(names)} replaced what {text.who(ranks)} had written.")
         self._note_stranded(stranded)
         order, _, size = max(staged.values(), key=lambda one: one[2])
         if size >= _WORTH_A_NOTE:
-            labels = {label for label, value in self._cargo(order) if not definitions.import_path(value)}
-            self._crew.job.note(f"Sent {text.names(labels)} from the notebook ({text.size(size)}).")
+            labels = {label for label, value in self._contents(order) if not definitions.import_path(value)}
+            self._pool.job.note(f"Sent {text.names(labels)} from the notebook ({text.size(size)}).")
 
     def _note_stranded(self, labels: set[str]) -> None:
         if labels:
-            self._crew.job.note(
+            self._pool.job.note(
                 f"{text.names(labels)} changed in the notebook, but cannot be updated in place. "
                 "Objects that hold it on the ranks keep the old value."
             )
 
     def _commit(self, rank: int, order: Order, arrivals: set[int], _size: int) -> m.Preamble:
-        ledger, nodes = self._ledger, self.demand.scan.nodes
+        ledger, nodes = self._ledger, self.needs.scan.nodes
         holdings = ledger.ranks[rank]
         for token in arrivals | order.updates.patched | order.updates.replaced:
             old = holdings.twins.get(token)
             replaced = ledger.now if token in order.updates.replaced else old.replaced if old else 0
             holdings.twins[token] = Twin(nodes[token], ledger.now, replaced, token in arrivals or token in order.held)
-        for value in self.demand.values(rank) if order else ():
+        for value in self.needs.values(rank) if order else ():
             self._enter_unsent(rank, value.tokens)
             for token in value.tokens:
                 if token not in ledger.labels or ledger.labels[token] not in self._namespace.values:
@@ -238,9 +236,9 @@ class Sync:
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
             ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
         hide = ledger.take_hidden(rank)
-        labels = {value.label for value in self.demand.values(rank)} & holdings.slots.keys()
+        labels = {value.label for value in self.needs.values(rank)} & holdings.slots.keys()
         watch = [name for name in labels if (slot := holdings.slots[name]).origin is Origin.COPY and not slot.inert]
-        imports = self.demand.imports() - ledger.imported[rank]
+        imports = self.needs.imports() - ledger.imported[rank]
         ledger.imported[rank] |= imports
         slots = holdings.slots.items() if order.updates.replaced else ()
         holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
@@ -250,7 +248,7 @@ class Sync:
         """Should the notebook change one of these, what holds it must be sent again."""
         twins = self._ledger.ranks[rank].twins
         for token in tokens - twins.keys():
-            twins[token] = Twin(self.demand.scan.nodes[token], self._ledger.now, held=False)
+            twins[token] = Twin(self.needs.scan.nodes[token], self._ledger.now, held=False)
 
     def record(self, rank: int, writes: m.Writes, assigned: frozenset[str]) -> None:
         self._note_stranded({self._ledger.labels.get(token, "a value") for token in writes.stranded})
@@ -258,7 +256,7 @@ class Sync:
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_snapshot(name):
-                unread = name not in shared and name not in self.demand.variables
+                unread = name not in shared and name not in self.needs.variables
                 slots[name].shadow = self._digest(
                     name, notebook_objects.Scan(False, _SHADOW_BUDGET) if unread else None
                 )

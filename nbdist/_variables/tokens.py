@@ -24,7 +24,7 @@ class Entry:
         return self.strong if self.weak is None else self.weak()
 
 
-class Registry:
+class TokenTable:
     def __init__(self) -> None:
         self._by_id: dict[int, Entry] = {}
         self._by_token: dict[int, Entry] = {}

@@ -29,7 +29,7 @@ Program = Callable[[threading.Event], None]  # the event is set when it must end
 _GRACE = 20
 
 
-class Engine:
+class AgentProcess:
     def __init__(
         self,
         program: Program,

@@ -17,7 +17,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ..._base.errors import BadOption
 from ..._protocol.channel import new_socket
 from ..launcher import readable
-from .join_file import Ticket
+from .join_file import JoinInfo
 
 SILENCE = 8  # seconds without an answer, after which each end gives the other up
 _CONNECT_TIMEOUT = 20
@@ -40,8 +40,8 @@ class Gateway:
         if not zmq.has("curve"):
             raise BadOption("this pyzmq was built without CURVE, which a cluster needs; install its wheel")
         self._context: zmq.Context[Any] = zmq.Context()
-        self._doorman = new_socket(self._context, zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        self._authenticator = new_socket(self._context, zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket = _socket(self._context, zmq.ROUTER)
         ours, theirs = zmq.curve_keypair(), zmq.curve_keypair()
         self._socket.curve_secretkey, self._socket.curve_server = ours[1], True
@@ -53,16 +53,16 @@ class Gateway:
             raise BadOption(
                 f"cannot listen on {host}, which must be an IPv4 address of this machine: {error}"
             ) from None
-        self.ticket = Ticket(host, port, *(key.decode() for key in (ours[0], *theirs)))
-        self.sources = [self._socket, self._doorman]
+        self.ticket = JoinInfo(host, port, *(key.decode() for key in (ours[0], *theirs)))
+        self.sources = [self._socket, self._authenticator]
 
     def receive(self) -> list[tuple[bytes, bytes]]:
         """Frames that have arrived, each with its sender."""
         with suppress(zmq.Again):
             while True:  # ZeroMQ RFC 27
-                version, request, _, _, _, mechanism, *keys = self._doorman.recv_multipart(zmq.NOBLOCK)
+                version, request, _, _, _, mechanism, *keys = self._authenticator.recv_multipart(zmq.NOBLOCK)
                 known = mechanism == b"CURVE" and keys == [z85.decode(self.ticket.public_key)]
-                self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+                self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
         return [(sender, frame) for sender, frame in _drain(self._socket)]
 
     def post(self, receiver: bytes, frame: bytes) -> bool:
@@ -82,7 +82,7 @@ class Gateway:
 class Uplink:
     """A worker's end. It never connects a second time, since frames may have been lost in between."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: JoinInfo) -> None:
         self._where = f"the notebook at {ticket.host}:{ticket.port}"
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = _socket(self._context, zmq.DEALER)
@@ -100,7 +100,7 @@ class Uplink:
             self.close()
             raise
 
-    def _connect(self, ticket: Ticket) -> None:
+    def _connect(self, ticket: JoinInfo) -> None:
         try:
             self._socket.connect(f"tcp://{socket.gethostbyname(ticket.host)}:{ticket.port}")
         except (OSError, UnicodeError) as error:

@@ -22,7 +22,7 @@ _LARGEST = 4096
 
 
 @dataclass(frozen=True)
-class Ticket:
+class JoinInfo:
     host: str
     port: int
     notebook_key: str = field(repr=False)
@@ -66,7 +66,7 @@ def _fields(path: str) -> dict[str, object]:
     return found
 
 
-def read(path: str) -> Ticket:
+def read(path: str) -> JoinInfo:
     found = _fields(path)
     if found.get("version") != VERSION:
         raise BadOption(
@@ -81,7 +81,7 @@ def read(path: str) -> Ticket:
     keys = [str(found.get(name)) for name in ("notebook_key", "public_key", "secret_key")]
     if not all(len(key) == 40 and set(key.encode(errors="replace")) <= set(z85.Z85CHARS) for key in keys):
         raise BadOption(f"{path} is damaged: a key is missing or malformed")
-    return Ticket(host, port, *keys)
+    return JoinInfo(host, port, *keys)
 
 
 @cache

@@ -15,11 +15,11 @@ from ..._base.errors import BadOption, RankCrashed, interruption
 from ..._protocol import messages as m
 from ..._protocol import spill
 from ..._protocol.channel import Peer
-from ..._protocol.streaming import Courier
+from ..._protocol.streaming import MessageStream
 from ..folders import Folders
 from ..launcher import Exited, News, Node, Woken, readable
 from . import relay
-from .agent_process import Engine, Program
+from .agent_process import AgentProcess, Program
 from .connection import SILENCE, Gateway
 from .relay import Arrival, Order, Ping
 from .roster import CLOCK_SAMPLES, Roster, Worker
@@ -39,16 +39,16 @@ class Cluster:
         self.ticket = self._gateway.ticket
         self.instructions: list[str] = []
         self._folders = folders = Folders(longest=34)  # Ray puts sockets deep in its folder
-        self.folder, self.engine_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
+        self.folder, self.agent_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
         self._roster = Roster(size)
         self._relays: dict[int, Worker] = {}  # for each rank that was started, the last worker to do so
         self._gone: dict[bytes, str] = {}  # with the reason, until `poll` reports it
-        self._engine: Engine | None = None
+        self._agent: AgentProcess | None = None
         self._join_file: str | None = None
         self._prepare: relay.Prepare | None = None
         self._complaint: Exception | None = None
         self._serial, self._next_ping = 0, 0.0
-        self._formed = self._given_up = self._engine_ended = False
+        self._formed = self._given_up = self._agent_ended = False
 
     @classmethod
     @contextmanager
@@ -74,7 +74,7 @@ class Cluster:
         self, program: Program, environ: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
     ) -> None:
         withdraw = partial(self.ticket.withdraw, self._join_file or "")
-        self._engine = Engine(program, self._folders.paths, withdraw, environ or {}, descriptors)
+        self._agent = AgentProcess(program, self._folders.paths, withdraw, environ or {}, descriptors)
 
     def _spill_folders(self) -> list[str]:
         return list(filter(None, (self.folder, self.shared_memory)))
@@ -84,7 +84,7 @@ class Cluster:
         self._serial += 1
         self._prepare = relay.Prepare(self._serial, environ)
         for worker in self._roster.relaying():
-            worker.courier.send_now(self._prepare)
+            worker.stream.send_now(self._prepare)
 
     def absent(self) -> list[int]:
         return [
@@ -92,7 +92,7 @@ class Cluster:
         ]
 
     def expects_return(self) -> bool:
-        return not self._roster.missing() or not (self._given_up or self._engine_ended)
+        return not self._roster.missing() or not (self._given_up or self._agent_ended)
 
     def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
         for line in self.instructions if not self._formed else ():
@@ -132,45 +132,45 @@ class Cluster:
         assert worker is not None
         self._relays[boot.rank] = worker
         worker.running.add(boot.rank)
-        worker.courier.send_now(Order("start", (boot,)))
+        worker.stream.send_now(Order("start", (boot,)))
 
     def send(self, peer: Peer, number: int, message: object) -> None:
         if peer.rank in (worker := self._relays[peer.rank]).running:
             order = Order("send", (peer, number, message))
-            worker.courier.send(order) if peer.role == m.MAIN else worker.courier.send_now(order)
+            worker.stream.send(order) if peer.role == m.MAIN else worker.stream.send_now(order)
 
     def signal(self, rank: int, number: int) -> None:
         if rank in (worker := self._relays[rank]).running:
-            worker.courier.send_now(Order("signal", (rank, number)))
+            worker.stream.send_now(Order("signal", (rank, number)))
 
     def remove_strays(self) -> None:
         spill.remove_all(self._spill_folders())
         for worker in self._roster.relaying():
-            worker.courier.send(Order("remove_strays"))
+            worker.stream.send(Order("remove_strays"))
 
     def poll(self, timeout: float | None, also: Sequence[Any]) -> list[News]:
         for worker in self._roster.workers.values():
-            worker.courier.recall()
-        engine = [self._engine.descriptor] if self._engine and not self._engine_ended else []
+            worker.stream.recall()
+        engine = [self._agent.descriptor] if self._agent and not self._agent_ended else []
         pause = 0 if self._gone else self._next_ping - time.monotonic()
         ready = readable([*also, *engine, *self._gateway.sources], pause if timeout is None else min(timeout, pause))
         news: list[News] = [Woken(source) for source in also if source in ready]
         for sender, frame in self._gateway.receive():
             if sender in self._roster.workers:
-                news += self._hear(sender, self._roster.workers[sender].courier.receive(frame))
+                news += self._hear(sender, self._roster.workers[sender].stream.receive(frame))
             elif frame.startswith(b"{"):
                 news += self._admit(sender, json.loads(frame))
-        if self._engine and engine and engine[0] in ready:
-            self._complaint, self._engine_ended = self._complaint or self._engine.failure(), True
+        if self._agent and engine and engine[0] in ready:
+            self._complaint, self._agent_ended = self._complaint or self._agent.failure(), True
         if time.monotonic() >= self._next_ping:
             self._ping()
-        return news + self._bury()
+        return news + self._drop_gone()
 
     def _ping(self) -> None:
         """Shows which connections ZeroMQ has given up, and measures the clocks."""
         self._next_ping = time.monotonic() + _PING_PERIOD
         for worker in self._roster.workers.values():
-            worker.courier.send_now(Ping(time.time()))
+            worker.stream.send_now(Ping(time.time()))
 
     def _post(self, receiver: bytes, frame: bytes) -> None:
         if not self._gateway.post(receiver, frame):
@@ -182,11 +182,11 @@ class Cluster:
             now = time.time()
             worker.clock.append((now - message.sent, message.answered - (message.sent + now) / 2))
             if len(worker.clock) < CLOCK_SAMPLES // 2:
-                worker.courier.send_now(Ping(time.time()))
+                worker.stream.send_now(Ping(time.time()))
         elif isinstance(message, relay.Prepared):
             worker.node = message.node if self._prepare and message.serial == self._serial else None
             worker.clock.clear()  # the pings so far have waited for torch to load
-            worker.courier.send_now(Ping(time.time()))
+            worker.stream.send_now(Ping(time.time()))
         elif isinstance(message, relay.Leaving):
             self._gone[sender] = message.reason
         elif message is not None and self._prepare is not None:
@@ -197,19 +197,19 @@ class Cluster:
 
     def _admit(self, sender: bytes, fields: dict[str, Any]) -> list[News]:
         self._ping()  # a worker that torchrun has restarted may come before its forerunner is missed
-        news = self._bury()
+        news = self._drop_gone()
         if problem := self._roster.objection(fields):
             self._gateway.post(sender, json.dumps({"refused": problem}).encode())
             self._complaint = RankCrashed(f"{problem}.") if self._roster.missing() else self._complaint
             return news
         where = spill.Spill(self.folder, self.shared_memory, 0)
-        worker = Worker(Arrival(**fields), Courier(partial(self._post, sender), lambda: where, lends=True))
+        worker = Worker(Arrival(**fields), MessageStream(partial(self._post, sender), lambda: where, lends=True))
         self._roster.add(sender, worker)
         if worker.relays and self._prepare is not None:
-            worker.courier.send_now(self._prepare)
+            worker.stream.send_now(self._prepare)
         return news
 
-    def _bury(self) -> list[News]:
+    def _drop_gone(self) -> list[News]:
         news: list[News] = []
         for sender, reason in [(sender, self._gone.pop(sender)) for sender in list(self._gone)]:
             if (worker := self._roster.remove(sender)) is None:
@@ -228,22 +228,22 @@ class Cluster:
         for worker in self._roster.relaying():
             worker.node = None
             worker.running.clear()
-            worker.courier.abandon()
-            worker.courier.send_now(Order("close"))
+            worker.stream.abandon()
+            worker.stream.send_now(Order("close"))
         spill.remove_all(self._spill_folders(), "*")
 
     def dismiss(self) -> None:
         """Let the workers end with 0, and give back all that was taken."""
         for worker in self._roster.workers.values():
-            worker.courier.send_now(relay.Dismiss())
+            worker.stream.send_now(relay.Dismiss())
         deadline = time.monotonic() + 3
         while self._roster.workers and time.monotonic() < deadline:
             self._next_ping = 0
             self.poll(0, ())
             readable(self._gateway.sources, 0.02)
         self._gateway.close()
-        if self._engine is not None:
-            self._engine.close()
+        if self._agent is not None:
+            self._agent.close()
         if self._join_file is not None:
             self.ticket.withdraw(self._join_file)
             _published.discard(self._join_file)

@@ -21,12 +21,12 @@ from ..._base.errors import BadOption, RankCrashed
 from ..._environment import network, process_state
 from ..._protocol import messages as m
 from ..._protocol.spill import Spill
-from ..._protocol.streaming import Courier
+from ..._protocol.streaming import MessageStream
 from ..launcher import Said, Woken, readable
 from ..local import LocalLauncher
 from . import join_file
 from .connection import Disconnected, Uplink
-from .join_file import Ticket
+from .join_file import JoinInfo
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _Relay:
     def __init__(self, uplink: Uplink, address: str, cpus: int | None) -> None:
         self._uplink, self._address, self._cpus = uplink, address, cpus
         self._local: LocalLauncher | None = None
-        self.courier = Courier(uplink.post, self._spill, lends=False)
+        self.stream = MessageStream(uplink.post, self._spill, lends=False)
 
     def _spill(self) -> Spill:
         assert self._local is not None
@@ -86,30 +86,30 @@ class _Relay:
 
     def serve(self) -> None:
         while True:
-            if self._local is None or self.courier.congested:  # then the ranks' pipes fill, and hold a flood back
+            if self._local is None or self.stream.congested:  # then the ranks' pipes fill, and hold a flood back
                 readable(self._uplink.sources, None)
             else:
                 for news in self._local.poll(None, self._uplink.sources):
                     if isinstance(news, Said) and news.peer.role == m.MAIN:
-                        self.courier.send(news)
+                        self.stream.send(news)
                     elif not isinstance(news, Woken):
-                        self.courier.send_now(news)
+                        self.stream.send_now(news)
             for frame in self._uplink.receive():
                 if frame.startswith(b"{"):
                     raise BadOption(f"the notebook turned this worker away: {json.loads(frame)['refused']}")
-                if isinstance(message := self.courier.receive(frame), Dismiss):
+                if isinstance(message := self.stream.receive(frame), Dismiss):
                     return
                 self._handle(message)
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Ping):
-            self.courier.send_now(message._replace(answered=time.time()))
+            self.stream.send_now(message._replace(answered=time.time()))
         elif isinstance(message, Prepare):
             self.release()
             self._local = LocalLauncher(message.environ, 0, lambda: None)
             (node,) = self._local.nodes()
             reach = {"address": self._address, "interface": network.interface_of(self._address)}
-            self.courier.send_now(Prepared(message.serial, replace(node, cpus=self._cpus or node.cpus, **reach)))  # type: ignore[arg-type]
+            self.stream.send_now(Prepared(message.serial, replace(node, cpus=self._cpus or node.cpus, **reach)))  # type: ignore[arg-type]
         elif isinstance(message, Order) and message.method == "close":
             self.release()
         elif isinstance(message, Order) and self._local is not None:
@@ -118,17 +118,17 @@ class _Relay:
     def release(self) -> None:
         local, self._local = self._local, None
         if local is not None:
-            self.courier.abandon()
+            self.stream.abandon()
             local.close()
 
 
 def _at_home(argument: object) -> object:
     if isinstance(argument, m.Boot | m.Follow):
-        return replace(argument, ambient=argument.ambient.over_this_process())
+        return replace(argument, state=argument.state.over_this_process())
     return argument
 
 
-def work(key: Ticket, arrival: Arrival, cpus: int | None = None) -> None:
+def work(key: JoinInfo, arrival: Arrival, cpus: int | None = None) -> None:
     """Returns when the world stops. Raises Disconnected, BadOption or RankCrashed if this worker must give up."""
     uplink = Uplink(key)
     relay = _Relay(uplink, network.address_towards(key.host), cpus)
@@ -136,7 +136,7 @@ def work(key: Ticket, arrival: Arrival, cpus: int | None = None) -> None:
         uplink.post(json.dumps(asdict(arrival)).encode())
         relay.serve()
     except (Exception, SystemExit) as error:
-        relay.courier.send_now(Leaving(str(error)))
+        relay.stream.send_now(Leaving(str(error)))
         raise
     finally:
         uplink.close()

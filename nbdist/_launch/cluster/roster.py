@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..._base import text
-from ..._protocol.streaming import Courier
+from ..._protocol.streaming import MessageStream
 from ..launcher import Node
 from . import join_file
 from .relay import Arrival
@@ -19,7 +19,7 @@ CLOCK_SAMPLES = 16
 @dataclass
 class Worker:
     arrival: Arrival
-    courier: Courier
+    stream: MessageStream
     node: Node | None = None  # once it is prepared
     running: set[int] = field(default_factory=set)
     clock: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=CLOCK_SAMPLES))  # delay and skew

@@ -1,0 +1,83 @@
+"""Lets code written for torchrun call `init_process_group` and `destroy_process_group`.
+
+Initialising adopts the ready group. Destroying only hides it until the cell ends, so models that hold it go on
+working, and the next cell has a group again.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat import rank_groups
+from .._protocol.traffic import GroupSpec
+
+
+class InitCalls:
+    def __init__(self, rank: int, default: Callable[[], GroupSpec]) -> None:
+        self._rank, self._default = rank, default
+        self._hidden: Any = None
+        self._retimed = False
+        self.init, self.destroy = dist.init_process_group, dist.destroy_process_group
+        signature = inspect.signature(self.init)
+
+        @wraps(self.init)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            self._adopt(signature.bind(*args, **kwargs).arguments)
+
+        @wraps(self.destroy)
+        def destroy_process_group(group: Any = None) -> None:
+            if dist.is_initialized() and (group is None or group is dist.group.WORLD):
+                self._hidden = dist.group.WORLD
+                rank_groups.set_default(None)
+            else:
+                self.destroy(group)
+
+        for name, module in list(sys.modules.items()):
+            for ours, original in ((init_process_group, self.init), (destroy_process_group, self.destroy)):
+                if (
+                    name.startswith("torch.distributed")
+                    and getattr(module, "__dict__", {}).get(ours.__name__) is original
+                ):
+                    setattr(module, ours.__name__, ours)
+
+    def _adopt(self, given: dict[str, Any]) -> None:
+        if (problem := objection(given, self._rank, self._default())) is not None:
+            raise ValueError(f"init_process_group cannot adopt the ready process group: {problem}")
+        self._reveal()
+        if given.get("timeout") is not None:
+            rank_groups.set_timeout(dist.group.WORLD, given["timeout"].total_seconds())
+            self._retimed = True
+
+    def _reveal(self) -> None:
+        if self._hidden is not None:
+            rank_groups.set_default(self._hidden)
+            self._hidden = None
+
+    def end_cell(self) -> None:
+        self._reveal()
+        if self._retimed and (seconds := self._default().timeout) is not None:
+            rank_groups.set_timeout(dist.group.WORLD, seconds)
+        self._retimed = False
+
+
+def objection(given: dict[str, Any], rank: int, ready: GroupSpec) -> str | None:
+    """Why the arguments of `init_process_group` ask for something other than the ready group, if they do."""
+    size, on_nccl = len(ready.members), "nccl" in ready.backend
+    if int(given.get("world_size", -1)) not in (-1, size):
+        return f"it asks for {given['world_size']} ranks, and this world has {size}. Leave it out, or use -n."
+    if int(given.get("rank", -1)) not in (-1, rank):
+        return f"it asks for rank {given['rank']}, and this is rank {rank}. Pass rank=rank."
+    if given.get("pg_options") is not None:
+        return "it has no pg_options. Pass them to dist.new_group."
+    backend = str(given.get("backend") or "").lower().replace(" ", "")
+    fitting = {"nccl", "cuda:nccl", "cpu:gloo"} if on_nccl else {"gloo", "cpu:gloo", "cuda:gloo"}
+    if backend not in ("", "undefined") and not fitting.issuperset(backend.split(",")):
+        has = "NCCL" if on_nccl else "gloo"
+        return f"it asks for {backend}, and this world uses {has}. Leave the backend out, or choose it with --backend."
+    return None

@@ -1,0 +1,133 @@
+"""Makes a rank's process groups, cuts them when they are stuck, and makes them again under the same names."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat import rank_groups
+from .._protocol import messages as m
+from .._protocol.traffic import GroupSpec, Lane
+from . import rank_repoint, rank_sockets
+from .rank_counter import CollectiveCounter
+from .rank_init_calls import InitCalls
+
+
+class Groups:
+    def __init__(self, boot: m.Boot, timeout: Callable[[], float]) -> None:
+        self.rank, self.size = boot.rank, boot.world_size
+        self.counter = CollectiveCounter(boot.rank)
+        self.announce: Callable[[int, object], None] = lambda *_: None
+        self._specs: dict[str, GroupSpec] = {}
+        self._outdated: list[tuple[str, Any]] = []
+        self._store_link: str | None = None
+        self._server: Any = None
+        self._open_port: socket.socket | None = None
+        self._init_calls = InitCalls(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
+        rank_groups.on_creation(self._creating)
+
+    def begin_cell(self) -> None:
+        self.counter.begin_cell()
+
+    def end_cell(self) -> None:
+        self._init_calls.end_cell()
+
+    def specs(self) -> tuple[GroupSpec, ...]:
+        live = rank_groups.by_name()
+        return tuple(spec for name, spec in self._specs.items() if name in live)
+
+    @contextmanager
+    def _creating(self, name: str, ranks: list[int], backend: str, timeout: timedelta | None) -> Iterator[None]:
+        members = tuple(ranks or range(self.size))
+        if self.rank not in members:
+            yield
+            return
+        self._specs[name] = GroupSpec(name, members, backend, timeout.total_seconds() if timeout else None)
+        before = rank_sockets.listeners()
+        with self.counter.inside("new_group", Lane(name, members, "creation")):
+            yield
+        self.counter.members[name] = members
+        self.announce(0, m.Listeners(frozenset(rank_sockets.listeners() - before)))
+
+    def cut(self, listeners: frozenset[tuple[str, int]]) -> None:
+        """Called on the control thread."""
+        rank_sockets.cut(listeners)
+        self.counter.severed.set()
+        for group in rank_groups.by_name().values():
+            rank_groups.abort(group)
+        if self._store_link is not None:
+            # A rank in `new_group` polls the store's file. A link that points at itself makes that fail.
+            with suppress(OSError):
+                os.symlink(self._store_link, f"{self._store_link}.cut")
+                os.replace(f"{self._store_link}.cut", self._store_link)
+
+    def join(self, request: m.Join) -> m.Joined:
+        self._close_port()
+        self._outdated += rank_groups.by_name().items()  # kept, should this attempt fail half way
+        rank_groups.destroy_all(self._init_calls.destroy)
+        self._specs = {}
+        self.counter.members = {}
+        self.counter.restart()
+        hook, (default, *others) = sys.excepthook, request.groups
+        with rank_groups.named(default.name):
+            self._initialise(request)
+        sys.excepthook = hook  # torch wraps it once more each time
+        for spec in others:
+            with rank_groups.named(spec.name):
+                _new_group(spec)
+        rank_groups.set_names_used(request.names_used)
+        new, outdated, self._outdated = rank_groups.by_name(), self._outdated, []
+        rank_repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
+        return m.Joined(self.counter.traffic())
+
+    def host_store(self, request: m.HostStore) -> int:
+        """Left to itself, a TCPStore listens on every interface."""
+        listener = socket.create_server((request.host, 0), backlog=1024)
+        port: int = listener.getsockname()[1]
+        store: Any = dist.TCPStore  # type: ignore[attr-defined]
+        self._server = store(
+            request.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def listen(self, request: m.Listen) -> int:
+        self._close_port()
+        self._open_port = socket.create_server((request.host, 0), backlog=1024)
+        return int(self._open_port.getsockname()[1])
+
+    def _close_port(self) -> None:
+        if self._open_port is not None:
+            self._open_port.close()
+
+    def _initialise(self, request: m.Join) -> None:
+        default = request.groups[0]
+        init = partial(
+            self._init_calls.init, default.backend, timeout=_delta(default), rank=self.rank, world_size=self.size
+        )
+        if request.init_method == "file":
+            self._store_link = f"{request.rendezvous}.{self.rank}"
+            os.symlink(request.rendezvous, self._store_link)
+            init(store=dist.FileStore(self._store_link, -1))  # type: ignore[attr-defined]
+            return
+        host, _, port = request.rendezvous.rpartition(":")
+        self.announce(0, m.Listeners(frozenset([(host, int(port))])))
+        # As under torchrun, the store is already there, and every rank is its client.
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="True")
+        init(init_method="env://" if request.init_method == "env" else f"tcp://{request.rendezvous}")
+
+
+def _delta(spec: GroupSpec) -> timedelta | None:
+    return None if spec.timeout is None else timedelta(seconds=spec.timeout)
+
+
+def _new_group(spec: GroupSpec) -> None:
+    order: dict[str, Any] = {} if list(spec.members) == sorted(spec.members) else {"sort_ranks": False}
+    dist.new_group(list(spec.members), _delta(spec), spec.backend, **order)

@@ -1,0 +1,275 @@
+"""Puts a world back in working order after a fault, and says what that cost."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+from typing import Any
+
+from .._base import text
+from .._base.errors import RankCrashed
+from .._environment import network
+from .._launch.launcher import Node
+from .._pool.pool import Pool
+from .._pool.startup import Startup
+from .._protocol import messages as m
+from .._protocol import spill
+from .._protocol.traffic import GroupSpec, Replica
+from .._variables.ledger import Ledger
+from . import crashes
+
+START_TIMEOUT = 300.0
+STEP_TIMEOUT = 120.0
+
+
+class _Failed(Exception):
+    """The ranks that are left cannot be mended."""
+
+
+class _Apart(Exception):
+    """No process group can be made for now, though the ranks that are left are well."""
+
+
+class Repairer:
+    def __init__(self, pool: Pool, ledger: Ledger, startup: Startup) -> None:
+        self._pool, self._ledger, self._startup = pool, ledger, startup
+        self._init_method, self._epochs = startup.placement.init_method, count()
+        self._stores: list[str] = []  # the files of the groups in use
+        self.apart = False  # the ranks have no working process group
+
+    def start(self) -> None:
+        """Raises RankCrashed, or KeyboardInterrupt."""
+        try:
+            self._start(range(len(self._ledger.ranks)), self._pool.job.check)
+            self._join((self._startup.default_group(),), 1)
+        except (_Failed, _Apart) as failure:
+            raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._pool.dead()), 0)) from None
+
+    def mend(self, rebuild: bool) -> list[str]:
+        """Return the sentences that end the error's message. Raises RankCrashed if no world is left."""
+        lost: dict[int, list[str]] = {}
+        try:
+            rebuild = rebuild or self.apart
+            advice = self._mend(rebuild or bool(self._pool.dead()), lost)
+        except _Apart as obstacle:
+            return self._carry_on(str(obstacle), lost)
+        except _Failed as failure:
+            for rank in self._pool.alive():
+                self._pool.kill(rank, "to restart it")
+            self._pool.wait(lambda: not self._pool.alive(), STEP_TIMEOUT)
+            names = frozenset(name for rank in self._pool.members for name in self._ledger.lose(rank))
+            self._pool.job.interrupts = 0
+            self.start()
+            gone = f"{text.names(names)} {'was' if len(names) == 1 else 'were'}" if names else "Nothing of theirs was"
+            return [
+                f"The ranks could not be repaired: {failure}",
+                f"All were restarted. {gone} lost; see `%distributed restart --replay`.",
+            ]
+        if not lost:
+            return [("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice]
+        lines = []
+        for names, ranks in _by_names(lost):
+            verb = "was" if len(ranks) == 1 else "were"
+            lines.append(
+                f"{text.who(ranks).capitalize()} {verb} replaced"
+                + (f", and lost {text.names(names)}." if names else ".")
+            )
+        if kept := self._pool.members.keys() - lost.keys():
+            lines.append(f"The variables on {text.who(kept)} are intact.")
+        return [" ".join(lines), *advice]
+
+    def _carry_on(self, obstacle: str, lost: dict[int, list[str]]) -> list[str]:
+        pool, self.apart = self._pool, True
+        lines = [
+            f"{text.who(ranks).capitalize()} lost {text.names(names)}." for names, ranks in _by_names(lost) if names
+        ]
+        if not pool.alive() and not pool.launcher.expects_return():
+            raise RankCrashed(" ".join([obstacle, *lines]))
+        if pool.alive():
+            some = text.spans(pool.alive()).replace(" ", "") if pool.down else "0"
+            lines.append(
+                f"The variables on {text.who(pool.alive())} are intact, and a cell with --ranks {some} "
+                "can save or pull them, though there is no process group."
+            )
+        if not pool.down:
+            then = "The next cell tries again."
+        elif pool.launcher.expects_return():
+            then = "The next cell waits for torchrun to restart its workers."
+        else:
+            then = "`%distributed restart` starts over."
+        return [obstacle, *lines, then]
+
+    def _mend(self, rebuild: bool, lost: dict[int, list[str]]) -> list[str]:
+        pool = self._pool
+        if rebuild:
+            self._cut()
+        inventories: dict[int, m.Inventory] = self._ask(dict.fromkeys(pool.alive(), m.Inspect()))
+        if broken := next((one.broken for one in inventories.values() if one.broken), None):
+            raise _Failed(broken)
+        if rebuild := rebuild or bool(pool.dead()):
+            groups = merge_groups(self._startup.default_group(), [one.groups for one in inventories.values()])
+            for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
+                lost |= {rank: self._ledger.lose(rank) for rank in pool.dead(pool.members)}
+                try:
+                    pool.down.update(pool.dead())
+                    self._start(sorted(pool.down), lambda: None)
+                    self._cut()
+                    self._join(groups, max([1, *(one.names_used for one in inventories.values())]))
+                    break
+                except _Failed:
+                    if not attempts_left or not pool.dead():
+                        raise
+            pool.launcher.remove_strays()
+        return self._reset_models({rank: one for rank, one in inventories.items() if rank not in lost}, rebuild)
+
+    def _reset_models(self, inventories: Mapping[int, m.Inventory], rebuilt: bool) -> list[str]:
+        models: dict[Any, dict[int, Replica]] = {}
+        for rank, inventory in inventories.items():
+            for replica in inventory.replicas:
+                models.setdefault(replica.key, {})[rank] = replica
+        unfinished = frozenset(
+            key for key, replicas in models.items() if step_is_unfinished(replicas.values(), rebuilt)
+        )
+        uneven = {key for key, replicas in models.items() if len({one.syncs_buffers for one in replicas.values()}) > 1}
+        renewed = frozenset(models) if rebuilt else unfinished | uneven
+        plans = self._ask(dict.fromkeys(inventories, m.Plan(renewed))) if renewed else {}
+        layouts = {
+            key: choose_buckets([plan.layouts[key] for plan in plans.values() if key in plan.layouts])
+            for key in renewed
+        }
+        fsdp = rebuilt or any(one.fsdp_busy for one in inventories.values())
+        backward = any(one.fsdp_mid_backward for one in inventories.values())
+        if renewed or fsdp:
+            self._ask(dict.fromkeys(inventories, m.Reset(layouts, unfinished, fsdp, backward)))
+        if self._pool.dead():
+            raise _Failed(self._first_death())
+        advice = ["The gradients of the unfinished step were cleared."] if unfinished or backward else []
+        return advice + [line for replicas in models.values() for line in divergence(replicas, len(self._pool.members))]
+
+    def _cut(self) -> None:
+        self._pool.consult(self._pool.alive(), m.Cut(frozenset(self._pool.listeners)), 5)
+
+    def _start(self, ranks: Iterable[int], check: Callable[[], None]) -> None:
+        pool, deadline = self._pool, time.monotonic() + START_TIMEOUT
+        if not (ranks := list(ranks)):
+            return
+        if absent := pool.launcher.absent():
+            raise _Apart(f"There is no node for {text.who(absent)}.")
+        self._startup.launch(ranks)
+        while late := [rank for rank in ranks if not pool.members[rank].connected >= {m.MAIN, m.CONTROL}]:
+            check()
+            if pool.dead(ranks):
+                raise _Failed(self._first_death())
+            if time.monotonic() > deadline:
+                raise _Failed(f"{text.who(late)} did not answer within {START_TIMEOUT:.0f} s.")
+            pool.poll(1)
+
+    def _join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
+        pool, folder, epoch = self._pool, self._pool.launcher.folder, next(self._epochs)
+        rendezvous = os.path.join(folder, f"store-{epoch}") if self._init_method == "file" else self._host_store()
+        pool.listeners.clear()
+        if pool.dead():
+            raise _Failed(self._first_death())
+        request = m.Join(self._init_method, rendezvous, groups, names_used)
+        answers = self._ask(dict.fromkeys(pool.members, request))
+        if pool.dead():
+            raise _Failed(self._first_death())
+        for rank, joined in answers.items():
+            pool.members[rank].traffic = joined.traffic
+        self.apart = False
+        while self._stores:
+            spill.remove_all([folder], self._stores.pop())
+        self._stores += [f"store-{epoch}", f"store-{epoch}.*"]
+
+    def _host_store(self) -> str:
+        """A rank that cannot reach the store, or another rank, would wait for minutes and then have to be killed."""
+        nodes = self._pool.launcher.nodes()
+        host = nodes[0].address if len(nodes) > 1 else network.LOOPBACK
+        port = self._open_port(0, m.HostStore(host))
+        for index, node in enumerate(nodes[:-1]):
+            own = self._open_port(node.ranks[0], m.Listen(node.address)) if index else port
+            self._check_links(node, own, nodes[index + 1 :])
+        return f"{host}:{port}"
+
+    def _open_port(self, rank: int, request: m.HostStore | m.Listen) -> int:
+        if (port := self._ask({rank: request}).get(rank)) is None:
+            raise _Failed(self._first_death())
+        return int(port)
+
+    def _check_links(self, target: Node, port: int, others: list[Node]) -> None:
+        answers = self._ask({node.ranks[0]: m.TryConnect(target.address, port) for node in others})
+        if cut_off := [node for node in others if answers.get(node.ranks[0]) is False]:
+            hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
+            raise _Apart(
+                f"The link from {hosts} to {target.host} at {target.address} is down, or a firewall blocks it."
+            )
+
+    def _ask(self, requests: Mapping[int, object]) -> dict[int, Any]:
+        """Ask for a step that must not hang, even if it is a collective and a rank fails in it."""
+        pool, deadline = self._pool, time.monotonic() + STEP_TIMEOUT + len(requests)
+
+        def tick(late: list[int], others_failed: bool) -> None:
+            nonlocal deadline
+            if others_failed and isinstance(requests[late[0]], m.Join):
+                deadline = min(deadline, time.monotonic() + 5)
+                for rank in late:
+                    pool.tell(rank, m.Cut(frozenset(pool.listeners)), m.CONTROL)
+            for rank in late if time.monotonic() > deadline else ():
+                pool.kill(rank, "because it was stuck in the repair")
+
+        answers = pool.ask(requests, tick)
+        failures = {rank: answer for rank, answer in answers.items() if isinstance(answer, m.Failure)}
+        if failures:
+            rank = min(failures, key=lambda rank: failures[rank].time)
+            own = f"rank {rank} raised {failures[rank].kind}: {text.shorten(failures[rank].message, 2000)}"
+            raise _Failed(self._first_death() if any(not pool.members[one].killed for one in pool.dead()) else own)
+        return answers
+
+    def _first_death(self) -> str:
+        rank = min(self._pool.dead(), key=lambda rank: self._pool.members[rank].died or 0)
+        member = self._pool.members[rank]
+        return "\n".join([f"{crashes.headline(rank, member)}.", *crashes.last_output(member, 30)])
+
+
+def _by_names(lost: Mapping[int, list[str]]) -> Iterable[tuple[frozenset[str], list[int]]]:
+    return text.alike({rank: frozenset(names) for rank, names in lost.items()}).items()
+
+
+def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:
+    """Every group that any rank has, in one order for all."""
+    merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
+    return (default, *merged.values())
+
+
+def step_is_unfinished(replicas: Iterable[Replica], rebuilt: bool) -> bool:
+    """Gradients left by half a step would be added to the next one's."""
+    replicas = list(replicas)
+    return any(one.mid_backward for one in replicas) or (rebuilt and len({one.gradients for one in replicas}) > 1)
+
+
+def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> list[list[int]]:
+    """DDP changes its buckets once all ranks have finished an iteration, which shows in their all being ready to."""
+    if not layouts:
+        return []
+    return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
+
+
+def divergence(replicas: Mapping[int, Replica], world_size: int) -> list[str]:
+    sides = list(text.alike({rank: replica.weights for rank, replica in replicas.items()}).values())
+    source = replicas[min(replicas)]
+    if len(sides) < 2 or len({replica.name for replica in replicas.values()}) > 1 or source.name is None:
+        return [] if len(sides) < 2 else [_differ("a DDP model", sides) + " Broadcast its parameters from one rank."]
+    group = f", group={source.name}.process_group" if len(source.members) < world_size else ""
+    return [
+        _differ(f"`{source.name}`", sides) + " To bring them back in step, run this on the ranks:",
+        f"  for p in {source.name}.parameters(): dist.broadcast(p.data, src={min(replicas)}{group})",
+        "An optimizer with state (momentum, Adam) differs too: make it anew, or load a checkpoint.",
+    ]
+
+
+def _differ(model: str, sides: list[list[int]]) -> str:
+    return (
+        f"The replicas of {model} now differ ({' against '.join(map(text.who, sides))}): only some ranks took a step."
+    )

@@ -1,0 +1,311 @@
+"""Follows one cell until every rank has finished it or died, freeing those that get stuck on the way."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .._base import text
+from .._collectives.check import CallChecker
+from .._environment import gpu_isolation
+from .._pool.pool import Pool
+from .._protocol import messages as m
+from .._protocol import progress
+from .._protocol.traffic import Activity, Lane, Stack
+from . import crashes, deadlocks, error_messages
+from .cell_record import CellRecord
+from .deadlocks import Mismatch, Need, Position
+
+PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02  # the former is doubled while every rank gets through collectives
+DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
+SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
+REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
+SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
+TIMEOUT_GRACE = CUT_GRACE = 10.0
+ISOLATION_PERIOD = 1.0
+
+
+class Watch:
+    def __init__(self, pool: Pool, runs: Mapping[int, m.Run], timeout: float | None, isolating: str) -> None:
+        self._pool, self._serial = pool, next(iter(runs.values())).serial
+        self.record = CellRecord(tuple(runs))
+        self._checker = CallChecker()
+        self._isolating, self._next_isolation_check = isolating, float("inf") if isolating == "off" else 0.0
+        self._probes: dict[int, int] = {}
+        self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
+        self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
+        self._unmoved: dict[int, float] = {}  # since when a rank that was cut has waited all the same
+        self._shown: set[int] = set()
+        self._seen_dead: set[int] = set()
+        self._interrupts, self._noticed = 0, False
+        self._trouble: float | None = None
+        pool.intents.clear()
+        for member in pool.members.values():
+            if member.traffic.sent or member.traffic.received:
+                member.traffic = replace(member.traffic, sent={}, received={})
+            member.stack, member.tail, member.stack_dump = (), "", ""
+        self._numbers = {rank: pool.send(rank, run) for rank, run in runs.items()}
+        self._next_probe = time.monotonic() + 0.1
+        self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
+
+    def run(self) -> CellRecord:
+        while self._collect():
+            now = time.monotonic()
+            self._check_calls()
+            if now >= self._next_isolation_check:
+                self._check_isolation(now)
+            self._enforce(now)
+            if now >= self._next_probe:
+                self._probe(now)
+            limit = self._next_probe if self.record.stopped else min(self._next_probe, self._deadline)
+            self._pool.poll(limit - now)
+        self._pool.forget([*self._probes.values(), *self._numbers.values()])
+        self.record.mismatch = self.record.mismatch or self._checker.mismatch
+        return self.record
+
+    def _running(self) -> list[int]:
+        members = self._pool.members
+        return [rank for rank in self._numbers if rank not in self.record.finished and members[rank].died is None]
+
+    def _collect(self) -> bool:
+        """Take in the ranks that have finished. Return whether any is left."""
+        pool = self._pool
+        for rank in self._running():
+            member, reply = pool.members[rank], pool.replies.get(self._numbers[rank])
+            if isinstance(reply, m.Failure):  # our own code failed, so the rank's state is unknown
+                pool.job.note(f"nbdist failed on rank {rank}:\n{reply.traceback}")
+                pool.forget([self._numbers[rank]])
+                pool.kill(rank, "after an internal error")
+            elif reply is not None and all(member.ended.get(stream) == self._serial for stream in reply.unread):
+                self.record.finished[rank], member.traffic = reply, member.settled
+                self._checker.refuse([rank])
+                if reply.failure is not None:
+                    self.record.failures[rank] = pool.failure(rank, reply.failure)
+                    self._hurry()
+                pool.set_state(rank, self._final_phase(rank), memory=reply.memory)
+        for rank in set(pool.dead()) - self._seen_dead:
+            self._seen_dead.add(rank)
+            self._hurry()
+            pool.set_state(rank, "failed", "crashed")
+        return bool(self._running())
+
+    def _final_phase(self, rank: int) -> progress.Phase:
+        if rank not in self.record.failures:
+            return "done"
+        return "failed" if self.record.is_cause(rank) else "stopped"
+
+    def _hurry(self) -> None:
+        if self._trouble is None:
+            self._next_probe = time.monotonic() + 0.002
+        self._trouble = time.monotonic()
+
+    def _check_calls(self) -> None:
+        intents, self._pool.intents = self._pool.intents, []
+        for rank, number, intent in intents:
+            self._deliver(self._checker.hear(rank, number, intent))
+        if intents and self._checker.mismatch is not None:
+            self._hurry()
+
+    def _deliver(self, verdicts: list[tuple[int, int, bool]]) -> None:
+        for rank, number, go in verdicts:
+            self._pool.tell(rank, m.Verdict(go), number=number)
+
+    def _check_isolation(self, now: float) -> None:
+        self._next_isolation_check = now + ISOLATION_PERIOD
+        try:
+            intrusion, hidden = gpu_isolation.inspect(self._pool)
+        except Exception as error:  # the driver's trouble must not abandon a running cell
+            self._pool.job.note(f"The GPUs' processes cannot be listed: {text.summary(error)}")
+            return
+        if hidden:
+            self._pool.job.note(gpu_isolation.HIDDEN_NOTE)
+        if intrusion and self._isolating == "warn":
+            self._pool.job.note(f"{intrusion}.")
+        elif intrusion and self.record.stopped is None:
+            self.record.intrusion, self.record.stopped = intrusion, time.time()
+            for rank in self._pool.alive() if self._isolating == "kill" else ():
+                self._pool.kill(rank, "for isolation")
+            self._stop()
+
+    def _enforce(self, now: float) -> None:
+        """Pass on interrupts and the timeout, and deal with ranks that ignore them."""
+        pool, record = self._pool, self.record
+        fresh, self._interrupts = pool.job.interrupts > self._interrupts, pool.job.interrupts
+        if record.stopped is None:
+            if fresh or now >= self._deadline:
+                record.stopped, record.timed_out = time.time(), not fresh
+                self._stop()
+            return
+        waited = time.time() - record.stopped
+        if self._noticed and (fresh or (record.timed_out and waited > TIMEOUT_GRACE)):
+            for rank in self._running():
+                pool.kill(rank, "on a second interrupt" if fresh else "because it ran on after the timeout")
+        elif not self._noticed and waited > NOTICE_AFTER:
+            self._noticed = True
+            then = (
+                f"It is killed in {TIMEOUT_GRACE - NOTICE_AFTER:.0f} s"
+                if record.timed_out
+                else "Interrupt again to kill it"
+            )
+            pool.job.note(
+                f"Waiting for {text.who(self._running())} to stop: the code there is native, or caught the interrupt. "
+                f"{then}, which loses its variables."
+            )
+        elif fresh:  # an impatient double tap should not cost anybody's variables
+            self._stop()
+
+    def _stop(self) -> None:
+        pool, running = self._pool, self._running()
+        activities = pool.consult_each({rank: m.Interrupt(self._numbers[rank]) for rank in running}, 0.5)
+        answers = {rank: activity.stack for rank, activity in activities.items()}
+        self.record.stacks = (
+            silent_stacks(pool, [rank for rank in running if rank not in answers]) | answers | self.record.stacks
+        )
+        self._hurry()
+
+    def _probe(self, now: float) -> None:
+        pool, running = self._pool, self._running()
+        answered = set()
+        for rank, number in list(self._probes.items()):
+            if number in pool.replies:
+                del self._probes[rank]
+                if (activity := pool.replies.pop(number)) is not None and activity.request == self._numbers[rank]:
+                    answered.add(rank)
+                    self._seen[rank] = (self._seen.get(rank, (None, None))[1], activity)
+                    if rank in running:
+                        pool.members[rank].traffic, pool.members[rank].stack = activity.traffic, activity.stack
+        positions = {rank: self._position(rank, rank in running, rank in answered) for rank in pool.members}
+        self._show(positions, [rank for rank in running if rank in answered])
+        self._show_errors()
+        self._free(positions, running, now)
+        for rank in running:
+            if rank not in self._probes:
+                self._probes[rank] = pool.send(rank, m.Probe(brief=self._trouble is None), m.CONTROL)
+        hurried = self._trouble is not None and now - self._trouble < 1
+        moving = all(rank in answered and self._has_moved(rank) for rank in running)
+        period = HURRIED_PERIOD if hurried else PROBE_PERIOD * (2 if moving else 1)
+        self._next_probe = now + period * max(1, len(running) / 32)
+
+    def _has_moved(self, rank: int) -> bool:
+        before, now = self._seen[rank]
+        return before is not None and before.traffic.issued != now.traffic.issued
+
+    def _position(self, rank: int, running: bool, answered: bool) -> Position:
+        traffic = self._pool.members[rank].traffic
+        if rank in self._checker.issued:
+            traffic = replace(traffic, issued={**traffic.issued, **self._checker.issued[rank]})
+        failure = self.record.failures.get(rank)
+        if self._pool.dead([rank]) or rank in self.record.cut or (failure and failure.from_group):
+            return Position("broken", replace(traffic, background=False))
+        if not running:
+            return Position("over", traffic)
+        if (held := self._checker.waiting(rank)) is not None:
+            return Position("waiting", traffic, (held,))
+        if not answered:
+            return Position("running", traffic)
+        activity = self._seen[rank][1]
+        waiting = activity.pending and (activity.blocked or (activity.in_torch and self._load(rank) < 0.2))
+        return Position("waiting" if waiting else "running", traffic, activity.pending)
+
+    def _load(self, rank: int) -> float:
+        before, now = self._seen[rank]
+        return 1.0 if before is None else (now.cpu - before.cpu) / (now.clock - before.clock)
+
+    def _is_receiving(self, rank: int) -> bool:
+        before, now = self._seen[rank]
+        return before is None or before.received != now.received
+
+    def _show(self, positions: Mapping[int, Position], answered: list[int]) -> None:
+        for rank in answered:
+            position, detail = positions[rank], ""
+            before, now = self._seen[rank]
+            lasting = (before is not None and before.pending == now.pending) or self._trouble
+            if (
+                position.state == "waiting"
+                and lasting
+                and (need := deadlocks.need(rank, position.pending[0], positions)).ranks
+            ):
+                detail = f"in {need.wait.name} for {text.who(need.ranks)}"
+            self._pool.set_state(rank, "waiting" if detail else "running", detail, now.memory)
+
+    def _show_errors(self) -> None:
+        """Of ranks that have failed while others work on. A cell that ends at once just raises."""
+        due = time.time() - SHOW_AFTER
+        for rank in (self._seen_dead | self.record.failures.keys()) - self._shown:
+            member, failure = self._pool.members[rank], self.record.failures.get(rank)
+            if failure is not None and self.record.is_cause(rank) and failure.time < due:
+                report = error_messages.traceback(failure)
+            elif member.died is not None and member.died < due:
+                report = "\n".join([crashes.headline(rank, member), *crashes.details(member)])
+            else:
+                continue
+            self._shown.add(rank)
+            self._pool.job.sink(rank, progress.Raised(report))
+
+    def _free(self, positions: Mapping[int, Position], running: list[int], now: float) -> None:
+        suspects, patience = deadlocks.stuck(positions), 0.0 if self._trouble else DEADLOCK_AFTER
+        if not suspects and self._all_silent(positions, running):
+            suspects = {rank: deadlocks.need(rank, positions[rank].pending[0], positions) for rank in running}
+            patience = REMOTE_SILENCE_AFTER if self._pool.launcher.remote else SILENCE_AFTER
+        previous, self._suspects, stuck = self._suspects, {}, {}
+        for rank, need in suspects.items():
+            look = (need.wait, positions[rank].traffic.issued, self._pool.members[rank].stack)
+            self._suspects[rank] = previous[rank] if rank in previous and previous[rank][0] == look else (look, now)
+            if now - self._suspects[rank][1] > patience:
+                stuck[rank] = need
+        if stuck and (
+            self._trouble or len(stuck) == len(suspects) or now - min(t for _, t in self._suspects.values()) > 1
+        ):
+            self._cut(stuck, positions, running)
+        for rank in self.record.cut.keys() & set(running):  # it caught the error, and may have made a new group
+            self._pool.tell(rank, m.Cut(frozenset(self._pool.listeners)), m.CONTROL)
+            before, latest = self._seen.get(rank, (None, None))
+            if not (before and latest and latest.blocked and before.pending == latest.pending):
+                self._unmoved[rank] = now
+            elif now - self._unmoved.setdefault(rank, now) > CUT_GRACE:
+                self._pool.kill(rank, "because nothing else would free it")
+
+    def _all_silent(self, positions: Mapping[int, Position], running: list[int]) -> bool:
+        if any(position.traffic.background for position in positions.values()):
+            return False
+        return all(
+            positions[rank].state == "waiting"
+            and rank in self._seen
+            and self._load(rank) < 0.05
+            and not self._is_receiving(rank)
+            and not _on_gpu(positions[rank])
+            for rank in running
+        )
+
+    def _cut(self, stuck: dict[int, Need], positions: Mapping[int, Position], running: list[int]) -> None:
+        pool, record = self._pool, self.record
+        if not record.stuck:
+            record.stuck, record.stuck_over = stuck, frozenset(pool.members.keys() - running)
+            record.stacks = {rank: pool.members[rank].stack for rank in stuck} | record.stacks
+            for rank, need in stuck.items():
+                if need.mismatch and isinstance(lane := need.wait.on, Lane) and record.mismatch is None:
+                    calls = {who: positions[who].traffic.recent[lane][need.wait.ordinal] for who in (rank, *need.ranks)}
+                    record.mismatch = Mismatch(calls)
+        for rank in stuck:
+            if self._checker.waiting(rank) is not None:
+                self._deliver(self._checker.refuse([rank]))
+                continue
+            record.cut[rank], record.severed = time.time(), True
+            if _on_gpu(positions[rank]):  # after an abort, NCCL returns garbage and no error
+                pool.tell(rank, m.Interrupt(self._numbers[rank]), m.CONTROL)
+        self._hurry()
+
+
+def _on_gpu(position: Position) -> bool:
+    return any(isinstance(wait.on, Lane) and wait.on.kind == "nccl" for wait in position.pending)
+
+
+def silent_stacks(pool: Pool, ranks: list[int]) -> dict[int, Stack]:
+    """Where ranks are whose control threads cannot answer, because native code holds the GIL."""
+    for rank in ranks:
+        pool.members[rank].stack_dump = ""
+        pool.launcher.signal(rank, signal.SIGURG)
+    pool.wait(lambda: all(crashes.is_whole(pool.members[rank].stack_dump) for rank in ranks), 0.3)
+    return {rank: crashes.parse_stack(pool.members[rank].stack_dump) for rank in ranks}

@@ -1,0 +1,59 @@
+"""Completion and help for the ranks' variables, inside a distributed cell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.utils.tokenutil import token_at_cursor
+
+from .._api import worlds
+from .._protocol import messages as m
+
+_PATIENCE = 0.5  # seconds, for a rank that holds the GIL
+_DOTTED = re.compile(r"(?<![\w.)\]])((?:[^\W\d]\w*\.)*)(\w*)$")
+
+
+def _look_up(request: m.Lookup) -> Any:
+    """The lowest rank's answer, of those that have one."""
+    world = worlds.peek()
+    if world is None or world._driver.runner is None:
+        return None
+    with suppress(Exception):
+        asked = world._driver.aside(lambda runner: runner.pool.consult(runner.pool.alive()[:8], request, _PATIENCE))
+        answers = asked.result(2 * _PATIENCE)
+        return answers[min(answers)] if request.name else {name for names in answers.values() for name in names}
+    return None
+
+
+class Completion:
+    def __init__(self, shell: Any, runs_on_ranks: Callable[[str], bool]) -> None:
+        self._shell, self._runs_on_ranks = shell, runs_on_ranks
+        self._matcher = context_matcher(identifier="nbdist")(lambda context: self._complete(context))
+        shell.Completer.custom_matchers.append(self._matcher)
+        self._kernel = getattr(shell, "kernel", None)
+        if self._kernel is not None:  # the shell's own hooks are not told which cell asks
+            self._inspect, self._kernel.do_inspect = self._kernel.do_inspect, self._do_inspect
+
+    def close(self) -> None:
+        self._shell.Completer.custom_matchers.remove(self._matcher)
+        if self._kernel is not None:
+            self._kernel.do_inspect = self._inspect
+
+    def _complete(self, context: Any) -> Any:
+        match = _DOTTED.search(context.text_until_cursor)
+        if match is None or not match[0] or not self._runs_on_ranks(context.full_text):
+            return {"completions": []}
+        owner, start = match.groups()
+        names = _look_up(m.Lookup(owner.rstrip("."))) or ()
+        fitting = [name for name in names if name.startswith(start) and (start or not name.startswith("_"))]
+        return {"completions": [SimpleCompletion(name) for name in sorted(fitting)], "matched_fragment": start}
+
+    def _do_inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> Any:
+        name = token_at_cursor(code, cursor_pos)
+        if name and self._runs_on_ranks(code) and (found := _look_up(m.Lookup(name, True, detail_level))):
+            return {"status": "ok", "found": True, "data": {"text/plain": found["text/plain"]}, "metadata": {}}
+        return self._inspect(code, cursor_pos, detail_level, *args, **kwargs)

@@ -1,0 +1,243 @@
+"""One set of ranks, and the course of a cell on them: send, run, watch, mend, fetch."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import deque
+from dataclasses import replace
+from itertools import count
+
+from .._base.errors import BadOption, RankCrashed, RankError, TransferError
+from .._environment.options import Options
+from .._environment.placement import Placement
+from .._faults import deadlocks, error_messages
+from .._faults.cell_record import CellRecord
+from .._faults.repair import Repairer
+from .._faults.watch import Watch
+from .._pool.job import Code, Outcome, Request, Values
+from .._pool.pool import Died, Pool
+from .._pool.startup import Startup
+from .._protocol import messages as m
+from .._protocol import progress
+from .._protocol.spill import Parcel, Spill
+from .._protocol.traffic import Traffic
+from .._serialize import definitions, pickling
+from .._tools.profiles import Profile
+from .._variables import fetch, notebook_objects, shipment
+from .._variables.ledger import RANK_NAMES, Ledger
+from .._variables.sync import Sync
+from . import tasks
+
+_serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
+
+
+class CellRunner:
+    def __init__(self, pool: Pool, where: Placement, options: Options) -> None:
+        self.pool, self.startup = pool, Startup(pool, where, options)
+        self.usable = True
+        self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
+        self._noted: set[object] = set()
+        self._in_step: dict[int, Traffic] = {}  # the last that was found to match
+        self.ledger = Ledger(where.size)
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+        pool.gather()
+        self._repairer = Repairer(pool, self.ledger, self.startup)
+        self._repairer.start()
+
+    def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
+        """What the ranks' threads print between cells shows with the next one."""
+        self._late.append((rank, event))
+
+    def run(self, request: Request) -> Outcome:
+        pool = self.pool
+        pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
+        while self._late:
+            pool.job.sink(*self._late.popleft())
+        pool.poll(0)
+        record, moment = None, "before the cell ran"
+        try:
+            if pool.dead():
+                raise Died
+            if self._repairer.apart:
+                self._reunite(request.ranks)
+            record, moment = self._execute(request), "after the cell ran"
+            outcome = Outcome(
+                self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
+            )
+            outcome.profiles = {r: self._profile(r, one.profile) for r, one in record.finished.items() if one.profile}
+            if request.pull:
+                outcome.pulled = fetch.variables(pool, request.pull, request.pull_from)
+            for name in set(request.pull) & set(request.gives):
+                self.ledger.disown(name)
+            return outcome
+        except Died:
+            pass
+        except fetch.Missing as missing:
+            hint = self.ledger.explain_missing(missing.rank, missing.name, request.namespace)
+            raise TransferError(f"rank {missing.rank} has no variable `{missing.name}`. {hint or ''}".strip()) from None
+        finally:
+            if record is not None:
+                record.discard()
+        raise self._fail(CellRecord(request.ranks), request, [f"That happened {moment}."])
+
+    def _reunite(self, ranks: tuple[int, ...]) -> None:
+        """The world has no process group. A cell for some ranks can do without one, to rescue their variables."""
+        pool = self.pool
+        rescue = len(ranks) < self.startup.placement.size and pool.down.isdisjoint(ranks)
+        if not rescue and pool.launcher.absent() and pool.launcher.expects_return():
+            pool.gather()
+        if pool.dead():
+            raise Died
+        if rescue and pool.down:
+            return
+        lines = self._mend(True)
+        if not self.usable or (self._repairer.apart and not rescue):
+            raise RankCrashed("\n".join(["the cell did not run.", *lines]), min(pool.down, default=0))
+        for line in lines if not self._repairer.apart else ():
+            pool.job.note(line)
+
+    def _mend(self, rebuild: bool) -> list[str]:
+        try:
+            return self._repairer.mend(rebuild)
+        except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
+            self.usable = False
+            return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
+
+    def _profile(self, rank: int, parcel: Parcel) -> Profile:
+        profile: Profile = pickling.take(parcel)
+        return replace(profile, origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
+
+    def _execute(self, request: Request) -> CellRecord:
+        """Raises the cell's error, if it has one."""
+        pool, spill, serial = self.pool, self.startup.spill(), next(_serials)
+        self.startup.follow(request.ranks)
+        packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
+        try:
+            with notebook_objects.lock:
+                sync, preambles = self._send_variables(request, packed, spill)
+            if isinstance(request.task, Code):
+                definitions.remember_source(definitions.cell_filename(serial), request.task.label, request.task.python)
+            profiled = request.ranks if request.profile else ()
+            pool.job.begun.set()
+            runs = {
+                rank: m.Run(
+                    serial,
+                    packed.by_rank[rank],
+                    preambles[rank],
+                    spill.threshold,
+                    request.keep,
+                    request.check,
+                    profiled,
+                )
+                for rank in request.ranks
+            }
+            record = Watch(pool, runs, request.timeout, self.startup.options.isolation).run()
+        finally:
+            packed.discard()
+        with notebook_objects.lock:
+            for rank in request.ranks:
+                if rank not in record.finished:
+                    self.ledger.record(rank, _presumed(request, record), frozenset(), request.namespace)
+                elif not record.finished[rank].committed:
+                    self.ledger.distrust(rank)
+                else:
+                    assigned = frozenset() if rank in record.failures else _assigned(request, rank)
+                    sync.record(rank, record.finished[rank].writes, assigned)
+        for note in dict.fromkeys(note for finished in record.finished.values() for note in finished.notes):
+            pool.job.note(note)
+        record.mismatch = record.mismatch or self._find_mismatch(record)
+        if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
+            record.discard()
+            raise self._fail(record, request, [])
+        return record
+
+    def _send_variables(
+        self, request: Request, packed: tasks.Tasks, spill: Spill
+    ) -> tuple[Sync, dict[int, m.Preamble]]:
+        if not request.namespace.quiet:
+            notebook_objects.sweep()
+        self.ledger.observe(request.namespace)
+        sync = Sync(self.ledger, self.pool, request, spill)
+        needs, reads = sync.needs, dict.fromkeys(request.push, frozenset[str]())
+        assigned: frozenset[str] = frozenset()
+        if isinstance(request.task, Code):
+            reads, assigned = request.task.cell.reads | reads, request.task.cell.assigned
+            needs.attributes |= request.task.cell.attributes
+        # What is pulled must be current too, but what the ranks made is never overwritten on its way home.
+        pulled = {name for name in set(request.pull) - assigned if not self.ledger.is_written(name, request.pull_from)}
+        needs.read(dict.fromkeys(pulled, frozenset[str]()) | reads)
+        needed = needs.need(packed.definitions)
+        needs.complete()
+        self._note_surprises(request, needs.names.keys() & RANK_NAMES)
+        return sync, sync.prepare(needed)
+
+    def _note_surprises(self, request: Request, rank_names: set[str]) -> None:
+        """Say once what the notebook has, and the ranks do not take from it."""
+        values, rank = request.namespace.values, request.ranks[0]
+        own = {
+            "rank": rank,
+            "local_rank": self.startup.seats[rank].local_rank,
+            "world_size": self.startup.placement.size,
+            "device": self.startup.seats[rank].device,
+        }
+        for name in sorted((rank_names & values.keys()) - self._noted):
+            if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.startup.placement.size > 1):
+                self._noted.add(name)
+                self.pool.job.note(f"The notebook's `{name}` is not sent: each rank has its own.")
+        seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)()
+        if seed < 1 << 32 and "seed" not in self._noted:  # a seed from the system has 64 bits
+            self._noted.add("seed")
+            self.pool.job.note(
+                "The notebook's torch seed does not reach the ranks. To seed them, call torch.manual_seed there."
+            )
+
+    def _find_mismatch(self, record: CellRecord) -> deadlocks.Mismatch | None:
+        pool = self.pool
+        if record.stuck or self._repairer.apart:
+            return None
+        traffic = {rank: member.traffic for rank, member in pool.members.items()}
+        if traffic == self._in_step or (mismatch := deadlocks.out_of_step(traffic)) is None:
+            self._in_step = traffic
+            return None
+        if pool.dead() and None in mismatch.calls.values():  # a dead rank's counts are old
+            return None
+        record.severed = True
+        detailed = pool.consult(pool.alive(), m.Probe(traces=True)) if not record.failures else {}
+        traffic |= {rank: replace(traffic[rank], recent=one.traffic.recent) for rank, one in detailed.items()}
+        return deadlocks.out_of_step(traffic) or mismatch
+
+    def _fail(self, record: CellRecord, request: Request, aftermath: list[str]) -> BaseException:
+        pool = self.pool
+        dead = {rank: pool.members[rank] for rank in pool.dead()}
+        if record.intrusion and self.startup.options.isolation == "kill":
+            self.usable = False
+            return RankError(f"{record.intrusion}, so the ranks were ended, and their variables are gone.")
+        for rank, failure in record.failures.items():
+            if failure.unloadable and not dead and not record.severed:
+                return shipment.cannot_unpickle(
+                    tasks.named_parts(request, rank), failure.message, pool, rank, self.startup.spill()
+                )
+        missing = {rank: failure.missing_name for rank, failure in record.failures.items() if failure.missing_name}
+        hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
+        traffic = {rank: member.traffic for rank, member in pool.members.items()}
+        damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
+        aftermath += self._mend(record.severed or damaged or deadlocks.out_of_step(traffic) is not None)
+        return error_messages.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
+
+
+def _assigned(request: Request, rank: int) -> frozenset[str]:
+    if isinstance(request.task, Values):
+        return frozenset(request.task.by_rank[rank])
+    return request.task.cell.assigned if isinstance(request.task, Code) else frozenset()
+
+
+def _presumed(request: Request, record: CellRecord) -> m.Writes:
+    """What a rank may have written before it died in this cell: what the code assigns, and what the others wrote."""
+    others = [finished.writes for finished in record.finished.values()]
+    bound: dict[str, str | None] = dict.fromkeys(request.task.cell.stores if isinstance(request.task, Code) else ())
+    for writes in others:
+        bound |= writes.bound
+    return m.Writes(bound, frozenset(), (), tuple({name for writes in others for name in writes.edited}))
