@@ -44,7 +44,7 @@ FAULTS = {
 def resources(world):
     on(world, "import gc; sys.last_traceback = sys.last_value = work = None; gc.collect()")
     ranks = [psutil.Process(status.pid) for status in world.status()]
-    folders = world._driver.runner.pool.launcher._folders.paths
+    folders = world._session._thread.runner.pool.launcher._folders.paths
     files = [name for folder in folders for name in os.listdir(folder) if not name.startswith("log")]
     return [(one.num_threads(), one.num_fds()) for one in (psutil.Process(), ranks[0].parent(), *ranks)], len(files)
 

@@ -8,7 +8,7 @@ import torch._dynamo  # so that the supervisor imports it once, for all worlds
 from support import Kernel
 
 import nbdist
-from nbdist._api import worlds
+from nbdist._session import shared
 
 
 def pytest_collection_modifyitems(items):
@@ -49,7 +49,7 @@ def make_world(main):
         return made[-1]
 
     yield make
-    for world in made + worlds.all_open():
+    for world in made + shared.all_open():
         world.close()
 
 

@@ -9,9 +9,8 @@ from support import is_gone, on, sums_rightly
 
 import nbdist
 from nbdist._environment import gpu_isolation, hardware, numa, placement
-from nbdist._environment.hardware import Accelerators
+from nbdist._environment.hardware import Accelerators, Node
 from nbdist._environment.options import Options
-from nbdist._launch.launcher import Node
 
 NONE, MAC, ONE, FOUR = Accelerators(), Accelerators(mps=True), Accelerators(1, True), Accelerators(4, True)
 
@@ -155,9 +154,10 @@ def test_isolation_with_a_pretended_gpu(world, monkeypatch, capsys, mode):
     nvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [SimpleNamespace(pid=pid) for pid in (*pids, stranger)]
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(gpu_isolation, "lister", gpu_isolation.lister.__wrapped__)
-    for member in world._driver.runner.pool.members.values():
+    for member in world._session._thread.runner.pool.processes.values():
         member.gpu = "0000:01:00.0"
-    plain, world._driver.options = world._driver.options, Options(isolation=mode)
+    plain = world._session.options
+    world._session.adjust(Options(isolation=mode))
     try:
         if mode == "warn":
             on(world, "1")
@@ -168,7 +168,7 @@ def test_isolation_with_a_pretended_gpu(world, monkeypatch, capsys, mode):
         assert not is_gone(stranger) and all(is_gone(pid) == (mode == "kill") for pid in pids)
     finally:
         os.kill(stranger, 9)
-    world._driver.options = plain
+    world._session.adjust(plain)
     assert on(world, "'kept' in globals()") == [mode != "kill"] * 2 and sums_rightly(world)
 
 

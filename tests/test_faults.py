@@ -5,6 +5,8 @@ import pytest
 from support import in_thread, on, sums_rightly, until
 
 import nbdist
+from nbdist._api.results import results_of
+from nbdist._session.requests import code
 
 
 def fails(world, kind, source, **options):
@@ -21,11 +23,9 @@ def fails(world, kind, source, **options):
 
 
 def checked(world, source):
-    from nbdist._session.requests import code
-
-    return world._perform(
-        world._request(code(source, "<check>", display=False), None, None, keep=True, check=True)
-    ).results()
+    session = world._session
+    request = session.request(code(source, "<check>", display=False), None, None, keep=True, check=True)
+    return results_of(session.perform(request))
 
 
 @pytest.mark.parametrize("failure", ["raise KeyError('typo')", "sys.exit(3)"])

@@ -38,12 +38,11 @@ def test_a_second_interrupt_kills_a_rank_that_is_stuck_in_c(kernel):
 
 
 def test_stacks_are_merged_even_for_a_rank_that_holds_the_gil(make_world, gate):
-    from nbdist._session import status
 
     world = make_world(4)
     in_thread(on, world, f"if rank == 3:\n  {HOLD_THE_GIL}\ndef wait(): open('{gate}')\nwait()", ranks=[0, 1, 3])
-    until(lambda: "ranks 0-1:" in (found := world._aside(status.stacks)) and "in wait" in found and "10**15" in found)
-    assert "rank 2: idle" in world._aside(status.stacks)
+    until(lambda: "ranks 0-1:" in (found := world._session.stacks()) and "in wait" in found and "10**15" in found)
+    assert "rank 2: idle" in world._session.stacks()
     assert [one.state for one in world.status()] == ["busy", "busy", "idle", "busy"]
 
 
@@ -92,7 +91,7 @@ def test_nothing_is_left_behind(tmp_path, end):
         body = "import os, subprocess\n[os.getpid(), *(subprocess.Popen(['sleep', '600'], start_new_session=s).pid for s in (0, 1))]"
         pids = [pid for own in kernel.ranks(body) for pid in own]
         pids += kernel.ranks("int(subprocess.check_output('setsid sleep 600 >/dev/null & echo $!', shell=True))")
-        folders = kernel.value("nbdist.current()._driver.runner.pool.launcher._folders.paths")
+        folders = kernel.value("nbdist.current()._session._thread.runner.pool.launcher._folders.paths")
         if end == "stop":
             kernel.run("%distributed stop")
         else:
@@ -110,5 +109,5 @@ def test_a_world_listens_only_on_loopback(world):
     ranks = [psutil.Process(pid) for pid in on(world, "import os; dist.new_group(); os.getpid()")]
     links = [link for process in (*ranks, ranks[0].parent()) for link in process.net_connections("inet")]
     assert {link.laddr.ip for link in links} == {"127.0.0.1"}
-    address = world._driver.runner.pool.launcher._address
+    address = world._session._thread.runner.pool.launcher._address
     assert address.startswith("ipc://") and os.stat(os.path.dirname(address[6:])).st_mode & 0o777 == 0o700

@@ -263,10 +263,9 @@ def test_a_name_that_only_the_ranks_have_gets_a_hint(kernel):
 
 
 def test_ipythons_inputs_are_skipped_and_no_variable_is(kernel):
-    """The notebook's names are read from where the last cell left off."""
     for step in ("a = 1; b = 2", "del a; _i1000 = 3", "a = 4", "%reset -f\nb = 5", "c = 6; del b; b = 7"):
         kernel.run(step)
-        found = "sorted(__import__('nbdist._variables.namespace', fromlist='*').visible())"
+        found = "sorted(__import__('nbdist._variables.notebook_objects', fromlist='*').visible())"
         listed = "sorted(set(globals()) - set(get_ipython().user_ns_hidden))"
         ours, all_ = kernel.value(f"{found}, {listed}")
         assert set(ours) - {"__builtin__", "_", "__", "___"} == {name for name in all_ if not name.startswith("__")} - {

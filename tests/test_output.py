@@ -81,7 +81,7 @@ def test_memory_and_the_log_have_caps(make_world, monkeypatch, capsys):
     monkeypatch.setattr(transcript, "KEPT_CHARACTERS", 1 << 20)
     world = make_world(1)
     kept = world.execute("import time\nfor i in range(500): print(i, 'x' * 20_000)").outputs[0].stdout
-    log = world._aside(lambda runner: runner.pool.logs.read(0))
+    log = world._session.log(0)
     assert kept.startswith("0 x") and "characters cut" in kept and "\n499 x" in kept and len(kept) < 3 << 20
     assert log.startswith("[... some earlier") and "\n499 x" in log and len(log) < 4 << 20
 

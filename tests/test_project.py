@@ -9,8 +9,8 @@ import pytest
 from support import run_script
 
 import nbdist
-from nbdist._api import worlds
 from nbdist._magics import arguments
+from nbdist._session import shared
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,7 +42,7 @@ def test_the_manuals_examples_run(kernel, page):
 def test_the_manuals_cluster_lines_are_valid():
     lines = re.findall(r"```ipython\n%distributed (.*)", (ROOT / "docs/clusters.md").read_text())
     chosen = [
-        worlds.choose(arguments.world_options(arguments.line_parser().parse_args(line.split()))) for line in lines
+        shared.choose(arguments.world_options(arguments.line_parser().parse_args(line.split()))) for line in lines
     ]
     assert [choice.placement.launcher for choice in chosen] == ["torchrun", "ray"]
 

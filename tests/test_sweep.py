@@ -13,7 +13,7 @@ import torch
 from support import NO_GPU
 
 import nbdist
-from nbdist._api import worlds
+from nbdist._session import shared
 
 TRIAL = """
 import os, nbdist
@@ -69,7 +69,7 @@ def test_failures_are_recorded_and_only_they_run_again(sweep):
         warnings.simplefilter("error", UserWarning)
         again, calls = sweep(4, 3, 2, 1)
     assert (
-        calls == [3, 2] and [one.results[1]["y"].item() for one in again] == [41, 31, 21, 11] and not worlds.all_open()
+        calls == [3, 2] and [one.results[1]["y"].item() for one in again] == [41, 31, 21, 11] and not shared.all_open()
     )
     assert (again[3].results.outputs, again[3].results.metrics, again[3].seconds) == (
         records[0].results.outputs,

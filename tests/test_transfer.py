@@ -31,7 +31,7 @@ TENSORS = {
 
 
 def files_of(world):
-    launcher = world._driver.runner.pool.launcher
+    launcher = world._session._thread.runner.pool.launcher
     folders = filter(None, [launcher.folder, launcher.shared_memory])
     return [name for folder in folders for name in os.listdir(folder) if name.startswith("spill")]
 

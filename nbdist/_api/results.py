@@ -16,6 +16,7 @@ from .._base import text
 from .._output import html_displays, html_page, views
 from .._output.transcript import Transcript
 from .._serialize import memory
+from .._session.session import Run
 
 _WAYS = ("mean", "sum", "min", "max", "concat")
 
@@ -82,6 +83,10 @@ class Results:
         return html_page.standalone(
             "".join(html_page.row(ranks, html_displays.pre(value), 76) for value, ranks in groups)
         )
+
+
+def results_of(run: Run) -> Results:
+    return Results(run.outcome.values, run.transcript)
 
 
 def _combine(values: Sequence[Any], how: str, where: str) -> Any:

@@ -16,13 +16,15 @@ from IPython.display import DisplayHandle
 
 from .._base import text
 from .._base.errors import BadOption, RankError, TransferError
-from .._environment.options import Options, seconds
+from .._environment.option_checks import seconds
+from .._environment.options import Options
 from .._output import tables, views
+from .._session import shared
 from .._session.requests import function
 from .._tools import profiles
-from .._variables import notebook_objects
-from . import sweep_files, worlds
-from .results import Results
+from .._variables.scan import lasting_fingerprints
+from . import sweep_files
+from .results import Results, results_of
 
 WORLD = "_world"
 
@@ -102,20 +104,20 @@ def sweep(
     place = Path(folder).expanduser().absolute()
     plans = [_Plan.of(config, {"n": n, **options}, place) for config in configs]
     place.mkdir(parents=True, exist_ok=True)
-    fingerprints = notebook_objects.lasting_fingerprints(fn)
+    fingerprints = lasting_fingerprints(fn)
     done = _load(plans, fingerprints)
-    before, bar = worlds.all_open(), _Progress(len(plans))
+    before, bar = shared.all_open(), _Progress(len(plans))
     try:
         for index, plan in enumerate(plans):
             bar.show([done[one.path] for one in plans if one.path in done])
             if plan.path not in done:
-                choice = worlds.choose(plan.options)
-                wanted = [worlds.choose(one.options).world for one in plans[index:] if one.path not in done]
-                _close(world for world in worlds.all_open() if world not in (*before, *wanted))
+                choice = shared.choose(plan.options)
+                wanted = [shared.choose(one.options).session for one in plans[index:] if one.path not in done]
+                _close(world for world in shared.all_open() if world not in (*before, *wanted))
                 done[plan.path] = _run(fn, plan, choice, fingerprints, limit, profile)
         bar.show([done[plan.path] for plan in plans])
     finally:
-        _close(world for world in worlds.all_open() if world not in before)
+        _close(world for world in shared.all_open() if world not in before)
     return Sweep(done[plan.path] for plan in plans)
 
 
@@ -144,7 +146,7 @@ class _Plan:
             )
         checked = Options().updated(options)
         # A result belongs to the number of ranks that made it, even where that was left to the default.
-        options = options | {"n": worlds.choose(options).placement.size}
+        options = options | {"n": shared.choose(options).placement.size}
         given = {name: getattr(checked, name) for name, value in options.items() if value is not None} | {
             "n": options["n"]
         }
@@ -172,25 +174,24 @@ def _load(plans: list[_Plan], fingerprints: dict[str, str]) -> dict[Path, Record
 def _run(
     fn: Callable[[Any], Any],
     plan: _Plan,
-    choice: worlds.Choice,
+    choice: shared.Choice,
     fingerprints: dict[str, str],
     limit: float | None,
     profile: bool,
 ) -> Record:
     results = error = trace = None
     facts: dict[str, Any] = plan.identity | {"prints": fingerprints}
-    with worlds.borrowed(choice) as world:
+    with shared.borrowed(choice) as session:
         began = time.monotonic()
         try:
-            world._do(lambda runner: None)
+            session.start()
             began = time.monotonic()
-            run = world._perform(
-                world._request(function(fn, (plan.argument,), None), None, limit, keep=True, profile=profile)
-            )
+            task = function(fn, (plan.argument,), None)
+            run = session.perform(session.request(task, None, limit, keep=True, profile=profile))
         except (RankError, TransferError) as failure:
             error = failure.with_traceback(None)
         else:
-            results = run.results()
+            results = results_of(run)
             facts["rank_seconds"] = {rank: pane.seconds for rank, pane in run.transcript.panes.items()}
             trace = profiles.merge(run.outcome.profiles) if profile else None
     facts |= {"seconds": time.monotonic() - began, "error": error and text.summary(error)}

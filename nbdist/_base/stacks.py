@@ -9,19 +9,31 @@ import site
 import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import NamedTuple
 
 import IPython
 
-from .._protocol.traffic import Frame, Stack
-from .._serialize import definitions
+from .._compat import torch_text
+from . import sources
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (_OURS, os.path.dirname(IPython.__file__) + os.sep, contextlib.__file__, "<string>", "<decorator-gen")
 LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS)
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+    users: bool  # in the user's own code, as opposed to a library
+
+
+Stack = tuple[Frame, ...]
+
+
 def is_hidden(filename: str) -> bool:
-    return filename.startswith(_HIDDEN) or filename.endswith("distributed/c10d_logger.py")
+    return filename.startswith(_HIDDEN) or torch_text.is_logging_wrapper(filename)
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
@@ -39,7 +51,7 @@ def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
     return tuple(
         Frame(
-            definitions.label(file) or file,
+            sources.label(file) or file,
             line or 0,
             name,
             linecache.getline(file, line or 0).strip(),
@@ -51,7 +63,7 @@ def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
 
 
 def _is_users(filename: str) -> bool:
-    generated = filename.startswith(("<frozen", "<eval_with_key>")) or "torchinductor" in filename
+    generated = filename.startswith("<frozen") or torch_text.is_generated(filename)
     return not (generated or filename.startswith(LIBRARIES) or "site-packages" in filename)
 
 

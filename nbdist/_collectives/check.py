@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._faults.deadlocks import Mismatch
 from .._protocol import messages as m
-from .._protocol.traffic import Lane, Route, Wait
+from .._protocol.traffic import Lane, Mismatch, Route, Wait
 
 
 class CallChecker:

@@ -12,17 +12,20 @@ from typing import Any
 
 from .._base import stacks
 from .._compat import rank_dispatch
-from .._faults.rank_failures import Refused
 from .._protocol import messages as m
+from .._protocol.channel import Caller
 from .._protocol.traffic import Call, Lane, Route
-from .._tools.rank_debugger import Caller
-from .rank_process_groups import Groups
+from .rank_process_groups import RankGroups
 
 _EVEN = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv"}
 
 
+class Refused(RuntimeError):
+    """`--check` stopped a collective."""
+
+
 @contextmanager
-def checking(caller: Caller, groups: Groups) -> Iterator[None]:
+def checking(caller: Caller, groups: RankGroups) -> Iterator[None]:
     lock = threading.Lock()
     ordinals: Counter[tuple[bool, Lane | Route]] = Counter()
 

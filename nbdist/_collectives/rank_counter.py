@@ -7,7 +7,6 @@ omits gloo's sends and receives, so those few methods are wrapped.
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import sys
 import threading
@@ -20,7 +19,6 @@ from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -213,7 +211,7 @@ class CollectiveCounter:
         file = lines[-1][0] if lines else ""
         in_torch = file.startswith(_TORCH) or "torchinductor" in file or file.startswith("<eval_with_key>")
         cpu, stack = time.process_time() - time.thread_time(), stacks.from_lines(lines)
-        return Activity(request, stack, traffic, pending, blocked, in_torch, cpu, time.monotonic(), resident())
+        return Activity(request, stack, traffic, pending, blocked, in_torch, cpu, time.monotonic())
 
     def _look(self) -> tuple[list[tuple[str, int, str]], bool, Wait | None, dict[str, int | None]]:
         """The main thread's stack, whether it waits, for which transfer, and the roots of the collectives it is in.
@@ -230,16 +228,6 @@ class CollectiveCounter:
             if frame.f_code.co_filename == _C10D
         }
         return stacks.places(frames), blocked, transfer, roots
-
-
-def resident() -> int:
-    if sys.platform != "linux":
-        return psutil.Process().memory_info().rss
-    descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # psutil takes a tenth of a trivial cell's time for this
-    try:
-        return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
-    finally:
-        os.close(descriptor)
 
 
 def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:

@@ -21,7 +21,7 @@ from .rank_counter import CollectiveCounter
 from .rank_init_calls import InitCalls
 
 
-class Groups:
+class RankGroups:
     def __init__(self, boot: m.Boot, timeout: Callable[[], float]) -> None:
         self.rank, self.size = boot.rank, boot.world_size
         self.counter = CollectiveCounter(boot.rank)
@@ -57,9 +57,9 @@ class Groups:
         self.counter.members[name] = members
         self.announce(0, m.Listeners(frozenset(rank_sockets.listeners() - before)))
 
-    def cut(self, listeners: frozenset[tuple[str, int]]) -> None:
+    def cut(self, request: m.Cut) -> m.Done:
         """Called on the control thread."""
-        rank_sockets.cut(listeners)
+        rank_sockets.cut(request.listeners)
         self.counter.severed.set()
         for group in rank_groups.by_name().values():
             rank_groups.abort(group)
@@ -68,6 +68,7 @@ class Groups:
             with suppress(OSError):
                 os.symlink(self._store_link, f"{self._store_link}.cut")
                 os.replace(f"{self._store_link}.cut", self._store_link)
+        return m.Done()
 
     def join(self, request: m.Join) -> m.Joined:
         self._close_port()

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -15,7 +15,6 @@ import psutil
 
 from .._base import text
 from .._base.errors import BadOption
-from .._pool.pool import Pool
 
 HIDDEN_NOTE = "A container hides the process ids on the GPUs, so isolation can only count processes, and may miss some."
 
@@ -58,8 +57,9 @@ def lister() -> Callable[[str], set[int]]:
     )
 
 
-def inspect(pool: Pool) -> Verdict:
-    expected = Counter(member.gpu for member in pool.members.values() if member.gpu is not None)
+def inspect(gpus: Iterable[str | None]) -> Verdict:
+    """`gpus` are the PCI addresses of the ranks' GPUs."""
+    expected = Counter(filter(None, gpus))
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
         expected.update(list(expected))  # the notebook itself
     ours = {os.getpid(), *(process.pid for process in psutil.Process().children(recursive=True))}

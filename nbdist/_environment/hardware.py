@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,22 @@ class Accelerators:
     gpus: int = 0  # visible ones, CUDA or ROCm
     nccl: bool = False
     mps: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine, and the ranks that it runs."""
+
+    host: str
+    ranks: tuple[int, ...]
+    accelerators: Accelerators
+    cpus: int
+    memory: int  # free bytes
+    forks: bool
+    address: str  # where other nodes reach it
+    interface: str  # the one with that address
+    environ: dict[str, str]  # its own choice of GPUs, threads and interface
+    identities: dict[int, dict[str, str]] = field(default_factory=dict)  # the variables that torchrun gave each rank
 
 
 def find_accelerators() -> Accelerators:
@@ -49,12 +65,12 @@ def allowed_cpus() -> int:
     return min([count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
-def usage(pid: int) -> tuple[float, int] | None:
+def usage(pid: int) -> tuple[float, int]:
     """A process's percent of a core, and its resident bytes."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return process.cpu_percent(0.02), process.memory_info().rss
-    return None
+    return 0, 0
 
 
 def available_memory() -> int:

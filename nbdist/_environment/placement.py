@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from .._base import text
 from .._base.errors import BadOption
-from .._launch.launcher import Node
 from . import network, numa
-from .hardware import Accelerators
+from .hardware import Accelerators, Node
 from .options import Options
 from .process_state import GPU_VISIBILITY
 

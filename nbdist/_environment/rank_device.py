@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 from typing import Any
 
+import psutil
 import torch
 
-from .._collectives import rank_mps
 from .._protocol.messages import Boot
 from . import numa
 
@@ -16,18 +16,19 @@ class Device:
     def __init__(self, boot: Boot) -> None:
         self.torch = torch.device(boot.device)
         self.address: str | None = None  # a GPU's, on the PCI bus
-        self._activity = 0
+        self._activity, self._process = 0, psutil.Process()
         if self.torch.type == "cuda":
             torch.cuda.set_device(self.torch)
             torch.cuda.synchronize()  # makes the context, by which the rank shows among the GPU's processes
             gpu: Any = torch.cuda.get_device_properties(self.torch)
             self.address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        if self.torch.type == "mps":
-            rank_mps.install()
         if boot.numa is not None:
             place, count = int(boot.environ["LOCAL_RANK"]), int(boot.environ["LOCAL_WORLD_SIZE"])
             automatic = numa.choose(list(numa.nodes()), place, count, self.address)
             numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
+
+    def resident(self) -> int:
+        return self._process.memory_info().rss
 
     def reserved(self) -> int | None:
         if self.torch.type == "mps":

@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,11 +14,10 @@ import threadpoolctl
 import torch
 
 from .._base import stacks
-from .._compat import rank_groups
+from .._compat import ipython, rank_groups, torch_settings
 from .._protocol import messages as m
-from .._rank.shell import RankShell
+from .._protocol.messages import ProcessState
 from . import process_state
-from .process_state import ProcessState
 
 
 @cache
@@ -36,8 +34,8 @@ class StateFollower:
         self._modules = set(sys.modules)
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
-        defaults = {name: read() for name, (read, _) in process_state.torch_settings().items()}
-        self._last = replace(first, directory=None, autoreload=None, torch=defaults, threads=0)
+        defaults = {name: read() for name, (read, _) in torch_settings.accessors().items()}
+        self._last = first._replace(directory=None, autoreload=None, torch=defaults, threads=0)
         self.follow(first)
 
     @property
@@ -46,7 +44,7 @@ class StateFollower:
 
     def follow(self, new: ProcessState) -> m.Done:
         old = self._last
-        self._last = replace(new, torch=old.torch | new.torch)
+        self._last = new._replace(torch=old.torch | new.torch)
         for name in old.environ.keys() - new.environ.keys() - self._fixed:
             os.environ.pop(name, None)
         os.environ.update({k: v for k, v in new.environ.items() - old.environ.items() if k not in self._fixed})
@@ -58,7 +56,7 @@ class StateFollower:
             except OSError:
                 where = f"The ranks on {socket.gethostname()} cannot enter {new.directory}"
                 self._notes = [f"{where}, so relative paths there mean other files than in the notebook."]
-        for name, (read, write) in process_state.torch_settings().items():
+        for name, (read, write) in torch_settings.accessors().items():
             if name in new.torch and new.torch[name] not in (old.torch[name], read()):
                 write(new.torch[name])
         if new.threads != old.threads:
@@ -68,7 +66,7 @@ class StateFollower:
         if new.timeout != old.timeout:
             rank_groups.set_timeout(torch.distributed.group.WORLD, new.timeout)
         if new.autoreload != old.autoreload:
-            _set_autoreload(new.autoreload)
+            ipython.set_autoreload(new.autoreload)
         importlib.invalidate_caches()
         return m.Done()
 
@@ -79,11 +77,7 @@ class StateFollower:
             if (changed := _modified(path)) != loaded:
                 current = getattr(sys.modules.get(name), "__spec__", None)
                 self._sources[name] = (path, changed, current)
-                reloaded = getattr(process_state.reloader(), "enabled", False) and process_state.reloader()
-                follows = (
-                    reloaded and name not in reloaded.skip_modules and (reloaded.check_all or name in reloaded.modules)
-                )
-                if current is spec and not follows:
+                if current is spec and not ((reloading := ipython.autoreload()) and reloading.covers(name)):
                     notes.append(
                         f"{path} has changed since the ranks imported it, and they ran the old code. "
                         "Use %autoreload 2, or restart the ranks."
@@ -110,13 +104,3 @@ def _merge_path(old: tuple[str, ...], new: tuple[str, ...]) -> None:
     first = next((index for index, entry in enumerate(sys.path) if entry in old), 0)
     after = [entry for entry in sys.path[first:] if entry not in old and entry not in new]
     sys.path[:] = [*sys.path[:first], *(entry for entry in new if entry in sys.path or entry not in old), *after]
-
-
-def _set_autoreload(setting: tuple[bool, tuple[str, ...], tuple[str, ...]] | None) -> None:
-    if process_state.reloader() is None:
-        RankShell.create().run_line_magic("load_ext", "autoreload")
-    reloader = process_state.reloader()
-    reloader.enabled = setting is not None
-    if setting is not None:
-        reloader.check_all = setting[0]
-        reloader.modules, reloader.skip_modules = dict.fromkeys(setting[1], True), dict.fromkeys(setting[2], True)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .._base.stacks import Stack
 from .._protocol import messages as m
-from .._protocol.traffic import Stack
-from .deadlocks import Mismatch, Need
+from .._protocol.traffic import Mismatch
+from .deadlocks import Need
 
 
 @dataclass
@@ -18,6 +19,7 @@ class CellRecord:
     stuck: dict[int, Need] = field(default_factory=dict)
     stuck_over: frozenset[int] = frozenset()  # the ranks that were not running by then
     stacks: dict[int, Stack] = field(default_factory=dict)  # when stuck, interrupted or out of time
+    last_seen: dict[int, Stack] = field(default_factory=dict)
     mismatch: Mismatch | None = None
     stopped: float | None = None
     timed_out: bool = False

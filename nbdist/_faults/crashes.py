@@ -7,8 +7,10 @@ import signal
 import textwrap
 
 from .._base import stacks
-from .._pool.pool import RankProcess
-from .._protocol.traffic import Stack
+from .._base.stacks import Stack
+from .._compat import torch_text
+from .._pool.pool import Pool
+from .._pool.rank_process import RankProcess
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _CAUSES = {
@@ -25,47 +27,55 @@ _GLOO_SIZES = (
 )
 
 
-def is_whole(stack_dump: str) -> bool:
+def dumped_stacks(pool: Pool, ranks: list[int]) -> dict[int, Stack]:
+    """Where ranks are whose control threads cannot answer, because native code holds the GIL."""
+    for rank in ranks:
+        pool.dump_stack(rank)
+    pool.wait(lambda: all(_is_whole(pool.processes[rank].stack_dump) for rank in ranks), 0.3)
+    return {rank: _parse_stack(pool.processes[rank].stack_dump) for rank in ranks}
+
+
+def _is_whole(stack_dump: str) -> bool:
     """Whether faulthandler has got to the bottom of the main thread, which it lists last."""
     return stack_dump.endswith((" in <module>\n", "  ...\n")) and "_run_rank" in stack_dump
 
 
-def parse_stack(stack_dump: str) -> Stack:
+def _parse_stack(stack_dump: str) -> Stack:
     frames = _FRAME.findall(stack_dump.rpartition("(most recent call first):")[2])
     return stacks.from_lines((file, int(line), function) for file, line, function in reversed(frames))
 
 
-def headline(rank: int, member: RankProcess) -> str:
-    if member.loss:
-        return member.loss
-    if member.killed:
-        return f"rank {rank} was killed {member.killed}"
-    if member.code is None:
+def headline(rank: int, process: RankProcess) -> str:
+    if process.loss:
+        return process.loss
+    if process.killed:
+        return f"rank {rank} was killed {process.killed}"
+    if process.code is None:
         return f"rank {rank} vanished, with the process that supervised it"
-    if member.code >= 0:
-        return f"rank {rank} exited with code {member.code}"
-    known = -member.code in signal.Signals._value2member_map_
-    return f"rank {rank} was killed by {signal.Signals(-member.code).name if known else f'signal {-member.code}'}"
+    if process.code >= 0:
+        return f"rank {rank} exited with code {process.code}"
+    names = {-one.value: one.name for one in signal.Signals}
+    return f"rank {rank} was killed by {names.get(process.code, f'signal {-process.code}')}"
 
 
-def details(member: RankProcess) -> list[str]:
+def details(process: RankProcess, last_seen: Stack | None) -> list[str]:
     lines: list[str] = []
-    if member.loss:
+    if process.loss:
         return lines
-    if not member.killed and member.code is not None:
-        if "op.preamble.length" in member.tail or "op.nread == op.preamble" in member.tail:
+    if not process.killed and process.code is not None:
+        if torch_text.is_size_abort(process.tail):
             lines.append(_GLOO_SIZES)
-        elif member.code >= 0:
+        elif process.code >= 0:
             lines.append("Its code, or a library, ended the process directly, as os._exit does.")
-        elif cause := _CAUSES.get(-member.code):  # type: ignore[call-overload]
+        elif cause := _CAUSES.get(-process.code):  # type: ignore[call-overload]
             lines.append(cause)
-    if stack := parse_stack(member.stack_dump):
+    if stack := _parse_stack(process.stack_dump):
         lines.append(f"  at {stacks.where(stack)}")
-    elif member.stack:
-        lines.append(f"  last seen at {stacks.where(member.stack)}")
-    return lines + last_output(member, 8)
+    elif last_seen:
+        lines.append(f"  last seen at {stacks.where(last_seen)}")
+    return lines + last_output(process, 8)
 
 
-def last_output(member: RankProcess, count: int) -> list[str]:
-    tail = "\n".join(member.tail.strip().splitlines()[-count:])
+def last_output(process: RankProcess, count: int) -> list[str]:
+    tail = "\n".join(process.tail.strip().splitlines()[-count:])
     return ["Its last output:", textwrap.indent(tail, "  ")] if tail else []

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .._protocol.traffic import Call, Lane, Route, Traffic, Wait
+from .._protocol.traffic import Call, Lane, Mismatch, Route, Traffic, Wait
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,6 @@ class Need(NamedTuple):
     ranks: frozenset[int]
     any_one: bool = False
     mismatch: bool = False  # the ranks have acted, but differently
-
-
-class Mismatch(NamedTuple):
-    """Operations that should be one and the same. None stands for a rank that issued none."""
-
-    calls: Mapping[int, Call | None]
-    ran: bool = True
 
 
 def need(rank: int, wait: Wait, positions: Mapping[int, Position]) -> Need:

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from .._base import stacks, text
 from .._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, interruption
-from .._pool.pool import RankProcess
+from .._base.stacks import Stack
+from .._pool.rank_process import RankProcess
 from .._protocol import messages as m
-from .._protocol.traffic import Route, Stack
+from .._protocol.traffic import Route
 from .._serialize import pickling
 from . import crashes
 from .cell_record import CellRecord
@@ -25,23 +26,25 @@ def error(
     record: CellRecord, dead: Mapping[int, RankProcess], hints: list[str], aftermath: list[str], timeout: float | None
 ) -> BaseException:
     causes = {rank: failure for rank, failure in record.failures.items() if record.is_cause(rank)}
-    crashed = {rank: member for rank, member in dead.items() if not member.killed} or ({} if record.stopped else dead)
+    crashed = {rank: process for rank, process in dead.items() if not process.killed} or (
+        {} if record.stopped else dead
+    )
     kind: type[RankError] = RankError
     first_raised = min((failure.time for failure in causes.values()), default=float("inf"))
     if record.intrusion is not None:
-        first, lines = record.ranks[0], [f"{record.intrusion}, so the cell was stopped.", *_crashed(dead)]
+        first, lines = record.ranks[0], [f"{record.intrusion}, so the cell was stopped.", *_crashed(record, dead)]
     elif record.stopped is not None:
         kind, first = RankTimeout, min(record.stacks, default=record.ranks[0])
         lines = [f"the cell was still running after {timeout:g} s." if record.timed_out else "the cell was stopped."]
-        lines += [*positions(record.stacks, whole=record.timed_out), *_raised(causes), *_crashed(dead)]
-    elif crashed and min(member.died or 0 for member in crashed.values()) < first_raised:
+        lines += [*positions(record.stacks, whole=record.timed_out), *_raised(causes), *_crashed(record, dead)]
+    elif crashed and min(process.died or 0 for process in crashed.values()) < first_raised:
         kind, first = RankCrashed, min(crashed, key=lambda rank: crashed[rank].died or 0)
-        lines = [*_crashed(crashed), *_mismatched(record), *_raised(causes)]
+        lines = [*_crashed(record, crashed), *_mismatched(record), *_raised(causes)]
     elif record.mismatch and not record.mismatch.ran and not causes:
         kind, first, lines = Deadlock, min(record.mismatch.calls), _mismatched(record)
     elif causes and first_raised < min(record.cut.values(), default=float("inf")):
         first = _first(causes)
-        lines = [*_raised(causes), *hints, *_crashed(dead), *_followers(record, causes)]
+        lines = [*_raised(causes), *hints, *_crashed(record, dead), *_followers(record, causes)]
     elif record.mismatch or record.stuck:
         kind = Deadlock
         first = min(
@@ -49,7 +52,7 @@ def error(
             if record.mismatch
             else record.stuck
         )
-        lines = [*(_mismatched(record) or _stuck(record)), *_raised(causes), *_crashed(dead)]
+        lines = [*(_mismatched(record) or _stuck(record)), *_raised(causes), *_crashed(record, dead)]
     else:  # only the process group complained
         first = min(record.failures, key=lambda rank: record.failures[rank].time)
         lines = [*_raised({first: record.failures[first]}), *_followers(record, {first: record.failures[first]})]
@@ -100,11 +103,11 @@ def _followers(record: CellRecord, causes: Mapping[int, m.Failure]) -> list[str]
     return [f"That stopped {text.who(followers)}, waiting in {where}."] if followers else []
 
 
-def _crashed(dead: Mapping[int, RankProcess]) -> list[str]:
+def _crashed(record: CellRecord, dead: Mapping[int, RankProcess]) -> list[str]:
     lines: list[str] = []
     for index, rank in enumerate(sorted(dead, key=lambda rank: dead[rank].died or 0)):
         if (headline := f"{crashes.headline(rank, dead[rank])}.") not in lines:  # a lost node's ranks share theirs
-            lines += [headline, *(crashes.details(dead[rank]) if index < 2 else ())]
+            lines += [headline, *(crashes.details(dead[rank], record.last_seen.get(rank)) if index < 2 else ())]
     return lines
 
 

@@ -8,30 +8,17 @@ import time
 import traceback
 from contextlib import suppress
 
-from .._base import stacks, text
+from .._base import sources, stacks, text
 from .._base.errors import TransferError
+from .._collectives.rank_check import Refused
+from .._compat import torch_text
 from .._protocol import messages as m
 from .._protocol.spill import Spill
-from .._serialize import definitions, pickling
-
-# How gloo, NCCL and the stores report that another rank is gone.
-_GROUP_ERRORS = (
-    "gloo/transport",
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Broken pipe [",
-    "communicator was aborted",
-    "Too many levels of symbolic links",
-    "Connection was likely closed",
-)
+from .._serialize import pickling
 
 
 class Unloadable(Exception):
     """The function, its arguments or the pushed values could not be unpickled."""
-
-
-class Refused(RuntimeError):
-    """`--check` stopped a collective."""
 
 
 def pack(error: BaseException, spill: Spill) -> m.Failed:
@@ -77,7 +64,7 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 
 def _from_group(error: BaseException) -> bool:
     return isinstance(error, Refused) or (
-        isinstance(error, RuntimeError) and any(sign in text.summary(error)[:2000] for sign in _GROUP_ERRORS)
+        isinstance(error, RuntimeError) and torch_text.is_group_error(text.summary(error)[:2000])
     )
 
 
@@ -88,6 +75,6 @@ def _format(error: BaseException) -> str:
         report = pending.pop()
         report.stack[:] = [frame for frame in report.stack if not stacks.is_hidden(frame.filename)]
         for frame in report.stack:
-            frame.filename = definitions.label(frame.filename) or frame.filename
+            frame.filename = sources.label(frame.filename) or frame.filename
         pending += filter(None, [report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())])
     return "".join(top.format())

@@ -6,19 +6,19 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count
-from typing import Any
 
 from .._base import text
 from .._base.errors import RankCrashed
+from .._collectives.groups import Groups
 from .._environment import network
-from .._launch.launcher import Node
-from .._pool.pool import Pool
+from .._environment.hardware import Node
+from .._pool.pool import Pool, successes
 from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import spill
-from .._protocol.traffic import GroupSpec, Replica
+from .._protocol.traffic import GroupSpec
 from .._variables.ledger import Ledger
-from . import crashes
+from . import crashes, replicas
 
 START_TIMEOUT = 300.0
 STEP_TIMEOUT = 120.0
@@ -33,8 +33,8 @@ class _Apart(Exception):
 
 
 class Repairer:
-    def __init__(self, pool: Pool, ledger: Ledger, startup: Startup) -> None:
-        self._pool, self._ledger, self._startup = pool, ledger, startup
+    def __init__(self, pool: Pool, groups: Groups, ledger: Ledger, startup: Startup) -> None:
+        self._pool, self._groups, self._ledger, self._startup = pool, groups, ledger, startup
         self._init_method, self._epochs = startup.placement.init_method, count()
         self._stores: list[str] = []  # the files of the groups in use
         self.apart = False  # the ranks have no working process group
@@ -56,11 +56,9 @@ class Repairer:
         except _Apart as obstacle:
             return self._carry_on(str(obstacle), lost)
         except _Failed as failure:
-            for rank in self._pool.alive():
-                self._pool.kill(rank, "to restart it")
-            self._pool.wait(lambda: not self._pool.alive(), STEP_TIMEOUT)
-            names = frozenset(name for rank in self._pool.members for name in self._ledger.lose(rank))
-            self._pool.job.interrupts = 0
+            self._pool.kill_all("to restart it", STEP_TIMEOUT)
+            names = frozenset(name for rank in self._pool.processes for name in self._ledger.lose(rank))
+            self._pool.job.forget_interrupts()
             self.start()
             gone = f"{text.names(names)} {'was' if len(names) == 1 else 'were'}" if names else "Nothing of theirs was"
             return [
@@ -76,7 +74,7 @@ class Repairer:
                 f"{text.who(ranks).capitalize()} {verb} replaced"
                 + (f", and lost {text.names(names)}." if names else ".")
             )
-        if kept := self._pool.members.keys() - lost.keys():
+        if kept := self._pool.processes.keys() - lost.keys():
             lines.append(f"The variables on {text.who(kept)} are intact.")
         return [" ".join(lines), *advice]
 
@@ -105,15 +103,15 @@ class Repairer:
         pool = self._pool
         if rebuild:
             self._cut()
-        inventories: dict[int, m.Inventory] = self._ask(dict.fromkeys(pool.alive(), m.Inspect()))
+        inventories = self._ask(pool.alive(), m.Inspect())
         if broken := next((one.broken for one in inventories.values() if one.broken), None):
             raise _Failed(broken)
         if rebuild := rebuild or bool(pool.dead()):
             groups = merge_groups(self._startup.default_group(), [one.groups for one in inventories.values()])
             for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
-                lost |= {rank: self._ledger.lose(rank) for rank in pool.dead(pool.members)}
+                lost |= {rank: self._ledger.lose(rank) for rank in pool.dead(pool.processes)}
                 try:
-                    pool.down.update(pool.dead())
+                    pool.mark_down()
                     self._start(sorted(pool.down), lambda: None)
                     self._cut()
                     self._join(groups, max([1, *(one.names_used for one in inventories.values())]))
@@ -122,62 +120,44 @@ class Repairer:
                     if not attempts_left or not pool.dead():
                         raise
             pool.launcher.remove_strays()
-        return self._reset_models({rank: one for rank, one in inventories.items() if rank not in lost}, rebuild)
-
-    def _reset_models(self, inventories: Mapping[int, m.Inventory], rebuilt: bool) -> list[str]:
-        models: dict[Any, dict[int, Replica]] = {}
-        for rank, inventory in inventories.items():
-            for replica in inventory.replicas:
-                models.setdefault(replica.key, {})[rank] = replica
-        unfinished = frozenset(
-            key for key, replicas in models.items() if step_is_unfinished(replicas.values(), rebuilt)
-        )
-        uneven = {key for key, replicas in models.items() if len({one.syncs_buffers for one in replicas.values()}) > 1}
-        renewed = frozenset(models) if rebuilt else unfinished | uneven
-        plans = self._ask(dict.fromkeys(inventories, m.Plan(renewed))) if renewed else {}
-        layouts = {
-            key: choose_buckets([plan.layouts[key] for plan in plans.values() if key in plan.layouts])
-            for key in renewed
-        }
-        fsdp = rebuilt or any(one.fsdp_busy for one in inventories.values())
-        backward = any(one.fsdp_mid_backward for one in inventories.values())
-        if renewed or fsdp:
-            self._ask(dict.fromkeys(inventories, m.Reset(layouts, unfinished, fsdp, backward)))
-        if self._pool.dead():
-            raise _Failed(self._first_death())
-        advice = ["The gradients of the unfinished step were cleared."] if unfinished or backward else []
-        return advice + [line for replicas in models.values() for line in divergence(replicas, len(self._pool.members))]
+        kept = {rank: one for rank, one in inventories.items() if rank not in lost}
+        advice = replicas.reset(kept, self._ask, rebuild, len(pool.processes))
+        self._require_all_alive()
+        return advice
 
     def _cut(self) -> None:
-        self._pool.consult(self._pool.alive(), m.Cut(frozenset(self._pool.listeners)), 5)
+        self._pool.consult_all(self._groups.cut(), 5)
+
+    def _require_all_alive(self) -> None:
+        if self._pool.dead():
+            raise _Failed(self._first_death())
 
     def _start(self, ranks: Iterable[int], check: Callable[[], None]) -> None:
-        pool, deadline = self._pool, time.monotonic() + START_TIMEOUT
+        pool = self._pool
         if not (ranks := list(ranks)):
             return
         if absent := pool.launcher.absent():
             raise _Apart(f"There is no node for {text.who(absent)}.")
         self._startup.launch(ranks)
-        while late := [rank for rank in ranks if not pool.members[rank].connected >= {m.MAIN, m.CONTROL}]:
+
+        def late() -> list[int]:
             check()
             if pool.dead(ranks):
                 raise _Failed(self._first_death())
-            if time.monotonic() > deadline:
-                raise _Failed(f"{text.who(late)} did not answer within {START_TIMEOUT:.0f} s.")
-            pool.poll(1)
+            return [rank for rank in ranks if not pool.processes[rank].ready]
+
+        if not pool.wait(lambda: not late(), START_TIMEOUT):
+            raise _Failed(f"{text.who(late())} did not answer within {START_TIMEOUT:.0f} s.")
 
     def _join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
         pool, folder, epoch = self._pool, self._pool.launcher.folder, next(self._epochs)
         rendezvous = os.path.join(folder, f"store-{epoch}") if self._init_method == "file" else self._host_store()
-        pool.listeners.clear()
-        if pool.dead():
-            raise _Failed(self._first_death())
-        request = m.Join(self._init_method, rendezvous, groups, names_used)
-        answers = self._ask(dict.fromkeys(pool.members, request))
-        if pool.dead():
-            raise _Failed(self._first_death())
+        self._groups.forget_listeners()
+        self._require_all_alive()
+        answers = self._ask(pool.processes, m.Join(self._init_method, rendezvous, groups, names_used))
+        self._require_all_alive()
         for rank, joined in answers.items():
-            pool.members[rank].traffic = joined.traffic
+            self._groups.note_traffic(rank, joined.traffic)
         self.apart = False
         while self._stores:
             spill.remove_all([folder], self._stores.pop())
@@ -194,28 +174,29 @@ class Repairer:
         return f"{host}:{port}"
 
     def _open_port(self, rank: int, request: m.HostStore | m.Listen) -> int:
-        if (port := self._ask({rank: request}).get(rank)) is None:
+        if (port := self._ask([rank], request).get(rank)) is None:
             raise _Failed(self._first_death())
-        return int(port)
+        return port
 
     def _check_links(self, target: Node, port: int, others: list[Node]) -> None:
-        answers = self._ask({node.ranks[0]: m.TryConnect(target.address, port) for node in others})
+        answers = self._ask([node.ranks[0] for node in others], m.TryConnect(target.address, port))
         if cut_off := [node for node in others if answers.get(node.ranks[0]) is False]:
             hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
             raise _Apart(
                 f"The link from {hosts} to {target.host} at {target.address} is down, or a firewall blocks it."
             )
 
-    def _ask(self, requests: Mapping[int, object]) -> dict[int, Any]:
+    def _ask(self, ranks: Iterable[int], request: m.Request[m.R]) -> dict[int, m.R]:
         """Ask for a step that must not hang, even if it is a collective and a rank fails in it."""
-        pool, deadline = self._pool, time.monotonic() + STEP_TIMEOUT + len(requests)
+        pool, requests = self._pool, dict.fromkeys(ranks, request)
+        deadline = time.monotonic() + STEP_TIMEOUT + len(requests)
 
         def tick(late: list[int], others_failed: bool) -> None:
             nonlocal deadline
-            if others_failed and isinstance(requests[late[0]], m.Join):
+            if others_failed and isinstance(request, m.Join):
                 deadline = min(deadline, time.monotonic() + 5)
                 for rank in late:
-                    pool.tell(rank, m.Cut(frozenset(pool.listeners)), m.CONTROL)
+                    pool.tell(rank, self._groups.cut())
             for rank in late if time.monotonic() > deadline else ():
                 pool.kill(rank, "because it was stuck in the repair")
 
@@ -224,13 +205,13 @@ class Repairer:
         if failures:
             rank = min(failures, key=lambda rank: failures[rank].time)
             own = f"rank {rank} raised {failures[rank].kind}: {text.shorten(failures[rank].message, 2000)}"
-            raise _Failed(self._first_death() if any(not pool.members[one].killed for one in pool.dead()) else own)
-        return answers
+            raise _Failed(self._first_death() if any(not pool.processes[one].killed for one in pool.dead()) else own)
+        return successes(answers)
 
     def _first_death(self) -> str:
-        rank = min(self._pool.dead(), key=lambda rank: self._pool.members[rank].died or 0)
-        member = self._pool.members[rank]
-        return "\n".join([f"{crashes.headline(rank, member)}.", *crashes.last_output(member, 30)])
+        rank = min(self._pool.dead(), key=lambda rank: self._pool.processes[rank].died or 0)
+        process = self._pool.processes[rank]
+        return "\n".join([f"{crashes.headline(rank, process)}.", *crashes.last_output(process, 30)])
 
 
 def _by_names(lost: Mapping[int, list[str]]) -> Iterable[tuple[frozenset[str], list[int]]]:
@@ -241,35 +222,3 @@ def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> 
     """Every group that any rank has, in one order for all."""
     merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
     return (default, *merged.values())
-
-
-def step_is_unfinished(replicas: Iterable[Replica], rebuilt: bool) -> bool:
-    """Gradients left by half a step would be added to the next one's."""
-    replicas = list(replicas)
-    return any(one.mid_backward for one in replicas) or (rebuilt and len({one.gradients for one in replicas}) > 1)
-
-
-def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> list[list[int]]:
-    """DDP changes its buckets once all ranks have finished an iteration, which shows in their all being ready to."""
-    if not layouts:
-        return []
-    return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
-
-
-def divergence(replicas: Mapping[int, Replica], world_size: int) -> list[str]:
-    sides = list(text.alike({rank: replica.weights for rank, replica in replicas.items()}).values())
-    source = replicas[min(replicas)]
-    if len(sides) < 2 or len({replica.name for replica in replicas.values()}) > 1 or source.name is None:
-        return [] if len(sides) < 2 else [_differ("a DDP model", sides) + " Broadcast its parameters from one rank."]
-    group = f", group={source.name}.process_group" if len(source.members) < world_size else ""
-    return [
-        _differ(f"`{source.name}`", sides) + " To bring them back in step, run this on the ranks:",
-        f"  for p in {source.name}.parameters(): dist.broadcast(p.data, src={min(replicas)}{group})",
-        "An optimizer with state (momentum, Adam) differs too: make it anew, or load a checkpoint.",
-    ]
-
-
-def _differ(model: str, sides: list[list[int]]) -> str:
-    return (
-        f"The replicas of {model} now differ ({' against '.join(map(text.who, sides))}): only some ranks took a step."
-    )

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from .._base import text
 from .._collectives.check import CallChecker
+from .._collectives.groups import Groups
 from .._environment import gpu_isolation
-from .._pool.pool import Pool
+from .._pool.pool import Pending, Pool
 from .._protocol import messages as m
 from .._protocol import progress
-from .._protocol.traffic import Activity, Lane, Stack
+from .._protocol.traffic import Activity, Lane, Mismatch
 from . import crashes, deadlocks, error_messages
 from .cell_record import CellRecord
-from .deadlocks import Mismatch, Need, Position
+from .deadlocks import Need, Position
 
 PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02  # the former is doubled while every rank gets through collectives
 DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
@@ -28,12 +28,12 @@ ISOLATION_PERIOD = 1.0
 
 
 class Watch:
-    def __init__(self, pool: Pool, runs: Mapping[int, m.Run], timeout: float | None, isolating: str) -> None:
-        self._pool, self._serial = pool, next(iter(runs.values())).serial
+    def __init__(self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], timeout: float | None, isolating: str):
+        self._pool, self._groups, self._serial = pool, groups, next(iter(runs.values())).serial
         self.record = CellRecord(tuple(runs))
         self._checker = CallChecker()
         self._isolating, self._next_isolation_check = isolating, float("inf") if isolating == "off" else 0.0
-        self._probes: dict[int, int] = {}
+        self._probes: dict[int, Pending[Activity]] = {}
         self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
         self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
         self._unmoved: dict[int, float] = {}  # since when a rank that was cut has waited all the same
@@ -41,19 +41,16 @@ class Watch:
         self._seen_dead: set[int] = set()
         self._interrupts, self._noticed = 0, False
         self._trouble: float | None = None
-        pool.intents.clear()
-        for member in pool.members.values():
-            if member.traffic.sent or member.traffic.received:
-                member.traffic = replace(member.traffic, sent={}, received={})
-            member.stack, member.tail, member.stack_dump = (), "", ""
-        self._numbers = {rank: pool.send(rank, run) for rank, run in runs.items()}
+        pool.listen(m.Intent, self._check_call)
+        pool.forget_last_output()
+        groups.begin_cell()
+        self._runs = {rank: pool.send(rank, run) for rank, run in runs.items()}
         self._next_probe = time.monotonic() + 0.1
         self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
 
     def run(self) -> CellRecord:
         while self._collect():
             now = time.monotonic()
-            self._check_calls()
             if now >= self._next_isolation_check:
                 self._check_isolation(now)
             self._enforce(now)
@@ -61,34 +58,33 @@ class Watch:
                 self._probe(now)
             limit = self._next_probe if self.record.stopped else min(self._next_probe, self._deadline)
             self._pool.poll(limit - now)
-        self._pool.forget([*self._probes.values(), *self._numbers.values()])
+        self._pool.listen(m.Intent, lambda *_: None)
         self.record.mismatch = self.record.mismatch or self._checker.mismatch
         return self.record
 
     def _running(self) -> list[int]:
-        members = self._pool.members
-        return [rank for rank in self._numbers if rank not in self.record.finished and members[rank].died is None]
+        return [rank for rank in self._runs if rank not in self.record.finished and not self._pool.dead([rank])]
 
     def _collect(self) -> bool:
         """Take in the ranks that have finished. Return whether any is left."""
         pool = self._pool
         for rank in self._running():
-            member, reply = pool.members[rank], pool.replies.get(self._numbers[rank])
+            process, reply = pool.processes[rank], self._runs[rank].reply
             if isinstance(reply, m.Failure):  # our own code failed, so the rank's state is unknown
                 pool.job.note(f"nbdist failed on rank {rank}:\n{reply.traceback}")
-                pool.forget([self._numbers[rank]])
                 pool.kill(rank, "after an internal error")
-            elif reply is not None and all(member.ended.get(stream) == self._serial for stream in reply.unread):
-                self.record.finished[rank], member.traffic = reply, member.settled
+            elif reply is not None and process.has_shown_all(self._serial):
+                self.record.finished[rank] = reply
+                self._groups.note_traffic(rank, reply.traffic)
                 self._checker.refuse([rank])
                 if reply.failure is not None:
                     self.record.failures[rank] = pool.failure(rank, reply.failure)
                     self._hurry()
-                pool.set_state(rank, self._final_phase(rank), memory=reply.memory)
+                pool.job.set_state(rank, self._final_phase(rank), memory=reply.memory)
         for rank in set(pool.dead()) - self._seen_dead:
             self._seen_dead.add(rank)
             self._hurry()
-            pool.set_state(rank, "failed", "crashed")
+            pool.job.set_state(rank, "failed", "crashed")
         return bool(self._running())
 
     def _final_phase(self, rank: int) -> progress.Phase:
@@ -101,21 +97,19 @@ class Watch:
             self._next_probe = time.monotonic() + 0.002
         self._trouble = time.monotonic()
 
-    def _check_calls(self) -> None:
-        intents, self._pool.intents = self._pool.intents, []
-        for rank, number, intent in intents:
-            self._deliver(self._checker.hear(rank, number, intent))
-        if intents and self._checker.mismatch is not None:
+    def _check_call(self, rank: int, number: int, intent: m.Intent) -> None:
+        self._deliver(self._checker.hear(rank, number, intent))
+        if self._checker.mismatch is not None:
             self._hurry()
 
     def _deliver(self, verdicts: list[tuple[int, int, bool]]) -> None:
         for rank, number, go in verdicts:
-            self._pool.tell(rank, m.Verdict(go), number=number)
+            self._pool.reply(rank, number, m.Verdict(go))
 
     def _check_isolation(self, now: float) -> None:
         self._next_isolation_check = now + ISOLATION_PERIOD
         try:
-            intrusion, hidden = gpu_isolation.inspect(self._pool)
+            intrusion, hidden = gpu_isolation.inspect(process.gpu for process in self._pool.processes.values())
         except Exception as error:  # the driver's trouble must not abandon a running cell
             self._pool.job.note(f"The GPUs' processes cannot be listed: {text.summary(error)}")
             return
@@ -158,31 +152,34 @@ class Watch:
 
     def _stop(self) -> None:
         pool, running = self._pool, self._running()
-        activities = pool.consult_each({rank: m.Interrupt(self._numbers[rank]) for rank in running}, 0.5)
+        activities = pool.consult({rank: m.Interrupt(self._runs[rank].number) for rank in running}, 0.5)
         answers = {rank: activity.stack for rank, activity in activities.items()}
         self.record.stacks = (
-            silent_stacks(pool, [rank for rank in running if rank not in answers]) | answers | self.record.stacks
+            crashes.dumped_stacks(pool, [rank for rank in running if rank not in answers])
+            | answers
+            | self.record.stacks
         )
         self._hurry()
 
     def _probe(self, now: float) -> None:
         pool, running = self._pool, self._running()
         answered = set()
-        for rank, number in list(self._probes.items()):
-            if number in pool.replies:
+        for rank, probe in list(self._probes.items()):
+            if (activity := probe.reply) is not None:
                 del self._probes[rank]
-                if (activity := pool.replies.pop(number)) is not None and activity.request == self._numbers[rank]:
+                if isinstance(activity, Activity) and activity.request == self._runs[rank].number:
                     answered.add(rank)
                     self._seen[rank] = (self._seen.get(rank, (None, None))[1], activity)
                     if rank in running:
-                        pool.members[rank].traffic, pool.members[rank].stack = activity.traffic, activity.stack
-        positions = {rank: self._position(rank, rank in running, rank in answered) for rank in pool.members}
+                        self._groups.note_traffic(rank, activity.traffic)
+                        self.record.last_seen[rank] = activity.stack
+        positions = {rank: self._position(rank, rank in running, rank in answered) for rank in pool.processes}
         self._show(positions, [rank for rank in running if rank in answered])
         self._show_errors()
         self._free(positions, running, now)
         for rank in running:
             if rank not in self._probes:
-                self._probes[rank] = pool.send(rank, m.Probe(brief=self._trouble is None), m.CONTROL)
+                self._probes[rank] = pool.send(rank, m.Probe(brief=self._trouble is None))
         hurried = self._trouble is not None and now - self._trouble < 1
         moving = all(rank in answered and self._has_moved(rank) for rank in running)
         period = HURRIED_PERIOD if hurried else PROBE_PERIOD * (2 if moving else 1)
@@ -193,7 +190,7 @@ class Watch:
         return before is not None and before.traffic.issued != now.traffic.issued
 
     def _position(self, rank: int, running: bool, answered: bool) -> Position:
-        traffic = self._pool.members[rank].traffic
+        traffic = self._groups.traffic[rank]
         if rank in self._checker.issued:
             traffic = replace(traffic, issued={**traffic.issued, **self._checker.issued[rank]})
         failure = self.record.failures.get(rank)
@@ -228,17 +225,19 @@ class Watch:
                 and (need := deadlocks.need(rank, position.pending[0], positions)).ranks
             ):
                 detail = f"in {need.wait.name} for {text.who(need.ranks)}"
-            self._pool.set_state(rank, "waiting" if detail else "running", detail, now.memory)
+            self._pool.job.set_state(rank, "waiting" if detail else "running", detail, now.memory)
 
     def _show_errors(self) -> None:
         """Of ranks that have failed while others work on. A cell that ends at once just raises."""
         due = time.time() - SHOW_AFTER
         for rank in (self._seen_dead | self.record.failures.keys()) - self._shown:
-            member, failure = self._pool.members[rank], self.record.failures.get(rank)
+            process, failure = self._pool.processes[rank], self.record.failures.get(rank)
             if failure is not None and self.record.is_cause(rank) and failure.time < due:
                 report = error_messages.traceback(failure)
-            elif member.died is not None and member.died < due:
-                report = "\n".join([crashes.headline(rank, member), *crashes.details(member)])
+            elif process.died is not None and process.died < due:
+                report = "\n".join(
+                    [crashes.headline(rank, process), *crashes.details(process, self.record.last_seen.get(rank))]
+                )
             else:
                 continue
             self._shown.add(rank)
@@ -251,7 +250,7 @@ class Watch:
             patience = REMOTE_SILENCE_AFTER if self._pool.launcher.remote else SILENCE_AFTER
         previous, self._suspects, stuck = self._suspects, {}, {}
         for rank, need in suspects.items():
-            look = (need.wait, positions[rank].traffic.issued, self._pool.members[rank].stack)
+            look = (need.wait, positions[rank].traffic.issued, self.record.last_seen.get(rank))
             self._suspects[rank] = previous[rank] if rank in previous and previous[rank][0] == look else (look, now)
             if now - self._suspects[rank][1] > patience:
                 stuck[rank] = need
@@ -260,7 +259,7 @@ class Watch:
         ):
             self._cut(stuck, positions, running)
         for rank in self.record.cut.keys() & set(running):  # it caught the error, and may have made a new group
-            self._pool.tell(rank, m.Cut(frozenset(self._pool.listeners)), m.CONTROL)
+            self._pool.tell(rank, self._groups.cut())
             before, latest = self._seen.get(rank, (None, None))
             if not (before and latest and latest.blocked and before.pending == latest.pending):
                 self._unmoved[rank] = now
@@ -282,8 +281,8 @@ class Watch:
     def _cut(self, stuck: dict[int, Need], positions: Mapping[int, Position], running: list[int]) -> None:
         pool, record = self._pool, self.record
         if not record.stuck:
-            record.stuck, record.stuck_over = stuck, frozenset(pool.members.keys() - running)
-            record.stacks = {rank: pool.members[rank].stack for rank in stuck} | record.stacks
+            record.stuck, record.stuck_over = stuck, frozenset(pool.processes.keys() - running)
+            record.stacks = {rank: record.last_seen.get(rank, ()) for rank in stuck} | record.stacks
             for rank, need in stuck.items():
                 if need.mismatch and isinstance(lane := need.wait.on, Lane) and record.mismatch is None:
                     calls = {who: positions[who].traffic.recent[lane][need.wait.ordinal] for who in (rank, *need.ranks)}
@@ -294,18 +293,9 @@ class Watch:
                 continue
             record.cut[rank], record.severed = time.time(), True
             if _on_gpu(positions[rank]):  # after an abort, NCCL returns garbage and no error
-                pool.tell(rank, m.Interrupt(self._numbers[rank]), m.CONTROL)
+                pool.tell(rank, m.Interrupt(self._runs[rank].number))
         self._hurry()
 
 
 def _on_gpu(position: Position) -> bool:
     return any(isinstance(wait.on, Lane) and wait.on.kind == "nccl" for wait in position.pending)
-
-
-def silent_stacks(pool: Pool, ranks: list[int]) -> dict[int, Stack]:
-    """Where ranks are whose control threads cannot answer, because native code holds the GIL."""
-    for rank in ranks:
-        pool.members[rank].stack_dump = ""
-        pool.launcher.signal(rank, signal.SIGURG)
-    pool.wait(lambda: all(crashes.is_whole(pool.members[rank].stack_dump) for rank in ranks), 0.3)
-    return {rank: crashes.parse_stack(pool.members[rank].stack_dump) for rank in ranks}

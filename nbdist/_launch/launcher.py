@@ -3,30 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import zmq
 
-from .._environment.hardware import Accelerators
+from .._environment.hardware import Node
 from .._protocol.channel import Peer
 from .._protocol.messages import Boot
-
-
-@dataclass(frozen=True)
-class Node:
-    """A machine, and the ranks that it runs."""
-
-    host: str
-    ranks: tuple[int, ...]
-    accelerators: Accelerators
-    cpus: int
-    memory: int  # free bytes
-    forks: bool
-    address: str  # where other nodes reach it
-    interface: str  # the one with that address
-    environ: dict[str, str]  # its own choice of GPUs, threads and interface
-    identities: dict[int, dict[str, str]] = field(default_factory=dict)  # the variables that torchrun gave each rank
 
 
 class Said(NamedTuple):
@@ -61,8 +44,8 @@ class Launcher(Protocol):
     shared_memory: str | None
     remote: bool  # the ranks share neither files nor an environment with the notebook
 
-    def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
-        """Wait until no rank is absent. `poll` must call ours, and may raise."""
+    def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
+        """Wait until no rank is absent. `check` may raise, and `poll` must call ours."""
 
     def absent(self) -> list[int]:
         """The ranks that have no node to start on."""

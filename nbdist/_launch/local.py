@@ -14,12 +14,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._environment import hardware, network, process_state
+from .._environment.hardware import Node
 from .._protocol import spill
 from .._protocol.channel import Hub, Peer
 from .._protocol.messages import Boot, Gauge
 from . import supervisor, warm_supervisors
 from .folders import Folders
-from .launcher import Exited, News, Node, Said, Woken, Wrote, readable
+from .launcher import Exited, News, Said, Woken, Wrote, readable
 
 _STREAMS = ("stdout", "stderr", "stack dump")
 
@@ -51,7 +52,7 @@ class LocalLauncher:
             self._hub = Hub(self._address)
             undo.pop_all()
 
-    def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
+    def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
         """This machine is always there."""
 
     def absent(self) -> list[int]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._environment import process_state
-from .._environment.options import Options
+from .._environment.options import Effect, Options
 from .._environment.placement import Placement
-from .._pool.pool import Wakeup
 from .launcher import Launcher, Woken
 from .local import LocalLauncher
+from .wakeup import Wakeup
 
 if TYPE_CHECKING:
     from .cluster.launcher import Cluster
@@ -22,15 +22,17 @@ class LauncherSource:
     def __init__(self, where: Placement) -> None:
         self._where = where
         self._cluster: Cluster | None = None
-        self._terms: object = None
+        self._opened_with: object = None
 
     def launcher(self, options: Options, check: Callable[[], None]) -> Launcher:
         if self._where.launcher == "local":
             return LocalLauncher(options.env, self._where.size, check)
-        if self._cluster is not None and (self._terms != options.terms() or not self._cluster.expects_return()):
+        if self._cluster is not None and (
+            self._opened_with != options.those_that(Effect.AT_START) or not self._cluster.expects_return()
+        ):
             self.close()
         if self._cluster is None:
-            self._cluster, self._terms = _open(self._where, options), options.terms()
+            self._cluster, self._opened_with = _open(self._where, options), options.those_that(Effect.AT_START)
         self._cluster.prepare(process_state.changed_environment() | options.env)
         return self._cluster
 

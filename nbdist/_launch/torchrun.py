@@ -15,20 +15,11 @@ from functools import partial
 import psutil
 
 from .._base import text
+from .._compat.torchrun import FLAGS, VARIABLES
 from .._environment import network
 from . import supervisor
 from .cluster.launcher import Cluster
 
-# The fields of torch's LaunchConfig that can be written as text, and what torchrun calls them.
-FLAGS = {"run_id": "--rdzv-id", "rdzv_configs": "--rdzv-conf"} | {
-    name: "--" + name.replace("_", "-")
-    for name in (
-        *("max_restarts", "monitor_interval", "rdzv_backend", "rdzv_endpoint", "role", "local_addr", "start_method"),
-        *("event_log_handler", "signals_to_handle", "shutdown_timeout"),
-    )
-}
-_VARIABLES = {"log_line_prefix_template": "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"}  # it has no flag before torch 2.14
-FIELDS = (*FLAGS, *_VARIABLES, "rdzv_timeout")
 _PATIENCE = 900  # torch's own default for a rendezvous
 _LINGER = 5
 # torch takes a node whose clock is 15 s behind for dead. This allows a day.
@@ -74,7 +65,7 @@ def _patience(elastic: Mapping[str, str]) -> float:
 
 
 def _variables(elastic: Mapping[str, str]) -> dict[str, str]:
-    return {_VARIABLES[name]: value for name, value in elastic.items() if name in _VARIABLES}
+    return {VARIABLES[name]: value for name, value in elastic.items() if name in VARIABLES}
 
 
 def _arguments(size: int, nodes: int, ours: Mapping[str, str], elastic: Mapping[str, str]) -> list[str]:

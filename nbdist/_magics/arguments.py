@@ -7,11 +7,11 @@ import difflib
 import re
 import shlex
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
 from .._base.errors import BadOption
-from .._environment.options import MAX_RANKS, Options
+from .._environment.options import DECLARED, MAX_RANKS, Effect
 from .._output.views import MODES
 
 # A comment starts with a "#" that begins a word outside quotes.
@@ -101,43 +101,19 @@ _whole, _seconds = _number(int, "a whole number"), _number(float, "a number of s
 
 
 def _add_world_options(parser: Parser) -> None:
-    shape = parser.add_argument_group(
-        "options that choose a world (another shape is another world, kept beside the first)"
-    ).add_argument
-    shape("-n", type=_whole, help="how many ranks (default: the current world's; else one per GPU, or 2)")
-    shape("--device", metavar="cpu|cuda|mps", help="where tensors go (default: cuda if there is a GPU, else cpu)")
-    shape("--gpus", metavar="0,2", help="which visible GPUs to use, by number or UUID (default: all)")
-    shape("--backend", metavar="gloo|nccl", help="the process group's backend (default: nccl with a GPU per rank)")
-    shape("--numa", metavar="auto|NODE|off", help="bind each rank's CPUs and memory to a node; auto takes its GPU's")
-    shape(
-        "--init-method", metavar="env|tcp|file", help="how the ranks find each other (default: file; env on a cluster)"
-    )
-    shape("--launcher", metavar="local|torchrun|ray", help="what starts the ranks (default: local)")
-    shape("--nodes", type=_whole, metavar="K", help="spread the ranks evenly over K machines")
-    adjust = parser.add_argument_group("options that adjust the world, and stay in force").add_argument
-    adjust(
-        "--threads", type=_whole, metavar="N", help="threads per rank (default: the allowed CPUs divided by the ranks)"
-    )
-    adjust("--isolation", metavar="warn|error|kill|off", help="what to do when another's process uses our GPUs")
-    adjust("--collective-timeout", type=_seconds, metavar="S", help="how long a collective may take (default: 1800)")
-    adjust(
-        "--spill-threshold",
-        type=_whole,
-        metavar="BYTES",
-        help="larger values go through a temp file (default: 1000000)",
-    )
-    adjust(
-        "--env", type=_assignment, action="append", metavar="KEY=VALUE", help="set an environment variable on the ranks"
-    )
-    cluster = parser.add_argument_group("options for a cluster, which take effect as its world starts").add_argument
-    cluster("--join-file", metavar="PATH", help="write the keys here, and wait for torchrun on the nodes")
-    cluster("--host", metavar="ADDRESS", help="where the nodes reach this machine")
-    cluster("--elastic", type=_assignment, action="append", metavar="KEY=VALUE", help="a field of torch's LaunchConfig")
+    groups = {effect: parser.add_argument_group(effect.value) for effect in Effect}
+    reading: dict[type, Any] = {int: _whole, float: _seconds, dict: _assignment}
+    for name, (effect, kind, help, _) in DECLARED.items():
+        flag = f"--{name.replace('_', '-')}" if len(name) > 1 else f"-{name}"
+        action = "append" if kind.typed is dict else "store"
+        groups[effect].add_argument(
+            flag, action=action, type=reading.get(kind.typed, str), metavar=kind.shown, help=help
+        )
 
 
 def world_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    given = {one.name: getattr(parsed, one.name) for one in fields(Options)}
-    return given | {name: dict(given[name]) for name in ("env", "elastic") if given[name]}
+    given = {name: getattr(parsed, name) for name in DECLARED}
+    return {name: dict(value) if isinstance(value, list) else value for name, value in given.items()}
 
 
 def cell_parser() -> Parser:
@@ -151,22 +127,9 @@ def cell_parser() -> Parser:
     add = parser.add_argument_group("options for this cell").add_argument
     add("--ranks", type=ranks, metavar="0,2-3", help="run on these ranks only")
     add("-o", metavar="NAME", help="keep each rank's last expression in the notebook, as Results")
-    add(
-        "--pull",
-        type=_names,
-        action="extend",
-        default=[],
-        metavar="a,b",
-        help="afterwards, copy these variables from the lowest rank that ran",
-    )
-    add(
-        "--push",
-        type=_names,
-        action="extend",
-        default=[],
-        metavar="a,b",
-        help="send the notebook's values, even over newer ones on the ranks",
-    )
+    add_names = partial(add, type=_names, action="extend", default=[], metavar="a,b")
+    add_names("--pull", help="afterwards, copy these variables from the lowest rank that ran")
+    add_names("--push", help="send the notebook's values, even over newer ones on the ranks")
     add("--timeout", type=_seconds, metavar="S", help="stop the cell after S seconds")
     add("--fresh", action="store_true", help="run on new ranks that end with the cell")
     add("--background", action="store_true", help="return at once, and keep updating the output; later cells queue")
@@ -186,34 +149,27 @@ def cell_parser() -> Parser:
 def line_parser() -> Parser:
     parser = Parser("%distributed", usage="%(prog)s VERB", description="Manage the worlds that %%distributed runs on.")
     verbs = parser.add_subparsers(title="verbs", dest="verb", metavar="VERB", prog="%distributed")
-    _add_world_options(
-        verbs.add_parser("start", help="start a world, or switch to it; takes the world options of %%%%distributed")
-    )
-    verbs.add_parser("status", help="list the current world's ranks, and the other worlds")
-    verbs.add_parser("stop", help="end the current world; with --all, every world").add_argument(
-        "--all", action="store_true"
-    )
-    restart = verbs.add_parser("restart", help="replace the ranks; with --replay, rerun the cells that had succeeded")
-    restart.add_argument("--replay", action="store_true")
-    verbs.add_parser("wait", help="wait for the background cells, and raise the error of one that failed")
-    verbs.add_parser("interrupt", help="stop the background cells")
-    debug = verbs.add_parser(
-        "debug", help="debug [RANK]: debug the last failure, by default on the rank that caused it"
-    )
+
+    def verb(name: str, help: str, switch: str | None = None) -> Parser:
+        own = verbs.add_parser(name, help=help)
+        if switch is not None:
+            own.add_argument(switch, action="store_true")
+        return own
+
+    _add_world_options(verb("start", "start a world, or switch to it; takes the world options of %%%%distributed"))
+    verb("status", "list the current world's ranks, and the other worlds")
+    verb("stop", "end the current world; with --all, every world", "--all")
+    verb("restart", "replace the ranks; with --replay, rerun the cells that had succeeded", "--replay")
+    verb("wait", "wait for the background cells, and raise the error of one that failed")
+    verb("interrupt", "stop the background cells")
+    debug = verb("debug", "debug [RANK]: debug the last failure, by default on the rank that caused it")
     debug.add_argument("rank", type=_whole, nargs="?")
-    verbs.add_parser("compare", help="compare EXPR: tabulate a tensor, module, optimizer or nested value across ranks")
-    auto = verbs.add_parser(
-        "auto", help="auto on|off: run plain cells on the ranks, and %%%%local ones in the notebook"
-    )
+    verb("compare", "compare EXPR: tabulate a tensor, module, optimizer or nested value across ranks")
+    auto = verb("auto", "auto on|off: run plain cells on the ranks, and %%%%local ones in the notebook")
     auto.add_argument("state", choices=("on", "off"))
-    export = verbs.add_parser(
-        "export", help="export FILE [--force]: write the cells that succeeded as a torchrun script"
-    )
+    export = verb("export", "export FILE [--force]: write the cells that succeeded as a torchrun script", "--force")
     export.add_argument("file")
-    export.add_argument("--force", action="store_true")
-    verbs.add_parser("stacks", help="show where each rank is")
-    verbs.add_parser("log", help="log [RANK]: show all that a rank has printed").add_argument(
-        "rank", type=_whole, nargs="?"
-    )
+    verb("stacks", "show where each rank is")
+    verb("log", "log [RANK]: show all that a rank has printed").add_argument("rank", type=_whole, nargs="?")
     parser.verbs = list(verbs.choices)
     return parser

@@ -10,23 +10,18 @@ from typing import Any
 from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
-from .._api import worlds
 from .._protocol import messages as m
+from .._session import shared
 
 _PATIENCE = 0.5  # seconds, for a rank that holds the GIL
 _DOTTED = re.compile(r"(?<![\w.)\]])((?:[^\W\d]\w*\.)*)(\w*)$")
 
 
-def _look_up(request: m.Lookup) -> Any:
-    """The lowest rank's answer, of those that have one."""
-    world = worlds.peek()
-    if world is None or world._driver.runner is None:
-        return None
+def _look_up(request: m.Control[m.R]) -> list[m.R]:
     with suppress(Exception):
-        asked = world._driver.aside(lambda runner: runner.pool.consult(runner.pool.alive()[:8], request, _PATIENCE))
-        answers = asked.result(2 * _PATIENCE)
-        return answers[min(answers)] if request.name else {name for names in answers.values() for name in names}
-    return None
+        if (session := shared.current()) is not None and session.running:
+            return [answer for answer in session.consult(request, _PATIENCE) if answer]
+    return []
 
 
 class Completion:
@@ -48,12 +43,13 @@ class Completion:
         if match is None or not match[0] or not self._runs_on_ranks(context.full_text):
             return {"completions": []}
         owner, start = match.groups()
-        names = _look_up(m.Lookup(owner.rstrip("."))) or ()
+        answers = _look_up(m.Complete(owner.rstrip(".")))
+        names = set[str]().union(*(answers[:1] if owner else answers))
         fitting = [name for name in names if name.startswith(start) and (start or not name.startswith("_"))]
         return {"completions": [SimpleCompletion(name) for name in sorted(fitting)], "matched_fragment": start}
 
     def _do_inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> Any:
         name = token_at_cursor(code, cursor_pos)
-        if name and self._runs_on_ranks(code) and (found := _look_up(m.Lookup(name, True, detail_level))):
-            return {"status": "ok", "found": True, "data": {"text/plain": found["text/plain"]}, "metadata": {}}
+        if name and self._runs_on_ranks(code) and (found := _look_up(m.Describe(name, detail_level))):
+            return {"status": "ok", "found": True, "data": {"text/plain": found[0]}, "metadata": {}}
         return self._inspect(code, cursor_pos, detail_level, *args, **kwargs)

@@ -2,25 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from IPython.core.error import UsageError
-
-from .._base.errors import BadOption
 from .._launch import warm_supervisors
-from .._protocol import output
-
-
-@contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        if output.emit is not None:
-            raise BadOption("this code is already running on a rank")
-        yield
-    except BadOption as error:
-        raise UsageError(str(error)) from None
+from .usage import usage_errors
 
 
 def load(shell: Any) -> None:

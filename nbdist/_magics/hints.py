@@ -5,12 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .._api import worlds
+from .._session import shared
 
 
 def after_cell(result: Any) -> None:
-    if not isinstance(error := getattr(result, "error_in_exec", None), NameError) or (world := worlds.peek()) is None:
-        return
-    if (runner := world._driver.runner) and runner.ledger.is_held(name := str(error.name)):
+    error = getattr(result, "error_in_exec", None)
+    if isinstance(error, NameError) and (session := shared.current()) and session.holds(name := str(error.name)):
         advice = f"Use it in a %%distributed cell, or add --pull {name} to one."
         print(f"`{name}` is on the ranks. {advice}", file=sys.stderr)

@@ -10,13 +10,14 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Enum, Int, List, TraitError, Unicode, Union, observe, validate
 
+from .._compat import ipython
 from .._output import views
 from .._session import requests
-from .._variables.ordinary_cells import Tracker, cell_label
+from .._variables.ordinary_cells import Tracker
 from . import arguments, cells, verbs
 from .completion import Completion
-from .extension import usage_errors
 from .routing import AUTOMATIC, Router
+from .usage import usage_errors
 
 _CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
 
@@ -65,13 +66,14 @@ class Distributed(Magics):
     def _words(self, line: str) -> list[str]:
         # The comment goes first, since one bad `{x}` in it would stop all expansion.
         assert self.shell is not None
-        line = arguments.uncommented(line)
-        return arguments.split(self.shell.var_expand(line, depth=4) if set(line) & set("${}") else line)
+        return arguments.split(self.shell.var_expand(arguments.uncommented(line), depth=4))
 
     @_magic(cell_magic, _CELL)
     def distributed_cell(self, line: str, cell: str) -> None:
         with usage_errors():
-            code = requests.code(cell, cell_label(self.shell), display=True, skipped=int(line != AUTOMATIC))
+            code = requests.code(
+                cell, ipython.running_cell_name(self.shell), display=True, skipped=int(line != AUTOMATIC)
+            )
             arguments.check_kind(words := self._words(line), _LINE.verbs, in_cell=True)
             cells.run(_CELL.parse_args(words), code)
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 from IPython.display import display
 
-from .._api import worlds
-from .._api.world import World
 from .._base import text
 from .._base.errors import BadOption
-from .._environment.options import rank_list
+from .._environment.option_checks import rank_list
 from .._output import tables, views
-from .._session import background, requests, status
+from .._session import background, requests, shared, status
+from .._session.session import Session
 from .._tools import export
+from .._tools.tables import comparison
 from .._variables.ordinary_cells import Tracker
 from . import arguments
 from .routing import Router
@@ -33,16 +33,22 @@ def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None
             else "Cells now run in the notebook."
         )
     elif given.verb == "export":
-        problems = export.write(_current(), tracker.cells, given.file, given.force)
+        session = _current()
+        ran = [
+            export.Distributed(one.task.label, one.task.python, one.time, one.ranks, one.gives, one.push)
+            for one in session.history
+            if isinstance(one.task, requests.Code)
+        ]
+        problems = export.write(session.placement, ran, tracker.cells, given.file, given.force)
         _say(f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems))
     else:
         _VERBS[given.verb](given)
 
 
-def _current() -> World:
-    if (world := worlds.peek()) is None:
+def _current() -> Session:
+    if (session := shared.current()) is None:
         raise BadOption("no ranks are running; start some with %distributed start")
-    return world
+    return session
 
 
 def _say(*messages: str) -> None:
@@ -50,43 +56,46 @@ def _say(*messages: str) -> None:
 
 
 def _start(given: argparse.Namespace) -> None:
-    world, notes = worlds.obtain(worlds.choose(arguments.world_options(given)), make_current=True)
-    world._do(lambda runner: None, notes=notes)
-    _say(f"Ready: {world._describe()}.")
+    session, notes = shared.obtain(shared.choose(arguments.world_options(given)), make_current=True)
+    session.start(notes)
+    _say(f"Ready: {session.describe()}.")
 
 
 def _status(_: argparse.Namespace) -> None:
-    world = worlds.peek()
-    headline = f"{world._describe()}." if world else "There is no current world."
-    waiting = world and not world._driver.runner and world._driver.options.join_file  # for its nodes
-    others = [f"Also running: {other._describe()}." for other in worlds.all_open() if other is not world]
-    display(tables.bundle([headline, *others], *(world._table() if world and not waiting else ())), raw=True)
+    session = shared.current()
+    headline = f"{session.describe()}." if session else "There is no current world."
+    waiting = session and not session.running and session.options.join_file  # for its nodes
+    others = [f"Also running: {other.describe()}." for other in shared.all_open() if other is not session]
+    display(
+        tables.bundle([headline, *others], *(status.table(session.status()) if session and not waiting else ())),
+        raw=True,
+    )
 
 
 def _stop(given: argparse.Namespace) -> None:
-    chosen = worlds.all_open() if given.all else list(filter(None, [worlds.peek()]))
-    for world in chosen:
-        world.close()
-    count, left = sum(world._size for world in chosen), len(worlds.all_open())
+    chosen = shared.all_open() if given.all else list(filter(None, [shared.current()]))
+    for session in chosen:
+        session.close()
+    count, left = sum(session.size for session in chosen), len(shared.all_open())
     stopped = f"Stopped {text.count(count, 'rank')}." if chosen else "There is no current world."
     _say(stopped + (" Other worlds still run; `%distributed stop --all` ends them." if left else ""))
 
 
 def _restart(given: argparse.Namespace) -> None:
-    world = _current()
-    world._replay() if given.replay else world.restart()
-    cells = len(world._history)
-    _say(f"Restarted {world._describe()}" + (f", and replayed {text.count(cells, 'cell')}." if given.replay else "."))
+    session = _current()
+    session.replay() if given.replay else session.restart()
+    cells = len(session.history)
+    _say(f"Restarted {session.describe()}" + (f", and replayed {text.count(cells, 'cell')}." if given.replay else "."))
 
 
 def _stacks(_: argparse.Namespace) -> None:
-    print(_current()._aside(status.stacks))
+    print(_current().stacks())
 
 
 def _log(given: argparse.Namespace) -> None:
-    world = _current()
-    ranks = rank_list(given.rank, world._size)
-    logs = world._aside(lambda runner: {rank: runner.pool.logs.read(rank) for rank in ranks})
+    session = _current()
+    ranks = rank_list(given.rank, session.size)
+    logs = {rank: session.log(rank) for rank in ranks}
     whole = (
         logs[ranks[0]]
         if given.rank is not None
@@ -104,12 +113,12 @@ def _interrupt(_: argparse.Namespace) -> None:
 
 
 def _debug(given: argparse.Namespace) -> None:
-    world = _current()
-    if given.rank is None and world._failed_rank is None:
+    session = _current()
+    if given.rank is None and session.failed_rank is None:
         raise BadOption("no cell has failed on these ranks")
-    rank = world._failed_rank if given.rank is None else given.rank
+    rank = session.failed_rank if given.rank is None else given.rank
     code = requests.code("get_ipython().debugger()", "<debug>", display=False)
-    world._perform(world._request(code, rank, None), views.Settings("text"), remember=False)
+    session.perform(session.request(code, rank, None, remember=False), views.Settings("text"))
 
 
 def compare(expression: str) -> None:
@@ -117,10 +126,10 @@ def compare(expression: str) -> None:
         name = ast.unparse(ast.parse(expression, mode="eval"))
     except SyntaxError:
         raise BadOption("compare takes one Python expression, as in %distributed compare model") from None
-    world = _current()
+    session = _current()
     code = requests.code(f"get_ipython().summarise({name}, {name!r})", "<compare>", display=False)
-    run = world._perform(world._request(code, None, None, keep=True), remember=False)
-    display(tables.comparison(run.outcome.values), raw=True)
+    run = session.perform(session.request(code, None, None, keep=True, remember=False))
+    display(comparison(run.outcome.values), raw=True)
 
 
 _VERBS: dict[str, Callable[[argparse.Namespace], None]] = {

@@ -74,11 +74,11 @@ def emit(event: Event) -> None:
         _writer.event(event)
 
 
-def end(serial: int) -> tuple[str, ...]:
+def end(serial: int) -> None:
     assert _writer is not None
     running.clear()
     _flush_all()
-    return _writer.end(serial)
+    _writer.end(serial)
 
 
 def _flush_all() -> None:

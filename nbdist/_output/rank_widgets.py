@@ -11,6 +11,7 @@ from typing import Any
 import comm
 from comm.base_comm import BaseComm
 
+from .._protocol import messages as m
 from .._protocol.output import Clear, Comm, Display, Event
 from . import rank_capture
 
@@ -29,10 +30,12 @@ def install() -> None:
     comm.create_comm = create
 
 
-def deliver(message: Comm) -> None:
+def deliver(request: m.ToWidget) -> m.Done:
+    message = request.comm
     content = {"comm_id": message.comm_id, "data": message.data}
     packet = {"content": content, "buffers": [memoryview(buffer) for buffer in message.buffers], "header": {}}
     comm.get_comm_manager().comm_msg(None, "", packet)  # type: ignore[arg-type]
+    return m.Done()
 
 
 class _Collector(io.TextIOBase):

@@ -1,14 +1,11 @@
-"""A comparison, a profile and a sweep's progress, each as HTML and as text."""
+"""Notes, tables and bars, each as HTML and as text."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from .._base import text
-from .._tools import compare, profiles
 from . import html_page, palette
-
-_MOST_ROWS = 200
 
 
 def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequence[object]] = ()) -> dict[str, str]:
@@ -19,74 +16,12 @@ def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequ
     return {"text/plain": "\n".join(plain), "text/html": html_page.standalone(html)}
 
 
-def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, str]:
-    differing = compare.differing(by_rank)
-    paths = list(dict.fromkeys(path for leaves in by_rank.values() for path in leaves))
-    rows = []
-    for path in [*differing, *(path for path in paths if path not in differing)]:
-        leaves = {rank: own.get(path, compare.Leaf(0, value="missing")) for rank, own in by_rank.items()}
-        for leaf, ranks in text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()}).items():
-            devices = ", ".join(dict.fromkeys(leaves[rank].device for rank in ranks))
-            cells = [
-                path,
-                text.spans(ranks),
-                leaf.shape,
-                leaf.dtype,
-                devices,
-                leaf.value,
-                leaf.nans or "",
-                leaf.placements,
-            ]
-            rows.append([*cells, "differs" if path in differing else ""])
-    if differing:
-        path, sides = next(iter(differing.items()))
-        verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
-        verdict += " against ".join(map(text.who, sides)) + "."
-    elif (
-        paths
-        and len(by_rank) > 1
-        and all(len({own[path].shard for own in by_rank.values() if path in own}) == len(by_rank) for path in paths)
-    ):
-        verdict = "Each rank holds its own shards, so there are no replicas to compare."
-    else:
-        sharded = any(any(leaf.shard) for leaves in by_rank.values() for leaf in leaves.values())
-        verdict = (
-            f"The replicas agree in {text.count(len(paths), 'part')}."
-            + " Shards are not compared with each other." * sharded
-        )
-    more = [f"{len(rows) - _MOST_ROWS:,} more rows were cut."] * (len(rows) > _MOST_ROWS)
-    header = ["part", "ranks", "shape", "dtype", "device", "norm or value", "NaNs", "placements", ""]
-    return bundle([verdict, *more], header, rows[:_MOST_ROWS])
-
-
-def _bar(width: float, colour: str) -> str:
+def bar(width: float, colour: str) -> str:
     return f'<div style="width:{width:.1%};height:10px;background-color:{colour}"></div>'
-
-
-def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str]:
-    slowest, longest = profiles.straggler(by_rank), max(one.seconds for one in by_rank.values())
-    verdict = "No rank stands out as a straggler." if slowest is None else f"Rank {slowest} is the straggler."
-    bars, lines = "", []
-    for rank, one in sorted(by_rank.items()):
-        figures = f"{one.computing:.3f} s computing, {one.in_collectives:.3f} s in collectives"
-        shares = _bar(one.computing / longest, palette.colour(rank)) + _bar(one.in_collectives / longest, "#b8bcc4")
-        chart = f'<div style="display:flex;width:300px;margin-right:10px">{shares}</div>'
-        bars += html_page.row([rank], f'<div style="display:flex;align-items:center">{chart}{figures}</div>', 62)
-        lines += html_page.labelled([rank], [figures])
-    rows = [
-        [name, f"{1000 * spent:.2f} ms", f"{calls:.0f}"] for name, spent, calls in profiles.top_operators(by_rank, 8)
-    ]
-    rest = bundle(
-        ["The top operators, for one rank on average:", f"Open `{path}` in Perfetto."],
-        ["operator", "self time", "calls"],
-        rows,
-    )
-    html = html_page.standalone(html_page.note(verdict) + bars) + rest["text/html"]
-    return {"text/plain": "\n".join([verdict, *lines, rest["text/plain"]]), "text/html": html}
 
 
 def progress(done: int, total: int, failed: int) -> dict[str, str]:
     words = f"{done} of {text.count(total, 'config')}" + f", {failed} failed" * bool(failed)
-    bar = f'<div class="nbd-bar" style="width:300px">{_bar(done / max(1, total), palette.colour(0))}</div>'
-    row = f'<div style="display:flex;align-items:center">{bar}{html_page.note(words)}</div>'
+    filled = f'<div class="nbd-bar" style="width:300px">{bar(done / max(1, total), palette.colour(0))}</div>'
+    row = f'<div style="display:flex;align-items:center">{filled}{html_page.note(words)}</div>'
     return {"text/plain": f"Sweep: {words}", "text/html": html_page.standalone(row)}

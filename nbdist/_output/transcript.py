@@ -90,9 +90,9 @@ class Transcript:
     def shown(self) -> dict[int, Pane]:
         return {rank: pane for rank, pane in self.panes.items() if self._show is None or rank in self._show}
 
-    def end(self) -> None:
+    def end(self, error: str | None = None) -> None:
         with self.lock:
-            self._seconds = self.seconds
+            self._seconds, self.error = self.seconds, error
             for pane in self.panes.values():
                 if pane.seconds is None:
                     pane.state = progress.State("stopped")

@@ -1,255 +1,239 @@
-"""A world's processes and the channel to them. One thread uses it, and `poll` is the only place that waits."""
+"""A world's processes and the channel to them. One thread uses it, and `poll` is the only place that blocks."""
 
 from __future__ import annotations
 
-import os
+import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
-from .._launch.launcher import Exited, Launcher, Said, Woken, Wrote
+from .._launch.launcher import Launcher, News, Said, Woken
+from .._launch.wakeup import Wakeup
 from .._protocol import messages as m
-from .._protocol import output, progress
+from .._protocol import output
 from .._protocol.channel import Peer
-from .._protocol.traffic import Stack, Traffic
+from .._protocol.messages import R
 from .._serialize import pickling
 from .job import Job
 from .logs import Logs
+from .rank_process import RankProcess
 
-_TAIL = 4000  # characters of output kept for the report of a crash
-
-
-@dataclass
-class RankProcess:
-    """One life of one rank."""
-
-    life: int
-    readers: dict[str, output.Reader]
-    pid: int = 0
-    host: str = ""
-    gpu: str | None = None
-    connected: set[str] = field(default_factory=set)
-    ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
-    traffic: Traffic = field(default_factory=Traffic)
-    settled: Traffic = field(default_factory=Traffic)  # as of the end of its last cell
-    stack: Stack = ()  # when last seen, in this cell
-    tail: str = ""
-    stack_dump: str = ""
-    killed: str | None = None  # why we killed it
-    died: float | None = None
-    code: int | None = None
-    loss: str | None = None  # what happened, if it went with its node
+M = TypeVar("M", bound=m.Message)
 
 
 class Died(Exception):
     """A rank died before it answered."""
 
 
-class Wakeup:
-    """Lets another thread end a `poll`."""
+@dataclass
+class Pending(Generic[R]):
+    """A request that was sent. The pool puts its reply in."""
 
-    def __init__(self) -> None:
-        self.descriptor, self._sink = os.pipe()
-        self._closed = False
-        os.set_blocking(self._sink, False)
+    rank: int
+    number: int
+    role: str
+    reply: R | m.Failure | None = None
 
-    def ring(self) -> None:
-        with suppress(BlockingIOError):
-            if not self._closed:
-                os.write(self._sink, b".")
 
-    def wait(self) -> None:
-        os.read(self.descriptor, 4096)
+class Owner(Protocol):
+    """The thread that uses a pool."""
 
-    def close(self) -> None:
-        self._closed = True
-        os.close(self.descriptor)
-        os.close(self._sink)
+    wakeup: Wakeup
+    job: Job
+    on_widget: Callable[[int, output.Comm], None]
+
+    def between_polls(self) -> None: ...
 
 
 class Pool:
-    def __init__(self, launcher: Launcher, size: int, wakeup: Wakeup, job: Job) -> None:
-        self.launcher, self.job, self._wakeup = launcher, job, wakeup
-        self.logs = Logs(launcher.folder, size)
-        self.on_widget: Callable[[int, output.Comm], None] = lambda rank, message: None
-        self.marker = output.new_marker()
-        self.members: dict[int, RankProcess] = {}
-        self.down: set[int] = set()  # dead and mourned, but not yet replaced
-        self.listeners: set[tuple[str, int]] = set()
-        self.intents: list[tuple[int, int, m.Intent]] = []
-        self.replies: dict[int, Any] = {}
-        self.on_poll: Callable[[], None] = lambda: None
-        self._numbers = count(1)
-        self._awaited: set[int] = set()
+    def __init__(self, launcher: Launcher, size: int, owner: Owner) -> None:
+        self.launcher, self._owner = launcher, owner
+        self.logs, self.marker = Logs(launcher.folder, size), output.new_marker()
+        self._processes: dict[int, RankProcess] = {}
+        self.processes: Mapping[int, RankProcess] = self._processes
+        self.down: frozenset[int] = frozenset()  # dead and reported, but not yet replaced
+        self._numbers, self._closing = count(1), False
+        self._pending: dict[int, Pending[Any]] = {}
+        self._listeners: dict[type, Callable[[int, int, Any], None]] = {}
+        self.listen(m.Prompt, lambda *prompt: self.job.prompts.append(prompt))
+
+    @property
+    def job(self) -> Job:
+        return self._owner.job
 
     def start(self, boot: m.Boot) -> None:
         readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
-        self.members[boot.rank] = RankProcess(boot.life, readers)
-        self.down.discard(boot.rank)
+        self._processes[boot.rank] = RankProcess(boot.life, readers)
+        self._pending = {number: one for number, one in self._pending.items() if one.rank != boot.rank}
+        self.down -= {boot.rank}
         self.launcher.start(boot)
 
     def dead(self, ranks: Iterable[int] | None = None) -> list[int]:
         """Among these ranks, or else among those that are not known to be down."""
-        ranks = [rank for rank in self.members if rank not in self.down] if ranks is None else ranks
-        return [rank for rank in ranks if self.members[rank].died is not None]
+        ranks = [rank for rank in self.processes if rank not in self.down] if ranks is None else ranks
+        return [rank for rank in ranks if self.processes[rank].died is not None]
 
     def alive(self) -> list[int]:
-        return [rank for rank, member in self.members.items() if member.died is None]
+        return [rank for rank, process in self.processes.items() if process.died is None]
+
+    def mark_down(self) -> None:
+        self.down = self.down.union(self.dead())
 
     def occupied(self) -> bool:
-        return bool(self._awaited)
+        """Whether some rank's main thread still owes an answer."""
+        return any(one.role == m.MAIN for one in self._unanswered(self._pending.values()))
 
     def kill(self, rank: int, why: str) -> None:
-        self.members[rank].killed = self.members[rank].killed or why
+        self._processes[rank].killed = self._processes[rank].killed or why
         self.launcher.signal(rank, signal.SIGKILL)
 
-    def tell(self, rank: int, message: object, role: str = m.MAIN, number: int = 0) -> None:
-        """Send a message whose reply, if any, is of no interest."""
-        self.launcher.send(Peer(rank, self.members[rank].life, role), number, message)
+    def forget_last_output(self) -> None:
+        for process in self._processes.values():
+            process.tail = process.stack_dump = ""
 
-    def send(self, rank: int, message: object, role: str = m.MAIN) -> int:
-        """The reply will stand in `replies` under the number returned, unless that is forgotten first."""
-        self._awaited.add(number := next(self._numbers))
-        self.tell(rank, message, role, number)
-        return number
+    def dump_stack(self, rank: int) -> None:
+        """Have the process write its `stack_dump` anew, which it can even while native code holds the GIL."""
+        self._processes[rank].stack_dump = ""
+        self.launcher.signal(rank, signal.SIGURG)
 
-    def forget(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self._awaited.discard(number)
-            self.replies.pop(number, None)
+    def listen(self, kind: type[M], hear: Callable[[int, int, M], None]) -> None:
+        """Call `hear(rank, number, message)` for each such message that a rank sends unasked."""
+        self._listeners[kind] = hear
+
+    def tell(self, rank: int, request: m.Request[Any]) -> None:
+        """For a request whose reply is of no interest."""
+        self._post(rank, request.role, 0, request)
+
+    def reply(self, rank: int, number: int, answer: m.Verdict | m.Answer) -> None:
+        self._post(rank, m.MAIN, number, answer)
+
+    def send(self, rank: int, request: m.Request[R]) -> Pending[R]:
+        pending = Pending[R](rank, next(self._numbers), request.role)
+        self._post(rank, request.role, pending.number, request)
+        self._pending[pending.number] = pending
+        return pending
+
+    def _post(self, rank: int, role: str, number: int, message: m.Message) -> None:
+        self.launcher.send(Peer(rank, self.processes[rank].life, role), number, message)
 
     def poll(self, timeout: float | None) -> None:
-        for news in self.launcher.poll(timeout, [self._wakeup.descriptor]):
-            if isinstance(news, Said):
-                self._receive(*news)
-            elif isinstance(news, Woken):
-                self._wakeup.wait()
-            elif news.rank in self.members:
-                self._observe(news)
-        self.on_poll()
+        for news in self.launcher.poll(timeout, [self._owner.wakeup.descriptor]):
+            self._take(news)
+        if not self._closing:
+            self._owner.between_polls()
 
-    def gather(self) -> None:
-        """Wait until each rank has a node to start on."""
+    def _take(self, news: News) -> None:
+        if isinstance(news, Woken):
+            self._owner.wakeup.wait()
+        elif isinstance(news, Said):
+            self._receive(*news)
+        elif news.rank in self.processes:
+            for event in self._processes[news.rank].take(news):
+                self._show(news.rank, event)
 
-        def poll() -> None:
-            self.job.check()
-            self.poll(1)
+    def _show(self, rank: int, event: output.Event) -> None:
+        if isinstance(event, output.Comm):
+            return self._owner.on_widget(rank, event)
+        if isinstance(event, output.Text):
+            self.logs.add(rank, event.text)
+        self.job.sink(rank, event)
 
-        self.launcher.gather(poll, self.job.note)
+    def _receive(self, peer: Peer, number: int, message: object) -> None:
+        process = self._processes.get(peer.rank)
+        if process is None or peer.life != process.life:
+            return
+        if isinstance(message, m.Hello):
+            process.pid, process.host, process.gpu = message.pid, message.host, message.gpu
+            process.connected.add(peer.role)
+        elif isinstance(message, m.Request | m.Listeners):
+            self._listeners[type(message)](peer.rank, number, message)
+        elif (pending := self._pending.pop(number, None)) is not None:
+            pending.reply = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message
 
     def failure(self, rank: int, failed: m.Failed) -> m.Failure:
         """With its time on our clock."""
         failure: m.Failure = pickling.take(failed.parcel)
         return replace(failure, time=failure.time - self.launcher.skew(rank))
 
-    def _receive(self, peer: Peer, number: int, message: object) -> None:
-        member = self.members.get(peer.rank)
-        if member is None or peer.life != member.life:
-            return
-        if isinstance(message, m.Finished):
-            member.settled = message.traffic or member.settled
-        if isinstance(message, m.Hello):
-            member.pid, member.host, member.gpu = message.pid, message.host, message.gpu
-            member.connected.add(peer.role)
-        elif isinstance(message, m.Listeners):
-            self.listeners |= message.addresses
-        elif isinstance(message, m.Prompt):
-            self.job.prompts.append((peer.rank, number, message))
-        elif isinstance(message, m.Intent):
-            self.intents.append((peer.rank, number, message))
-        elif number in self._awaited:
-            self._awaited.remove(number)
-            self.replies[number] = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message
-
-    def _observe(self, news: Wrote | Exited) -> None:
-        member = self.members[news.rank]
-        if isinstance(news, Exited):
-            member.died, member.code, member.loss = time.time(), news.code, news.loss
-        elif news.stream == "stack dump":
-            member.stack_dump = (member.stack_dump + news.data.decode(errors="replace"))[-100_000:]
-        else:
-            for event in member.readers[news.stream].feed(news.data):
-                if isinstance(event, output.End):
-                    member.ended[news.stream] = event.serial
-                    continue
-                if isinstance(event, output.Comm):
-                    self.on_widget(news.rank, event)
-                    continue
-                if isinstance(event, output.Text):
-                    self.logs.add(news.rank, event.text)
-                    member.tail = (member.tail + event.text[-_TAIL:])[-_TAIL:]
-                self.job.sink(news.rank, event)
-
-    def wait(self, done: Callable[[], object], seconds: float) -> bool:
+    def wait(self, done: Callable[[], object], seconds: float = math.inf, period: float = 1) -> bool:
+        """Poll until `done`, which is called after any news and at least once a period, and may raise."""
         deadline = time.monotonic() + seconds
-        while not done() and (left := deadline - time.monotonic()) > 0:
-            self.poll(left)
-        return bool(done())
+        while not (finished := done()) and (left := deadline - time.monotonic()) > 0:
+            self.poll(min(left, period))
+        return bool(finished)
+
+    def wait_for_nodes(self) -> None:
+        self.launcher.gather(self.job.check, partial(self.poll, 1), self.job.note)
+
+    def _unanswered(self, sent: Iterable[Pending[R]]) -> list[Pending[R]]:
+        return [one for one in sent if one.reply is None and not self.dead([one.rank])]
 
     def ask(
-        self, requests: Mapping[int, object], tick: Callable[[list[int], bool], None] | None = None
-    ) -> dict[int, Any]:
+        self, requests: Mapping[int, m.Request[R]], tick: Callable[[list[int], bool], None] = lambda *_: None
+    ) -> dict[int, R | m.Failure]:
         """Wait for each rank's main thread to answer, and return the answers of those that lived to.
 
         An interrupt is passed on, and one more kills the ranks that still have not answered. `tick` is called
         now and then, with those ranks and whether any other has failed or died.
         """
-        numbers = {rank: self.send(rank, request) for rank, request in requests.items()}
+        sent = [self.send(rank, request) for rank, request in requests.items()]
         seen, asked_at = self.job.interrupts, None
-        while late := [r for r, n in numbers.items() if n not in self.replies and self.members[r].died is None]:
-            if self.job.interrupts > seen:
-                seen = self.job.interrupts
-                for rank in late:
-                    if asked_at is None:
-                        self.tell(rank, m.Interrupt(numbers[rank]), m.CONTROL)
-                    elif time.monotonic() - asked_at > 1:
-                        self.kill(rank, "on a second interrupt")
-                asked_at = asked_at or time.monotonic()
-            if tick is not None:
-                failed = any(isinstance(self.replies.get(number), m.Failure) for number in numbers.values())
-                tick(late, failed or bool(self.dead(numbers)))
-            self.poll(0.1 if tick else None)
-        answers = {rank: self.replies[number] for rank, number in numbers.items() if number in self.replies}
-        self.forget(numbers.values())
-        return answers
 
-    def ask_all(self, requests: Mapping[int, object]) -> dict[int, Any]:
+        def done() -> bool:
+            nonlocal seen, asked_at
+            if not (late := self._unanswered(sent)):
+                return True
+            if self.job.interrupts > seen:
+                for one in late:
+                    if asked_at is None:
+                        self.tell(one.rank, m.Interrupt(one.number))
+                    elif time.monotonic() - asked_at > 1:
+                        self.kill(one.rank, "on a second interrupt")
+                seen, asked_at = self.job.interrupts, asked_at or time.monotonic()
+            failed = any(isinstance(one.reply, m.Failure) for one in sent) or bool(self.dead(requests))
+            tick([one.rank for one in late], failed)
+            return False
+
+        self.wait(done, period=0.1)
+        return {one.rank: one.reply for one in sent if one.reply is not None}
+
+    def ask_all(self, requests: Mapping[int, m.Request[R]]) -> dict[int, R]:
         """`ask`, for requests that fail only if they are interrupted or a rank dies."""
-        answers = self.ask(requests)
-        if len(answers) < len(requests):
+        if len(answers := self.ask(requests)) < len(requests):
             raise Died
         for rank, answer in answers.items():
             if isinstance(answer, m.Failure):
                 self.job.check()
                 raise RuntimeError(f"rank {rank} could not handle {type(requests[rank]).__name__}:\n{answer.traceback}")
-        return answers
+        return successes(answers)
 
-    def consult(self, ranks: Iterable[int], request: object, seconds: float = 1) -> dict[int, Any]:
-        return self.consult_each(dict.fromkeys(ranks, request), seconds)
-
-    def consult_each(self, requests: Mapping[int, object], seconds: float, role: str = m.CONTROL) -> dict[int, Any]:
+    def consult(self, requests: Mapping[int, m.Request[R]], seconds: float) -> dict[int, R]:
         """Ask the control threads. A rank that holds the GIL is left out of the answer."""
-        numbers = {rank: self.send(rank, request, role) for rank, request in requests.items()}
-        self.wait(lambda: all(n in self.replies or self.dead([rank]) for rank, n in numbers.items()), seconds)
-        answers = {rank: self.replies[n] for rank, n in numbers.items() if self.replies.get(n) is not None}
-        self.forget(numbers.values())
-        return answers
+        sent = [self.send(rank, request) for rank, request in requests.items()]
+        self.wait(lambda: not self._unanswered(sent), seconds)
+        return successes({one.rank: one.reply for one in sent if one.reply is not None})
 
-    def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
-        if phase not in ("running", "waiting"):
-            self.job.over.add(rank)
-        self.job.sink(rank, progress.State(phase, detail, memory))
+    def consult_all(self, request: m.Request[R], seconds: float) -> dict[int, R]:
+        return self.consult(dict.fromkeys(self.alive(), request), seconds)
 
     def close(self, grace: float) -> None:
         """Ask, wait, kill, and see each process end."""
+        self._closing = True
         for rank in self.alive():
             self.tell(rank, m.Exit())
         self.wait(lambda: not self.alive(), grace)
-        for rank in self.alive():
-            self.kill(rank, "to stop it")
-        self.wait(lambda: not self.alive(), 10)
+        self.kill_all("to stop it", 10)
         self.launcher.close()
+
+    def kill_all(self, why: str, seconds: float) -> None:
+        for rank in self.alive():
+            self.kill(rank, why)
+        self.wait(lambda: not self.alive(), seconds)
+
+
+def successes(answers: Mapping[int, R | m.Failure]) -> dict[int, R]:
+    return {rank: answer for rank, answer in answers.items() if not isinstance(answer, m.Failure)}

@@ -11,14 +11,14 @@ from itertools import count
 from .._environment import network, placement, process_state
 from .._environment.options import Options
 from .._environment.placement import Placement, Seat
-from .._environment.process_state import ProcessState
 from .._protocol import messages as m
+from .._protocol.messages import ProcessState
 from .._protocol.spill import Spill
 from .._protocol.streaming import WINDOW
 from .._protocol.traffic import GroupSpec
 from .pool import Pool
 
-_lives = count(1)  # one sequence for all crews, since a cluster may still deliver messages from before a restart
+_lives = count(1)  # one sequence for all pools, since a cluster may still deliver messages from before a restart
 
 
 class Startup:
@@ -27,6 +27,9 @@ class Startup:
         self.seats: dict[int, Seat] = {}
         self._run_id, self._port = uuid.uuid4().hex, _free_port()
         self._states: dict[int, ProcessState] = {}
+
+    def adjust(self, options: Options) -> None:
+        self.options = options
 
     def threads(self, rank: int) -> int:
         seat = self.seats[rank]
@@ -45,7 +48,7 @@ class Startup:
     def _states_of(self, ranks: Iterable[int]) -> dict[int, ProcessState]:
         options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
         by_node = {
-            first: ProcessState.capture(
+            first: process_state.capture(
                 options.env, self.threads(first), options.collective_timeout, self._pool.launcher.remote
             )
             for first in set(firsts.values())

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import pickle
+import threading
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any, NamedTuple, cast
 
 import zmq
+
+from .messages import R, Request
 
 
 class Peer(NamedTuple):
@@ -65,3 +69,17 @@ class Link:
     def receive(self) -> tuple[int, Any]:
         number, message = pickle.loads(self._socket.recv())
         return number, message
+
+
+class Caller:
+    """Lets the user's code ask the notebook something, while the main socket is otherwise unused."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._lock, self._numbers = link, threading.Lock(), count(1)
+
+    def ask(self, question: Request[R]) -> R:
+        with self._lock:
+            self._link.send(number := next(self._numbers), question)
+            while (reply := self._link.receive())[0] != number:  # an answer to a question that was interrupted
+                pass
+        return cast(R, reply[1])

@@ -1,36 +1,69 @@
-"""The protocol between the notebook and a rank.
+"""The protocol between the notebook and a rank. A request's class fixes its reply's, and who answers it.
 
-A rank has two sockets. On `MAIN`, its main thread answers each request with one reply. On `CONTROL`, a
-second thread answers even while the main one is stuck. Output travels apart from both: see `output`.
-What is addressed to its `KEEPER` is answered by the launcher on its machine.
+A rank has two sockets. On `MAIN`, its main thread answers each request with one reply. On `CONTROL`, a second
+thread answers even while the main one is stuck. The `LAUNCHER` on its machine answers for a rank that holds the GIL.
+Output travels apart from all these: see `output`.
 
-    a cell:    [Follow]  [Survey -> Reached]*  [Compare -> Compared]  [Stage -> Staged]
-               Run -> Finished  [Fetch -> Value]
-    meanwhile: Probe -> Activity,  Pulse -> Vitals,  Interrupt -> Activity,  Cut,  Intent <- rank, answered by Verdict
-               Prompt <- rank, answered by Answer;  Lookup
-    a start:   Hello <- rank,  [HostStore,  Listen,  Reach],  Join -> Joined
-    a repair:  Inspect -> Inventory,  [Cut,  Join -> Joined],  [Plan -> Buckets,  Reset]
+    a cell:    [Follow]  [Trace]*  [Compare]  [Stage]  Run  [Fetch]
+    meanwhile: Probe, Pulse, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners
+    a start:   Hello from the rank,  [HostStore,  Listen,  TryConnect],  Join
+    a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset]
 
-Any request on `MAIN` may be answered by `Failed`.
-
-The classes have no method but `__init__`, since making the others would be a fifth of `%load_ext`.
+Any request may be answered by a `Failure` instead.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from .._environment.process_state import ProcessState
-from .._variables.fingerprint import Fingerprint
+from typing_extensions import Self, dataclass_transform
+
+from .._base.stacks import Stack
+from .._compat.ipython import Autoreload
+from .output import Comm
 from .spill import Parcel, Spill
-from .traffic import Call, GroupSpec, Lane, Replica, Route, Stack, Traffic
+from .traffic import Activity, Call, GroupSpec, Lane, Replica, Route, Traffic
 
-MAIN, CONTROL, KEEPER = "main", "control", "keeper"
+MAIN, CONTROL, LAUNCHER = "main", "control", "launcher"
+R = TypeVar("R", covariant=True)
+Handler = tuple[type, Callable[[Any], object]]
 
 
-@dataclass(eq=False, repr=False)
-class Boot:
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+class Message:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(eq=False, repr=False)(cls)  # making those methods would be a fifth of `%load_ext`
+
+
+class Request(Message, Generic[R]):
+    role: ClassVar[str] = MAIN
+
+    @classmethod
+    def answered_by(cls, handler: Callable[[Self], R]) -> Handler:
+        """An entry for a table of handlers, whose types mypy has checked."""
+        return cls, handler
+
+
+class Control(Request[R]):
+    role: ClassVar[str] = CONTROL
+
+
+class ProcessState(NamedTuple):
+    """What the ranks follow of the notebook's process."""
+
+    environ: dict[str, str]
+    path: tuple[str, ...]
+    directory: str | None
+    autoreload: Autoreload | None
+    torch: dict[str, Any]
+    threads: int
+    timeout: float
+
+
+class Boot(Message):
     """All that a new process needs to become a rank."""
 
     rank: int
@@ -39,22 +72,20 @@ class Boot:
     marker: bytes
     device: str
     numa: int | str | None
-    environ: dict[str, str]  # on top of the ambient one
+    environ: dict[str, str]  # on top of the process state's
     state: ProcessState
     spill: Spill  # the launcher puts its own folders in
     remote: bool
     address: str = ""  # the launcher's
 
 
-@dataclass(eq=False, repr=False)
-class Hello:
+class Hello(Message):
     pid: int
     host: str
     gpu: str | None = None  # its PCI address
 
 
-@dataclass(eq=False, repr=False)
-class Failure:
+class Failure(Message):
     kind: str
     message: str
     traceback: str
@@ -67,57 +98,59 @@ class Failure:
     missing_name: str | None = None
 
 
-@dataclass(eq=False, repr=False)
-class Failed:
+class Failed(Message):
     """Holds a Failure, which may be large."""
 
     parcel: Parcel
 
 
-@dataclass(eq=False, repr=False)
-class Done:
+class Done(Message):
     pass
 
 
 # Variables
 
 
-@dataclass(eq=False, repr=False)
-class Follow:
+class Fingerprint(NamedTuple):
+    frame: int
+    state: int
+
+
+class Follow(Request[Done]):
     state: ProcessState
 
 
-@dataclass(eq=False, repr=False)
-class Trace:
+class Traced(Message):
+    names: frozenset[str]
+    attributes: frozenset[str]
+    tokens: frozenset[int]
+
+
+class Trace(Request[Traced]):
     """What can code reach from these names and objects of the rank's?"""
 
     names: frozenset[str]
     tokens: frozenset[int]
 
 
-@dataclass(eq=False, repr=False)
-class Traced:
-    names: frozenset[str]
-    attributes: frozenset[str]
-    tokens: frozenset[int]
-
-
-@dataclass(eq=False, repr=False)
-class Compare:
-    """Which of these objects did the rank change?"""
-
-    tokens: frozenset[int]
-
-
-@dataclass(eq=False, repr=False)
-class Compared:
+class Compared(Message):
     changed: frozenset[int]
     reframed: frozenset[int]
     dropped: list[int]
 
 
-@dataclass(eq=False, repr=False)
-class Stage:
+class Compare(Request[Compared]):
+    """Which of these objects did the rank change?"""
+
+    tokens: frozenset[int]
+
+
+class Staged(Message):
+    dropped: list[int]  # if the shipment needed one of these, it was not staged
+    ok: bool
+
+
+class Stage(Request[Staged]):
     """Unpickle a shipment and hold it. Nothing changes until a Run commits it."""
 
     parcel: Parcel
@@ -125,36 +158,13 @@ class Stage:
     fingerprints: dict[int, Fingerprint]  # of large arrays, so that the rank need not read them
 
 
-@dataclass(eq=False, repr=False)
-class Staged:
-    dropped: list[int]  # if the shipment needed one of these, it was not staged
-    ok: bool
-
-
-@dataclass(eq=False, repr=False)
-class Try:
+class Try(Request[Done]):
     """Unpickle and discard."""
 
     parcel: Parcel
 
 
-@dataclass(eq=False, repr=False)
-class Fetch:
-    names: tuple[str, ...]
-    shards_only: bool = False
-
-
-@dataclass(eq=False, repr=False)
-class FetchPart:
-    """Parts of the fetched variables, as `blame` counts them. Without a range, their labels."""
-
-    names: tuple[str, ...]
-    path: tuple[int, ...]
-    span: tuple[int, int] | None
-
-
-@dataclass(eq=False, repr=False)
-class Value:
+class Value(Message):
     parcel: Parcel | None = None
     pieces: Parcel | None = None
     error: str | None = None
@@ -166,28 +176,42 @@ class Value:
                 parcel.discard()
 
 
+class Fetch(Request[Value]):
+    names: tuple[str, ...]
+    shards_only: bool = False
+
+
+class ListParts(Request[list[str]]):
+    """The labels of the fetched variables' parts at this path, as `unpicklable` counts them."""
+
+    names: tuple[str, ...]
+    path: tuple[int, ...]
+
+
+class FetchParts(Request[Parcel]):
+    names: tuple[str, ...]
+    path: tuple[int, ...]
+    span: tuple[int, int]
+
+
 # Cells
 
 
-@dataclass(eq=False, repr=False)
-class Source:
+class Source(Message):
     python: str
     label: str
     display: bool  # the last expression
 
 
-@dataclass(eq=False, repr=False)
-class Invoke:
+class Invoke(Message):
     parcel: Parcel  # (function, args, kwargs)
 
 
-@dataclass(eq=False, repr=False)
-class Assign:
+class Assign(Message):
     parcel: Parcel  # {name: value}
 
 
-@dataclass(eq=False, repr=False)
-class Preamble:
+class Preamble(Message):
     """What a rank does about its variables before a cell."""
 
     commit: bool = False
@@ -198,8 +222,26 @@ class Preamble:
     holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
 
 
-@dataclass(eq=False, repr=False)
-class Run:
+class Writes(Message):
+    bound: dict[str, str | None]  # with the import path of the new value, if it has one
+    atoms: frozenset[str]  # those bound to a number, a string or the like
+    deleted: tuple[str, ...]
+    edited: tuple[str, ...]  # in place
+    stranded: frozenset[int] = frozenset()  # see Preamble.holders
+
+
+class Finished(Message):
+    failure: Failed | None
+    value: Value | None
+    committed: bool  # the preamble took effect
+    writes: Writes
+    traffic: Traffic
+    memory: int
+    notes: tuple[str, ...]
+    profile: Parcel | None
+
+
+class Run(Request[Finished]):
     serial: int  # the same on every rank
     task: Source | Invoke | Assign
     preamble: Preamble
@@ -209,56 +251,19 @@ class Run:
     profile: tuple[int, ...]  # the ranks that profile this cell together
 
 
-@dataclass(eq=False, repr=False)
-class Writes:
-    bound: dict[str, str | None]  # with the import path of the new value, if it has one
-    atoms: frozenset[str]  # those bound to a number, a string or the like
-    deleted: tuple[str, ...]
-    edited: tuple[str, ...]  # in place
-    stranded: frozenset[int] = frozenset()  # see Preamble.holders
-
-
-@dataclass(eq=False, repr=False)
-class Finished:
-    failure: Failed | None
-    value: Value | None
-    committed: bool  # the preamble took effect
-    writes: Writes
-    traffic: Traffic | None  # None is the same as in this rank's last Finished
-    memory: int
-    notes: tuple[str, ...]
-    profile: Parcel | None
-    unread: tuple[str, ...]  # the streams whose output has not all arrived until an End does
-
-
-@dataclass(eq=False, repr=False)
-class Exit:
+class Exit(Request[Done]):
     pass
 
 
 # While a cell runs
 
 
-@dataclass(eq=False, repr=False)
-class Probe:
+class Probe(Control[Activity]):
     traces: bool = False  # also say where each recent collective was called
     brief: bool = False  # a rank that has issued collectives since the last probe need not list any
 
 
-@dataclass(eq=False, repr=False)
-class Pulse:
-    pass
-
-
-@dataclass(eq=False, repr=False)
-class Gauge:
-    """For the keeper: a process's percent of a core, and its resident bytes."""
-
-    pid: int
-
-
-@dataclass(eq=False, repr=False)
-class Vitals:
+class Vitals(Message):
     busy: bool
     threads: int
     cpu: float
@@ -266,27 +271,38 @@ class Vitals:
     gpu_memory: int | None
 
 
-@dataclass(eq=False, repr=False)
-class Interrupt:
+class Pulse(Control[Vitals]):
+    pass
+
+
+class Gauge(Request[tuple[float, int]]):
+    """A process's percent of a core, and its resident bytes."""
+
+    role: ClassVar[str] = LAUNCHER
+    pid: int
+
+
+class Interrupt(Control[Activity]):
     request: int
 
 
-@dataclass(eq=False, repr=False)
-class Cut:
+class Cut(Control[Done]):
     """Make the rank's collectives fail. `listeners` are the addresses of all ranks' groups."""
 
     listeners: frozenset[tuple[str, int]]
 
 
-@dataclass(eq=False, repr=False)
-class Listeners:
+class Listeners(Message):
     """Sent unasked, whenever a rank has made a group."""
 
     addresses: frozenset[tuple[str, int]]
 
 
-@dataclass(eq=False, repr=False)
-class Intent:
+class Verdict(Message):
+    go: bool
+
+
+class Intent(Request[Verdict]):
     on: Lane | Route
     ordinal: int
     call: Call
@@ -294,8 +310,12 @@ class Intent:
     sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # elements sent to and expected from each peer
 
 
-@dataclass(eq=False, repr=False)
-class Prompt:
+class Answer(Message):
+    line: str | None
+    reason: str = ""
+
+
+class Prompt(Request[Answer]):
     """With no text, it only shows `before` and gives the prompt up."""
 
     text: str | None
@@ -304,53 +324,50 @@ class Prompt:
     holds: bool = False  # keep the other ranks' prompts waiting after this one
 
 
-@dataclass(eq=False, repr=False)
-class Answer:
-    line: str | None
-    reason: str = ""
-
-
-@dataclass(eq=False, repr=False)
-class Lookup:
-    """The attributes of a dotted name, or the rank's variables for an empty one, or its help."""
+class Complete(Control[list[str]]):
+    """The attributes of a dotted name, or the rank's variables for an empty one."""
 
     name: str
-    describe: bool = False
-    detail: int = 0
 
 
-@dataclass(eq=False, repr=False)
-class Verdict:
-    go: bool
+class Describe(Control[str]):
+    """The help for a dotted name. It is empty if the rank has no such thing."""
+
+    name: str
+    detail: int
+
+
+class ToWidget(Request[Done]):
+    comm: Comm
 
 
 # Process groups
 
 
-@dataclass(eq=False, repr=False)
-class HostStore:
+class HostStore(Request[int]):
     """Serve a TCP store on a free port, and answer with the port."""
 
     host: str
 
 
-@dataclass(eq=False, repr=False)
-class Listen:
+class Listen(Request[int]):
     """Until the next Join, hold a free port open for other nodes to Reach, and answer with the port."""
 
     host: str
 
 
-@dataclass(eq=False, repr=False)
-class TryConnect:
+class TryConnect(Request[bool]):
     """Can the rank connect to this address?"""
 
     host: str
     port: int
 
 
-@dataclass(eq=False, repr=False)
-class Join:
+class Joined(Message):
+    traffic: Traffic
+
+
+class Join(Request[Joined]):
     """Leave all groups, and make these. The first is the default group."""
 
     init_method: str
@@ -359,18 +376,7 @@ class Join:
     names_used: int
 
 
-@dataclass(eq=False, repr=False)
-class Joined:
-    traffic: Traffic
-
-
-@dataclass(eq=False, repr=False)
-class Inspect:
-    pass
-
-
-@dataclass(eq=False, repr=False)
-class Inventory:
+class Inventory(Message):
     groups: tuple[GroupSpec, ...]
     names_used: int
     replicas: tuple[Replica, ...]
@@ -379,20 +385,21 @@ class Inventory:
     broken: str | None  # why this process cannot go on
 
 
-@dataclass(eq=False, repr=False)
-class Plan:
+class Inspect(Request[Inventory]):
+    pass
+
+
+class Buckets(Message):
+    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
+
+
+class Plan(Request[Buckets]):
     """Which gradient buckets would these DDP models use next?"""
 
     keys: frozenset[Any]
 
 
-@dataclass(eq=False, repr=False)
-class Buckets:
-    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
-
-
-@dataclass(eq=False, repr=False)
-class Reset:
+class Reset(Request[Done]):
     """Bring the models back to the start of an iteration."""
 
     layouts: dict[Any, list[list[int]]]

@@ -8,13 +8,10 @@ text. A frame starts with the world's secret marker, and is small enough to be w
 from __future__ import annotations
 
 import codecs
-import fcntl
 import os
 import pickle
 import select
 import struct
-import sys
-import termios
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +58,7 @@ class Comm:
 
 @dataclass(frozen=True)
 class End:
-    """Follows a cell's last output, in each pipe that the notebook has not emptied by then."""
+    """Follows a cell's last output, in each pipe."""
 
     serial: int
 
@@ -104,23 +101,14 @@ class Writer:
             piece = data[start : start + self._room]
             self._frame(self._out, _MORE if start + self._room < len(data) else _LAST, piece, first=not start)
 
-    def end(self, serial: int) -> tuple[str, ...]:
-        """Return the streams in which the notebook must wait for an End."""
-        pipes = {"stdout": self._out, "stderr": self._err}
-        unread = tuple(stream for stream, descriptor in pipes.items() if not _is_empty(descriptor))
-        for stream in unread:
-            self._frame(pipes[stream], _LAST, pickle.dumps(End(serial)), first=True)
-        return unread
+    def end(self, serial: int) -> None:
+        for descriptor in (self._out, self._err):
+            self._frame(descriptor, _LAST, pickle.dumps(End(serial)), first=True)
 
     def _frame(self, descriptor: int, kind: bytes, piece: bytes, first: bool = False) -> None:
         # A capital letter starts an event, and so drops what an interrupt left of the one before.
         header = _HEADER.pack(kind.upper() if first else kind, threading.get_native_id() & 0xFFFFFFFF, len(piece))
         os.write(descriptor, self._marker + header + piece)
-
-
-def _is_empty(pipe: int) -> bool:
-    """Only Linux tells that to the writing end."""
-    return sys.platform == "linux" and not any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
 
 
 class Reader:

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    source: str
-    users: bool  # in the user's own code, as opposed to a library
-
-
-Stack = tuple[Frame, ...]
+from .._base.stacks import Stack
 
 
 class Lane(NamedTuple):
@@ -43,6 +35,13 @@ class Call(NamedTuple):
         return (
             f"{self.name}({', '.join(f'{key}={value}' for key, value in self.details)})" if self.details else self.name
         )
+
+
+class Mismatch(NamedTuple):
+    """Operations that should be one and the same. None stands for a rank that issued none."""
+
+    calls: Mapping[int, Call | None]
+    ran: bool = True
 
 
 class Route(NamedTuple):
@@ -81,7 +80,7 @@ class Activity:
     in_torch: bool  # inside torch's native code, which may be waiting or computing
     cpu: float  # seconds used so far, without our own threads
     clock: float
-    memory: int
+    memory: int = 0
     received: int = 0  # bytes over TCP, counted only on a cluster
 
 

@@ -9,22 +9,21 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._base import text
-from .._collectives import rank_check, rank_counter
-from .._collectives.rank_process_groups import Groups
+from .._base import sources, text
+from .._collectives import rank_check
+from .._collectives.rank_process_groups import RankGroups
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import StateFollower
 from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture
 from .._protocol import messages as m
+from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
-from .._protocol.traffic import Traffic
-from .._serialize import definitions, pickling
+from .._serialize import pickling
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
-from .._tools.rank_debugger import Caller
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
 from .interrupts import Interrupts
@@ -36,18 +35,16 @@ class Cells:
     shell: RankShell
     variables: Variables
     follower: StateFollower
-    groups: Groups
+    groups: RankGroups
     replicas: Replicas
     interrupts: Interrupts
     writer: Writer
     caller: Caller
     device: Device
-    _told: Traffic | None = None
 
     def run(self, run: m.Run) -> m.Finished:
         self.replicas.serial = run.serial
-        if run.spill_threshold != self.writer.spill.threshold:
-            self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
+        self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
         pid, committed = os.getpid(), False
         rank_capture.running.set()
@@ -71,11 +68,9 @@ class Cells:
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
-        before, self._told = self._told, self.groups.counter.traffic()
-        traffic, memory = None if self._told == before else self._told, rank_counter.resident()
-        return m.Finished(
-            failure, value, committed, writes, traffic, memory, notes, profile, rank_capture.end(run.serial)
-        )
+        traffic, memory = self.groups.counter.traffic(), self.device.resident()
+        rank_capture.end(run.serial)
+        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile)
 
     def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []
@@ -89,7 +84,7 @@ class Cells:
     def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None
         if isinstance(task, m.Source):
-            result = self.shell.run_source(task.python, definitions.cell_filename(run.serial), task.label, task.display)
+            result = self.shell.run_source(task.python, sources.cell_filename(run.serial), task.label, task.display)
         elif isinstance(task, m.Invoke):
             with self.shell.cell():
                 function, args, kwargs = self._load(task)

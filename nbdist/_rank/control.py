@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 import traceback
 from dataclasses import replace
 
@@ -11,17 +12,18 @@ import psutil
 import torch
 
 from .._collectives import rank_sockets
-from .._collectives.rank_process_groups import Groups
+from .._collectives.rank_process_groups import RankGroups
 from .._environment.rank_device import Device
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol.channel import Link
+from .._protocol.traffic import Activity
 from .._tools import rank_completion
 from .interrupts import Interrupts
 
 
 class Control:
-    def __init__(self, link: Link, groups: Groups, interrupts: Interrupts, device: Device, remote: bool) -> None:
+    def __init__(self, link: Link, groups: RankGroups, interrupts: Interrupts, device: Device, remote: bool) -> None:
         self._remote = remote
         self._link, self._groups, self._interrupts = link, groups, interrupts
         self._device, self._process = device, psutil.Process()
@@ -29,30 +31,34 @@ class Control:
         self.threads = torch.get_num_threads()  # the main thread's, which it keeps current
 
     def serve(self) -> None:
+        handlers = [
+            m.Complete.answered_by(rank_completion.complete),
+            m.Describe.answered_by(rank_completion.describe),
+            m.Pulse.answered_by(self._pulse),
+            m.Probe.answered_by(self._probe),
+            m.Interrupt.answered_by(self._interrupt),
+            m.Cut.answered_by(self._groups.cut),
+        ]
         self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
         while True:
             number, request = self._link.receive()
             try:
-                self._link.send(number, self._answer(request))
-            except Exception:
+                self._link.send(number, dict(handlers)[type(request)](request))
+            except Exception as error:
                 traceback.print_exc()
-                self._link.send(number, None)
+                self._link.send(number, m.Failure(type(error).__name__, str(error), "", None, time.time(), ()))
 
-    def _answer(self, request: m.Probe | m.Lookup | m.Pulse | m.Interrupt | m.Cut) -> object:
-        if isinstance(request, m.Lookup):
-            return rank_completion.answer(request)
-        if isinstance(request, m.Pulse):
-            cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
-            return m.Vitals(rank_capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
-        if isinstance(request, m.Cut):
-            self._groups.cut(request.listeners)
-            return m.Done()
+    def _pulse(self, _: m.Pulse) -> m.Vitals:
+        cpu, memory = self._process.cpu_percent(), self._device.resident()
+        return m.Vitals(rank_capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
+
+    def _probe(self, probe: m.Probe) -> Activity:
+        activity = self._groups.counter.activity(self._interrupts.request, probe.traces, probe.brief)
+        received = rank_sockets.received() if self._remote and activity.pending else 0
+        return replace(activity, memory=self._device.resident(), received=received)
+
+    def _interrupt(self, request: m.Interrupt) -> Activity:
         try:
-            probe = request if isinstance(request, m.Probe) else m.Probe()
-            activity = self._groups.counter.activity(self._interrupts.request, probe.traces, probe.brief)
-            return (
-                replace(activity, received=rank_sockets.received()) if self._remote and activity.pending else activity
-            )
+            return self._probe(m.Probe())
         finally:
-            if isinstance(request, m.Interrupt):
-                self._interrupts.send(request.request)
+            self._interrupts.send(request.request)

@@ -12,7 +12,6 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -24,8 +23,8 @@ import zmq
 
 import nbdist
 
-from .._collectives import rank_sockets
-from .._collectives.rank_process_groups import Groups
+from .._collectives import rank_mps, rank_sockets
+from .._collectives.rank_process_groups import RankGroups
 from .._compat import rank_frameworks
 from .._compat.rank_groups import import_compiler
 from .._environment import rank_process_state
@@ -34,10 +33,10 @@ from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
-from .._protocol.channel import Link, Peer
-from .._protocol.output import Comm, Writer
+from .._protocol.channel import Caller, Link, Peer
+from .._protocol.output import Writer
 from .._serialize import rank_workers
-from .._tools.rank_debugger import Caller, Console
+from .._tools.rank_debugger import Console
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
 from .cell import Cells
@@ -72,23 +71,25 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     os.environ.clear()
     os.environ.update(boot.state.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
+    if device.torch.type == "mps":
+        rank_mps.install()
     writer = Writer(boot.marker, boot.spill, boot.remote)
     rank_capture.install(writer)
     rank_widgets.install()
+    shell = RankShell.create()
     follower = rank_process_state.StateFollower(boot.state, fixed=boot.environ.keys())
     # A fork copies its parent's generators.
     random.seed()
     np.random.seed()
     torch.seed()
 
-    shell = RankShell.create()
     shell.user_ns.update(rank=boot.rank, local_rank=int(os.environ["LOCAL_RANK"]), world_size=boot.world_size)
     shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
     interrupts, groups, replicas = (
         Interrupts(),
-        Groups(boot, lambda: follower.timeout),
+        RankGroups(boot, lambda: follower.timeout),
         Replicas(shell.user_ns, device.torch),
     )
     shell.console = Console(caller := Caller(link))
@@ -102,29 +103,28 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
 
-    def inspect(_: m.Inspect) -> m.Inventory:
-        return replicas.inventory(groups.specs())
-
-    interruptible: dict[type, Callable[[Any], object]] = {
-        m.Trace: variables.trace,
-        m.Compare: variables.compare,
-        m.Stage: variables.stage,
-        Comm: rank_widgets.deliver,
-        m.Try: variables.attempt,
-        m.Fetch: lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill),
-        m.FetchPart: lambda request: rank_fetch.fetch_part(request, shell.user_ns, writer.spill),
-    }
-    whole: dict[type, Callable[[Any], object]] = {
-        m.Follow: lambda request: follower.follow(request.state),
-        m.Run: cells.run,
-        m.HostStore: groups.host_store,
-        m.Listen: groups.listen,
-        m.TryConnect: rank_sockets.can_reach,
-        m.Join: groups.join,
-        m.Inspect: inspect,
-        m.Plan: replicas.plan,
-        m.Reset: replicas.reset,
-    }
+    interruptible = [
+        m.Trace.answered_by(variables.trace),
+        m.Compare.answered_by(variables.compare),
+        m.Stage.answered_by(variables.stage),
+        m.Try.answered_by(variables.attempt),
+        m.ToWidget.answered_by(rank_widgets.deliver),
+        m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill)),
+        m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, shell.user_ns)),
+        m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, shell.user_ns, writer.spill)),
+    ]
+    whole = [
+        m.Follow.answered_by(lambda request: follower.follow(request.state)),
+        m.Run.answered_by(cells.run),
+        m.HostStore.answered_by(groups.host_store),
+        m.Listen.answered_by(groups.listen),
+        m.TryConnect.answered_by(rank_sockets.can_reach),
+        m.Join.answered_by(groups.join),
+        m.Inspect.answered_by(lambda _: replicas.inventory(groups.specs())),
+        m.Plan.answered_by(replicas.plan),
+        m.Reset.answered_by(replicas.reset),
+    ]
+    handlers = dict([*whole, *((kind, interrupts.allowed()(handler)) for kind, handler in interruptible)])
     link.send(0, m.Hello(os.getpid(), socket.gethostname(), device.address))
     while True:
         number, request = link.receive()
@@ -134,11 +134,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
             continue
         interrupts.request = number
         try:
-            if type(request) in whole:
-                reply = whole[type(request)](request)
-            else:
-                with interrupts.allowed():
-                    reply = interruptible[type(request)](request)
+            reply = handlers[type(request)](request)
         except BaseException as error:
             reply = rank_failures.pack(error, writer.spill)
         control.threads = torch.get_num_threads()

@@ -17,9 +17,9 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from traitlets import Type
 from traitlets.config import Config
 
+from .._base import sources
 from .._output import rank_capture
 from .._protocol.output import Clear, Display
-from .._serialize import definitions
 from .._tools import compare
 
 
@@ -75,7 +75,7 @@ class RankShell(InteractiveShell):
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""
-        definitions.remember_source(filename, label, python)
+        sources.remember(filename, label, python)
         with self.cell(python):
             tree = self.transform_ast(self.compile.ast_parse(python, filename))  # type: ignore[no-untyped-call]
             result = self._evaluate(tree, filename)

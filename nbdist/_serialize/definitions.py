@@ -22,8 +22,8 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
-from IPython.core.getipython import get_ipython
 
+from .._base import sources
 from . import global_names
 
 _NOTEBOOK = "notebook:"
@@ -34,7 +34,6 @@ _CLASS_CACHES = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__ann
 _by_key: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _unfilled: WeakSet[Any] = WeakSet()
-_labels: dict[str, str] = {}
 
 
 def main_namespace() -> dict[str, Any]:
@@ -205,24 +204,9 @@ class Reducer:
 
     def _source(self, filename: str) -> tuple[str, str, str] | None:
         if filename not in self._sources:
-            name = label(filename)
+            name = sources.label(filename)
             self._sources[filename] = (filename, name, "".join(linecache.getlines(filename))) if name else None
         return self._sources[filename]
-
-
-def cell_filename(serial: int) -> str:
-    return f"<nbdist-cell-{serial}>"
-
-
-def label(filename: str) -> str | None:
-    """What tracebacks call a cell's file."""
-    shell = get_ipython()
-    return _labels.get(filename) or " ".join((shell and shell.compile.format_code_name(filename)) or ()) or None
-
-
-def remember_source(filename: str, name: str, source: str) -> None:
-    _labels[filename] = name
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
 
 
 def _make_cell() -> CellType:
@@ -250,7 +234,7 @@ def _fill_function(function: FunctionType, parts: tuple[Any, ...]) -> None:
         set_function_state(function, state)
         function.__annotations__ = annotations
         if source and source[0] not in linecache.cache:
-            remember_source(*source)
+            sources.remember(*source)
         _unfilled.discard(function)
 
 

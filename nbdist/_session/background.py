@@ -1,18 +1,23 @@
-"""The cells that run while the notebook goes on, and the failure that one of them still owes the user."""
+"""Runs that go on while the caller does: `World.submit`, and `--background` cells. A later cell raises their error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from .._api.world import Run, World
-from .._base.errors import Explained
+from .._base.errors import Explained, interruption
 from .._output import views
-from .._pool.job import Request
-from . import waiting
+from .._protocol.spill import Spill
+from . import tasks, waiting
+from .cell_runner import CellRunner
+from .requests import CellRequest, Outcome
+from .session import Run, Session
 
-_pending: list[tuple[World, Future[Run]]] = []
+T = TypeVar("T")
+_cells: dict[Future[Any], Session] = {}
 _failures: list[BaseException] = []
 
 
@@ -20,49 +25,73 @@ class Skipped(Explained):
     pass
 
 
-def start(
-    world: World, request: Request, settings: views.Settings, notes: list[str], finish: Callable[[Run | None], None]
-) -> None:
-    """`finish` gets the run, or None if it failed."""
-    raise_failure()
+def submit(
+    session: Session,
+    request: CellRequest,
+    finish: Callable[[Callable[[], Run]], T],
+    settings: views.Settings | None = None,
+    notes: Iterable[str] = (),
+    *,
+    cell: bool = False,
+) -> Future[T]:
+    """Return once the ranks have the notebook's values, or at once if other work comes first.
 
-    def guard(work: Callable[[], Any]) -> Any:  # on the world's thread, so no queued cell slips past a failure
-        if _failures:
+    `finish` gets a function that waits for the run, and makes the future's value.
+    """
+    queued, result = session.busy, Future[T]()
+    request = replace(request, namespace=replace(request.namespace, quiet=False))
+    if queued:  # the caller may change the arguments while this waits
+        request = replace(request, packed=tasks.pack(request, Spill("", None, sys.maxsize)))
+    work = session.work_for(request)
+
+    def begin(runner: CellRunner) -> Outcome:  # on the world's thread, so no queued cell slips past a failure
+        if not result.set_running_or_notify_cancel():
+            raise interruption("cancelled before it began.")
+        if cell and _failures:
             raise Skipped("this cell did not run, because an earlier one failed.")
         try:
-            return work()
-        except (Exception, KeyboardInterrupt) as error:
-            # Who interrupts a cell, or stops its ranks, knows that it failed.
-            if isinstance(error, Explained):
-                _failures.append(error)
+            return work(runner)
+        except Explained as error:  # who interrupts a cell, or stops its ranks, knows that it failed
+            _failures.extend([error] * cell)
             raise
 
-    _pending[:] = [one for one in _pending if not one[1].done()]
-    _pending.append((world, world._in_background(request, settings, notes, guard=guard, finish=finish)))
+    def settle(outcome: Callable[[], Outcome]) -> None:
+        try:
+            result.set_result(finish(lambda: Run(outcome(), watched.transcript)))
+        except BaseException as error:
+            if not result.cancelled():
+                result.set_exception(error)
+
+    watched = session.watch(begin, settings, notes, attended=False)
+    watched.detach(settle, until_begun=not queued)
+    if cell:
+        _cells[result] = session
+        result.add_done_callback(_cells.pop)
+    return result
 
 
-def wait(world: World | None = None) -> None:
-    """For one world's cells, or for all."""
-    for owner, future in list(_pending):
-        if world in (None, owner) and not future.done():
+def wait(session: Session | None = None) -> None:
+    """For one session's cells, or for all."""
+    for future, owner in _cells.copy().items():
+        if session in (None, owner):
             with waiting.passing_interrupts(owner.interrupt) as interrupts:
-                waiting.wait(future, lambda: None)
+                error = future.exception()
             if interrupts:
-                raise future.exception() or KeyboardInterrupt()
+                raise error or KeyboardInterrupt()
     raise_failure()
 
 
 def interrupt() -> int:
-    running = [world for world, future in _pending if not future.done()]
-    for world in dict.fromkeys(running):
-        world.interrupt()
+    running = [session for future, session in _cells.copy().items() if not future.done()]
+    for session in set(running):
+        session.interrupt()
     return len(running)
 
 
 def raise_failure() -> None:
     """Only once the cells behind it have been skipped."""
     if _failures:
-        for _, future in list(_pending):
+        for future in _cells.copy():
             future.exception()
         error, _failures[:] = _failures[0], []
         raise error.with_traceback(None)

@@ -8,26 +8,29 @@ from collections import deque
 from dataclasses import replace
 from itertools import count
 
+from .._base import sources
 from .._base.errors import BadOption, RankCrashed, RankError, TransferError
+from .._collectives.groups import Groups
 from .._environment.options import Options
 from .._environment.placement import Placement
 from .._faults import deadlocks, error_messages
 from .._faults.cell_record import CellRecord
 from .._faults.repair import Repairer
 from .._faults.watch import Watch
-from .._pool.job import Code, Outcome, Request, Values
 from .._pool.pool import Died, Pool
 from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
-from .._protocol.traffic import Traffic
-from .._serialize import definitions, pickling
+from .._protocol.traffic import Mismatch
+from .._serialize import pickling
 from .._tools.profiles import Profile
 from .._variables import fetch, notebook_objects, shipment
 from .._variables.ledger import RANK_NAMES, Ledger
+from .._variables.needs import Needs
 from .._variables.sync import Sync
 from . import tasks
+from .requests import CellRequest, Code, Outcome, Values
 
 _serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
 
@@ -38,20 +41,19 @@ class CellRunner:
         self.usable = True
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self._noted: set[object] = set()
-        self._in_step: dict[int, Traffic] = {}  # the last that was found to match
-        self.ledger = Ledger(where.size)
+        self.ledger, self._groups = Ledger(where.size), Groups(pool, where.size)
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
-        pool.gather()
-        self._repairer = Repairer(pool, self.ledger, self.startup)
+        pool.wait_for_nodes()
+        self._repairer = Repairer(pool, self._groups, self.ledger, self.startup)
         self._repairer.start()
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
         """What the ranks' threads print between cells shows with the next one."""
         self._late.append((rank, event))
 
-    def run(self, request: Request) -> Outcome:
+    def run(self, request: CellRequest) -> Outcome:
         pool = self.pool
         pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
         while self._late:
@@ -88,7 +90,7 @@ class CellRunner:
         pool = self.pool
         rescue = len(ranks) < self.startup.placement.size and pool.down.isdisjoint(ranks)
         if not rescue and pool.launcher.absent() and pool.launcher.expects_return():
-            pool.gather()
+            pool.wait_for_nodes()
         if pool.dead():
             raise Died
         if rescue and pool.down:
@@ -110,7 +112,7 @@ class CellRunner:
         profile: Profile = pickling.take(parcel)
         return replace(profile, origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
 
-    def _execute(self, request: Request) -> CellRecord:
+    def _execute(self, request: CellRequest) -> CellRecord:
         """Raises the cell's error, if it has one."""
         pool, spill, serial = self.pool, self.startup.spill(), next(_serials)
         self.startup.follow(request.ranks)
@@ -119,22 +121,12 @@ class CellRunner:
             with notebook_objects.lock:
                 sync, preambles = self._send_variables(request, packed, spill)
             if isinstance(request.task, Code):
-                definitions.remember_source(definitions.cell_filename(serial), request.task.label, request.task.python)
+                sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
             profiled = request.ranks if request.profile else ()
             pool.job.begun.set()
-            runs = {
-                rank: m.Run(
-                    serial,
-                    packed.by_rank[rank],
-                    preambles[rank],
-                    spill.threshold,
-                    request.keep,
-                    request.check,
-                    profiled,
-                )
-                for rank in request.ranks
-            }
-            record = Watch(pool, runs, request.timeout, self.startup.options.isolation).run()
+            common = (spill.threshold, request.keep, request.check, profiled)
+            runs = {rank: m.Run(serial, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks}
+            record = Watch(pool, self._groups, runs, request.timeout, self.startup.options.isolation).run()
         finally:
             packed.discard()
         with notebook_objects.lock:
@@ -155,13 +147,13 @@ class CellRunner:
         return record
 
     def _send_variables(
-        self, request: Request, packed: tasks.Tasks, spill: Spill
+        self, request: CellRequest, packed: tasks.Tasks, spill: Spill
     ) -> tuple[Sync, dict[int, m.Preamble]]:
         if not request.namespace.quiet:
             notebook_objects.sweep()
         self.ledger.observe(request.namespace)
-        sync = Sync(self.ledger, self.pool, request, spill)
-        needs, reads = sync.needs, dict.fromkeys(request.push, frozenset[str]())
+        needs = Needs(self.ledger, self.pool, request.ranks, request.namespace, request.push)
+        reads = dict.fromkeys(request.push, frozenset[str]())
         assigned: frozenset[str] = frozenset()
         if isinstance(request.task, Code):
             reads, assigned = request.task.cell.reads | reads, request.task.cell.assigned
@@ -172,9 +164,10 @@ class CellRunner:
         needed = needs.need(packed.definitions)
         needs.complete()
         self._note_surprises(request, needs.names.keys() & RANK_NAMES)
+        sync = Sync(self.ledger, self.pool, needs, spill)
         return sync, sync.prepare(needed)
 
-    def _note_surprises(self, request: Request, rank_names: set[str]) -> None:
+    def _note_surprises(self, request: CellRequest, rank_names: set[str]) -> None:
         """Say once what the notebook has, and the ranks do not take from it."""
         values, rank = request.namespace.values, request.ranks[0]
         own = {
@@ -194,24 +187,23 @@ class CellRunner:
                 "The notebook's torch seed does not reach the ranks. To seed them, call torch.manual_seed there."
             )
 
-    def _find_mismatch(self, record: CellRecord) -> deadlocks.Mismatch | None:
+    def _find_mismatch(self, record: CellRecord) -> Mismatch | None:
         pool = self.pool
         if record.stuck or self._repairer.apart:
             return None
-        traffic = {rank: member.traffic for rank, member in pool.members.items()}
-        if traffic == self._in_step or (mismatch := deadlocks.out_of_step(traffic)) is None:
-            self._in_step = traffic
+        traffic = dict(self._groups.traffic)
+        if (mismatch := deadlocks.out_of_step(traffic)) is None:
             return None
         if pool.dead() and None in mismatch.calls.values():  # a dead rank's counts are old
             return None
         record.severed = True
-        detailed = pool.consult(pool.alive(), m.Probe(traces=True)) if not record.failures else {}
+        detailed = pool.consult_all(m.Probe(traces=True), 1) if not record.failures else {}
         traffic |= {rank: replace(traffic[rank], recent=one.traffic.recent) for rank, one in detailed.items()}
         return deadlocks.out_of_step(traffic) or mismatch
 
-    def _fail(self, record: CellRecord, request: Request, aftermath: list[str]) -> BaseException:
+    def _fail(self, record: CellRecord, request: CellRequest, aftermath: list[str]) -> BaseException:
         pool = self.pool
-        dead = {rank: pool.members[rank] for rank in pool.dead()}
+        dead = {rank: pool.processes[rank] for rank in pool.dead()}
         if record.intrusion and self.startup.options.isolation == "kill":
             self.usable = False
             return RankError(f"{record.intrusion}, so the ranks were ended, and their variables are gone.")
@@ -222,19 +214,19 @@ class CellRunner:
                 )
         missing = {rank: failure.missing_name for rank, failure in record.failures.items() if failure.missing_name}
         hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
-        traffic = {rank: member.traffic for rank, member in pool.members.items()}
+        traffic = dict(self._groups.traffic)
         damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
         aftermath += self._mend(record.severed or damaged or deadlocks.out_of_step(traffic) is not None)
         return error_messages.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
 
 
-def _assigned(request: Request, rank: int) -> frozenset[str]:
+def _assigned(request: CellRequest, rank: int) -> frozenset[str]:
     if isinstance(request.task, Values):
         return frozenset(request.task.by_rank[rank])
     return request.task.cell.assigned if isinstance(request.task, Code) else frozenset()
 
 
-def _presumed(request: Request, record: CellRecord) -> m.Writes:
+def _presumed(request: CellRequest, record: CellRecord) -> m.Writes:
     """What a rank may have written before it died in this cell: what the code assigns, and what the others wrote."""
     others = [finished.writes for finished in record.finished.values()]
     bound: dict[str, str | None] = dict.fromkeys(request.task.cell.stores if isinstance(request.task, Code) else ())

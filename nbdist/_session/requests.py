@@ -1,57 +1,64 @@
-"""Checks what the caller asks for, before anything starts."""
+"""What a caller can ask of a world, checked before anything starts, and what comes of it."""
 
 from __future__ import annotations
 
-import importlib.util
 import keyword
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
-from .._base import text
 from .._base.errors import BadOption
-from .._environment import gpu_isolation, numa, placement
-from .._environment.options import MAX_RANKS, Options, whole_number
-from .._launch import warm_supervisors
-from .._pool.job import Code, Function
 from .._serialize import global_names
+from .._tools.profiles import Profile
 from .._variables.ledger import RANK_NAMES
+from .._variables.notebook_objects import Namespace
 
 
-def place(options: Options) -> placement.Placement:
-    if options.launcher != "local":
-        return _ask_of_cluster(options)
-    where = placement.place(options, warm_supervisors.get(options.env).ready(), placement.visible_gpus(os.environ))
-    if where.numa is not None:
-        numa.library()
-        if where.numa != "auto" and where.numa not in numa.nodes():
-            raise BadOption(
-                f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
-            )
-    check_fit(options, where)
-    return where
+@dataclass(frozen=True)
+class Code:
+    python: str
+    label: str
+    cell: global_names.Cell
+    display: bool
 
 
-def _ask_of_cluster(options: Options) -> placement.Placement:
-    if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
-        raise BadOption("the ray launcher needs Ray: install it, or nbdist's ray extra")
-    size = options.n
-    if size is None:  # as if each node were like this machine
-        gpus = (
-            0 if options.device == "cpu" else len(options.gpus or ()) or warm_supervisors.get(options.env).ready().gpus
-        )
-        size = whole_number("the number of ranks", (gpus or 2) * (options.nodes or 1), 1, MAX_RANKS)
-    check_fit(options, where := placement.ask_of_cluster(options, size))
-    return where
+@dataclass(frozen=True)
+class Function:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
 
 
-def check_fit(options: Options, where: placement.Placement) -> None:
-    """Of the options that adjust a world."""
-    placement.check_launcher(options, where.size)
-    if options.isolation != "off":
-        if where.device != "cuda":
-            raise BadOption("isolation watches GPUs, and these ranks use none")
-        gpu_isolation.lister()
+@dataclass(frozen=True)
+class Values:
+    by_rank: Mapping[int, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class CellRequest:
+    task: Code | Function | Values
+    ranks: tuple[int, ...]
+    namespace: Namespace = field(default_factory=Namespace.capture)
+    keep: bool = False
+    push: tuple[str, ...] = ()
+    pull: tuple[str, ...] = ()
+    pull_from: tuple[int, ...] = ()
+    timeout: float | None = None
+    check: bool = False
+    profile: bool = False
+    remember: bool = True  # for export and replay
+    packed: Any = None  # the task, where it had to be pickled before its turn
+    gives: tuple[str, ...] = ()  # the names that it assigns in the notebook
+    time: float = field(default_factory=monotonic)
+
+
+@dataclass
+class Outcome:
+    source: object  # marks the copies that are pulled from these ranks
+    values: dict[int, Any] = field(default_factory=dict)
+    profiles: dict[int, Profile] = field(default_factory=dict)
+    pulled: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
 def function(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Function:

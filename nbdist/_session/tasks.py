@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._pool.job import Code, Function, Request
 from .._protocol import messages as m
 from .._protocol.spill import Parcel, Spill
 from .._serialize.pickling import Dumper
 from .._variables import shipment
+from .requests import CellRequest, Code, Function
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Tasks:
                 task.parcel.discard()
 
 
-def named_parts(request: Request, rank: int) -> list[tuple[str, Any]]:
+def named_parts(request: CellRequest, rank: int) -> list[tuple[str, Any]]:
     task = request.task
     if isinstance(task, Code):
         return []
@@ -43,7 +43,7 @@ def named_parts(request: Request, rank: int) -> list[tuple[str, Any]]:
     return list(task.by_rank[rank].items())
 
 
-def pack(request: Request, spill: Spill) -> Tasks:
+def pack(request: CellRequest, spill: Spill) -> Tasks:
     tasks, task = Tasks(), request.task
 
     def parcel(value: object, parts: Iterable[tuple[str, Any]]) -> Parcel:

@@ -5,23 +5,78 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Generic, TypeVar
 
+from .._base import text
+from .._base.errors import interruption
+from .._output import views
+from .._output.transcript import Transcript
+from .._output.widget_mirror import WidgetMirror
+from .._pool.job import Job
+from .._tools.prompts import Prompter
+from .cell_runner import CellRunner
+from .world_thread import WorldThread
+
+T = TypeVar("T")
 _PERIOD = 0.15
 _PATIENCE = 6  # interrupts, after which the caller gets its thread back whatever the ranks do
 
 
-def wait(future: Future[Any], paint: Callable[[], None]) -> None:
-    done = threading.Event()
-    future.add_done_callback(lambda _: done.set())
-    pause = _PERIOD
-    while not done.wait(pause):
-        began = time.monotonic()
-        paint()
-        pause = max(_PERIOD, 5 * (time.monotonic() - began))  # the world's thread needs the GIL to drain the ranks
+class Watched(Generic[T]):
+    """One piece of work for a world's thread, with its view."""
+
+    def __init__(
+        self,
+        thread: WorldThread,
+        widgets: WidgetMirror,
+        work: Callable[[CellRunner], T],
+        settings: views.Settings,
+        notes: Iterable[str],
+        attended: bool,
+    ) -> None:
+        self.transcript = Transcript(widgets, settings.show)
+        self._job, self._attended = Job(self.transcript), attended
+        for note in notes:
+            self._job.note(note)
+        self.interrupt = partial(thread.interrupt, self._job)
+        self._submit = [partial(thread.submit, self._job, work)]  # emptied, since a traceback may hold this object
+        self._view = views.create(self.transcript, settings.view, at_once=not attended)
+        self._prompter = Prompter(self._job, thread.reply, attended=attended)
+
+    def attend(self) -> T:
+        with passing_interrupts(self.interrupt) as interrupts:
+            value = self._follow(self._submit.pop()())
+        if interrupts:
+            raise interruption("the ranks had already finished. All variables are intact.")
+        return value
+
+    def detach(self, then: Callable[[Callable[[], T]], object], *, until_begun: bool) -> None:
+        """On another thread, `then` gets a function that waits for the work and gives its result."""
+        with passing_interrupts(self.interrupt):
+            future = self._submit.pop()()
+            future.add_done_callback(lambda _: self._job.begun.set())
+            threading.Thread(target=then, args=[partial(self._follow, future)], name="nbdist-view", daemon=True).start()
+            if until_begun:
+                self._job.begun.wait()
+
+    def _follow(self, future: Future[T]) -> T:
+        pause = _PERIOD
+        while not wait([future], pause).done:
+            began = time.monotonic()
+            self._view.paint(urgent=bool(self._job.prompts))
+            self._prompter.serve(self.interrupt)
+            pause = max(_PERIOD, 5 * (time.monotonic() - began))  # the world's thread needs the GIL to drain the ranks
+        error = None if self._attended else future.exception()
+        self.transcript.end(None if error is None else text.summary(error))
+        self._view.finish()
+        try:
+            return future.result()
+        finally:
+            del future, error  # the error holds this frame
 
 
 @contextmanager

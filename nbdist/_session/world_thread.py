@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,22 +16,26 @@ from typing import Any, TypeVar
 from .._environment.options import Options
 from .._environment.placement import Placement
 from .._launch.selection import LauncherSource
+from .._launch.wakeup import Wakeup
 from .._pool.job import Job
-from .._pool.pool import Pool, Wakeup
+from .._pool.pool import Pool
+from .._protocol import messages as m
 from .._protocol.output import Comm
 from .cell_runner import CellRunner
 
 T = TypeVar("T")
 _EXIT_GRACE = 2.0  # for the ranks' atexit handlers
+_open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
 
 class WorldThread:
     def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
-        self.placement, self.options, self._on_widget = placement, options, on_widget
-        self.settled = placement  # with the hardware that a cluster turned out to have
+        self._asked = self.placement = placement
+        self.options, self.on_widget = options, on_widget
         self.runner: CellRunner | None = None
-        self.has_run = self.failed_to_start = False
-        self._wakeup, self._launchers = Wakeup(), LauncherSource(placement)
+        self.job = Job()  # whatever the ranks show goes to this
+        self.has_run = False
+        self.wakeup, self._launchers = Wakeup(), LauncherSource(placement)
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]] = deque()
         self._asides: deque[tuple[Callable[[CellRunner], Any], Future[Any]]] = deque()
@@ -37,6 +44,7 @@ class WorldThread:
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name="nbdist-world", daemon=True)
         self._thread.start()
+        _open.add(self)
 
     @property
     def closed(self) -> bool:
@@ -46,45 +54,52 @@ class WorldThread:
     def busy(self) -> bool:
         return self._current is not None or bool(self._queue)
 
+    def adjust(self, options: Options) -> None:
+        """From the next piece of work on."""
+        self.options = options
+
     def submit(self, job: Job, work: Callable[[CellRunner], T] | None) -> Future[T]:
         """Queue work, for which the ranks are started if need be. None ends the ranks instead."""
-        future: Future[T] = Future()
-        with self._lock:
-            if self._closing:
-                raise RuntimeError("this world is closed")
-            self._queue.append((job, work, future))
-            self._wakeup.ring()
-        return future
+        return self._enqueue(self._queue, job, work)
 
     def aside(self, work: Callable[[CellRunner], T]) -> Future[T]:
         """Ask the control threads something, even while a cell runs."""
-        future: Future[T] = Future()
+        return self._enqueue(self._asides, work)
+
+    def tell(self, rank: int, request: m.Request[Any]) -> None:
+        with suppress(RuntimeError):  # the world is closed
+            self.aside(lambda runner: runner.pool.tell(rank, request))
+
+    def reply(self, rank: int, number: int, answer: m.Answer) -> None:
+        self.aside(lambda runner: runner.pool.reply(rank, number, answer))
+
+    def _enqueue(self, queue: deque[Any], *entry: object) -> Future[Any]:
         with self._lock:
             if self._closing:
                 raise RuntimeError("this world is closed")
-            self._asides.append((work, future))
-            self._wakeup.ring()
+            queue.append((*entry, future := Future[Any]()))
+            self.wakeup.ring()
         return future
 
     def interrupt(self, job: Job | None = None) -> None:
         """One job, or the running one and all that wait."""
         with self._lock:
             for one in [job] if job else [*filter(None, [self._current]), *(queued for queued, _, _ in self._queue)]:
-                one.interrupts += 1
-            self._wakeup.ring()
+                one.interrupt()
+            self.wakeup.ring()
 
     def abandon(self) -> None:
         """End the ranks, even in the middle of a cell. The next work starts new ones."""
         with self._lock:
             self._doomed = self._current
             for queued, _, _ in self._queue:
-                queued.interrupts += 1
+                queued.interrupt()
         self.submit(Job(), None)
 
     def close_soon(self) -> None:
         with self._lock:
             self._closing = True
-            self._wakeup.ring()
+            self.wakeup.ring()
 
     def close(self) -> None:
         self.close_soon()
@@ -103,8 +118,8 @@ class WorldThread:
             elif self.runner is not None:
                 self.runner.pool.poll(None)
             else:
-                self._between_polls()
-                self._launchers.wait(self._wakeup)
+                self.between_polls()
+                self._launchers.wait(self.wakeup)
         self._stop_ranks()
         self._launchers.close()
         with self._lock:
@@ -113,7 +128,7 @@ class WorldThread:
                     future.set_exception(RuntimeError("the world was closed"))
             self._queue.clear()
             self._current = None
-            self._wakeup.close()
+            self.wakeup.close()
 
     def _work(self, job: Job, work: Callable[[CellRunner], Any] | None, future: Future[Any]) -> None:
         if not future.set_running_or_notify_cancel():
@@ -134,50 +149,52 @@ class WorldThread:
             future.set_result(result)
 
     def _ready(self, job: Job) -> CellRunner:
+        self.job = job
         if self.runner is None:
-            pool = Pool(self._launchers.launcher(self.options, job.check), self.placement.size, self._wakeup, job)
+            pool = Pool(self._launchers.launcher(self.options, job.check), self._asked.size, self)
             try:
-                pool.on_poll = self._check_wanted
-                self.runner = CellRunner(pool, self.placement, self.options)
+                self.runner = CellRunner(pool, self._asked, self.options)
             except BaseException as error:
-                pool.on_poll = lambda: None
                 pool.close(grace=0)
                 if not isinstance(error, KeyboardInterrupt):  # then nodes may go on joining
                     self._launchers.close()
                 raise
-            pool.on_poll, pool.on_widget = self._between_polls, self._on_widget
-            self.settled = self.runner.startup.placement
+            self.placement = self.runner.startup.placement
         self.has_run = True
-        self.runner.startup.options, self.runner.pool.job = self.options, job
+        self.runner.startup.adjust(self.options)
         return self.runner
 
     def _rest(self) -> None:
-        self._current = None
-        if self.runner is not None:
-            self.runner.pool.job = Job(self.runner.keep_for_later)
-            if not self.runner.usable:
-                self._stop_ranks()
+        self._current, self.job = None, Job(self.runner.keep_for_later) if self.runner else Job()
+        if self.runner is not None and not self.runner.usable:
+            self._stop_ranks()
 
-    def _check_wanted(self) -> None:
+    def between_polls(self) -> None:
         if self._current is not None and (self._closing or self._current is self._doomed):
             raise RuntimeError("the ranks were stopped while this was running")
-
-    def _between_polls(self) -> None:
-        self._check_wanted()
-        with suppress(IndexError):
+        if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()
-            if self.runner is None:
-                future.set_exception(RuntimeError("the ranks are not running"))
-                return
             try:
+                if self.runner is None:
+                    raise RuntimeError("the ranks are not running")
                 future.set_result(work(self.runner))
             except Exception as error:
                 future.set_exception(error)
-        if self._asides:
-            self._wakeup.ring()
+            if self._asides:
+                self.wakeup.ring()
 
     def _stop_ranks(self) -> None:
         runner, self.runner = self.runner, None
         if runner is not None:
-            runner.pool.on_poll = lambda: None
             runner.pool.close(0 if runner.pool.occupied() else _EXIT_GRACE)
+
+
+@atexit.register
+def _close_all() -> None:
+    for thread in (threads := list(_open)):
+        thread.close_soon()
+    for thread in threads:
+        thread.close()
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -8,10 +8,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
-from .._api.world import World
 from .._base.errors import BadOption
-from .._pool.job import Code, Request
+from .._environment.placement import Placement
 from .._serialize import definitions, global_names
 from .._variables.ledger import RANK_NAMES
 from .._variables.ordinary_cells import Ordinary
@@ -37,11 +37,22 @@ def report_metrics(**values):
 _MAGIC = re.compile(r"^([ \t]*)(.*get_ipython\(\)\.\w+(\(.*\)))$")
 
 
-def write(world: World, cells: Sequence[Ordinary], file: str, force: bool) -> list[str]:
+class Distributed(NamedTuple):
+    """A cell that succeeded on the ranks."""
+
+    label: str
+    python: str
+    time: float
+    ranks: tuple[int, ...]
+    gives: tuple[str, ...]
+    push: tuple[str, ...]
+
+
+def write(where: Placement, ran: Sequence[Distributed], cells: Sequence[Ordinary], file: str, force: bool) -> list[str]:
     """Return what could not be exported."""
-    if not world._history:
+    if not ran:
         raise BadOption("no distributed cell has succeeded on these ranks, so there is nothing to export")
-    source, problems = script(world, cells)
+    source, problems = script(where, ran, cells)
     try:
         with open(Path(file).expanduser(), "w" if force else "x", encoding="utf-8") as target:
             target.write(source)
@@ -52,10 +63,9 @@ def write(world: World, cells: Sequence[Ordinary], file: str, force: bool) -> li
     return problems
 
 
-def script(world: World, cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
-    where = world._driver.settled
+def script(where: Placement, ran: Sequence[Distributed], cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
     timed = [(cell.time, step) for cell in cells for step in _statements(cell)]
-    timed += [(request.time, _distributed(request)) for request in world._history]
+    timed += [(cell.time, _distributed(cell)) for cell in ran]
     namespace = definitions.main_namespace()
     modules = {name for name, value in namespace.items() if issubclass(type(value), ModuleType)}
     kept, problems = export_slicing.needed(
@@ -89,17 +99,10 @@ def script(world: World, cells: Sequence[Ordinary]) -> tuple[str, list[str]]:
     return f"{flagged}{opening}{helpers and chr(10)}{helpers}{body}\n\ndist.destroy_process_group()\n", problems
 
 
-def _distributed(request: Request) -> Step:
-    assert isinstance(request.task, Code)
-    python = request.task.python
-    line = len(python) - len(python.lstrip("\n")) + 1
+def _distributed(cell: Distributed) -> Step:
+    line = len(cell.python) - len(cell.python.lstrip("\n")) + 1
     return Step(
-        request.task.label,
-        line,
-        _untimed(python.strip("\n")),
-        request.ranks,
-        frozenset(request.gives),
-        frozenset(request.push),
+        cell.label, line, _untimed(cell.python.strip("\n")), cell.ranks, frozenset(cell.gives), frozenset(cell.push)
     )
 
 

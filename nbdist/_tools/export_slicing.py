@@ -22,7 +22,7 @@ class Step:
     line: int  # of its first line, in its cell
     source: str
     ranks: tuple[int, ...] | None = None  # None for the notebook
-    snapshots: frozenset[str] = frozenset()  # what it gave the notebook
+    pulls: frozenset[str] = frozenset()  # what it gave the notebook
     pushed: frozenset[str] = frozenset()
     tree: ast.Module = field(init=False)
     cell: global_names.Cell = field(init=False)
@@ -77,15 +77,15 @@ def _root(node: ast.expr) -> str:
 
 def needed(steps: Sequence[Step], modules: set[str], reserved: frozenset[str]) -> tuple[list[Step], list[str]]:
     """The steps to keep, in order, and what is wrong with them. The ranks never take `reserved` names."""
-    snapshots: list[set[str]] = []  # before each step
+    pulls: list[set[str]] = []  # before each step
     current: set[str] = set()
     for step in steps:
-        snapshots.append(set(current))
-        current = current | step.snapshots if step.ranks is not None else current - step.bound()
+        pulls.append(set(current))
+        current = current | step.pulls if step.ranks is not None else current - step.bound()
     always: set[str] = set()
     while True:
         kept, wanted, problems = list[Step](), set(always), list[str]()
-        for step, pulled in zip(reversed(steps), reversed(snapshots), strict=True):
+        for step, pulled in zip(reversed(steps), reversed(pulls), strict=True):
             if step.ranks is None:
                 changes = (step.bound() | (step.touched(modules) - pulled)) - reserved - {"get_ipython"}
                 if not kept or not (changes & wanted or step.is_setting(modules)):

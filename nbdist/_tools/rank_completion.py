@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+from IPython.core.getipython import get_ipython
+
 from .._protocol import messages as m
-from .._rank.shell import RankShell
 
 
-def answer(request: m.Lookup) -> Any:
-    shell: Any = RankShell.create()
+def complete(request: m.Complete) -> list[str]:
+    shell: Any = get_ipython()
     first, *rest = request.name.split(".")
-    try:
-        if request.describe:
-            return shell.object_inspect_mime(request.name, request.detail) if first in shell.user_ns else None
+    with suppress(Exception):
         return dir(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns)
-    except Exception:
-        return None
+    return []
+
+
+def describe(request: m.Describe) -> str:
+    shell: Any = get_ipython()
+    with suppress(Exception):
+        if request.name.partition(".")[0] in shell.user_ns:
+            return str(shell.object_inspect_mime(request.name, request.detail)["text/plain"])
+    return ""

@@ -7,8 +7,6 @@ import getpass
 import io
 import pdb
 import sys
-import threading
-from itertools import count
 from typing import Any
 
 from IPython.core.debugger import Pdb
@@ -16,21 +14,7 @@ from IPython.core.debugger import Pdb
 from .._base import stacks
 from .._output import rank_capture
 from .._protocol import messages as m
-from .._protocol.channel import Link
-
-
-class Caller:
-    """Lets the user's code ask the notebook something, while the main socket is otherwise unused."""
-
-    def __init__(self, link: Link) -> None:
-        self._link, self._lock, self._numbers = link, threading.Lock(), count(1)
-
-    def ask(self, question: object) -> Any:
-        with self._lock:
-            self._link.send(number := next(self._numbers), question)
-            while (reply := self._link.receive())[0] != number:  # an answer to a question that was interrupted
-                pass
-        return reply[1]
+from .._protocol.channel import Caller
 
 
 class Console:
@@ -47,7 +31,7 @@ class Console:
         if not rank_capture.running.is_set():
             raise EOFError("a rank can ask for input only while a cell runs")
         rank_capture.flush()
-        answer: m.Answer = self.caller.ask(prompt)
+        answer = self.caller.ask(prompt)
         if answer.line is None:
             raise EOFError(f"there is no input to read: {answer.reason}")
         return answer.line

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from torch.profiler import profile, record_function
 
 from .._protocol import messages as m
+from .._protocol.channel import Caller
 from .._protocol.traffic import Call, Lane
 from . import profiles
-from .rank_debugger import Caller
 
 
 @contextmanager

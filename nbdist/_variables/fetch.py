@@ -8,8 +8,9 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
-from .._pool.pool import Died, Pool
+from .._pool.pool import Died, Pool, successes
 from .._protocol import messages as m
+from .._protocol.spill import Parcel
 from .._serialize import pickling, shards, unpicklable
 
 
@@ -34,11 +35,11 @@ def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
 
 
 def variables(pool: Pool, names: tuple[str, ...], ranks: tuple[int, ...]) -> dict[int, dict[str, Any]]:
-    values: dict[int, Any] = {}
+    values: dict[int, m.Value | m.Failure] = {}
     try:
         values |= pool.ask(dict.fromkeys(ranks, m.Fetch(names)))
-        if any(getattr(value, "pieces", None) for value in values.values()):
-            values |= pool.ask(dict.fromkeys(pool.members.keys() - ranks, m.Fetch(names, shards_only=True)))
+        if any(value.pieces for value in successes(values).values()):
+            values |= pool.ask(dict.fromkeys(pool.processes.keys() - ranks, m.Fetch(names, shards_only=True)))
         if pool.dead():
             raise Died
         for rank, value in values.items():
@@ -47,16 +48,15 @@ def variables(pool: Pool, names: tuple[str, ...], ranks: tuple[int, ...]) -> dic
                 raise TransferError(f"rank {rank} could not send {text.names(names)}: {value.kind}: {value.message}")
             if value.missing:
                 raise Missing(rank, value.missing[0])
-        return _load(values, ranks)
+        return _load(successes(values), ranks)
     except _Unloadable as failure:
         found = unpicklable.locate(
             partial(_labels, pool, failure.rank, names), partial(_trial, pool, failure.rank, names)
         )
         raise TransferError(unpicklable.explain(found, failure.reason, verb="unpickled", to="the notebook")) from None
     finally:
-        for value in values.values():
-            if isinstance(value, m.Value):
-                value.discard()
+        for value in successes(values).values():
+            value.discard()
 
 
 def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dict[str, Any]]:
@@ -78,14 +78,13 @@ def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dic
 
 
 def _labels(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...]) -> list[str]:
-    labels: list[str] = pool.ask_all({rank: m.FetchPart(names, path, None)})[rank]
-    return labels
+    return pool.ask_all({rank: m.ListParts(names, path)})[rank]
 
 
 def _trial(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...], start: int, stop: int) -> str | None:
-    parcel = pool.ask({rank: m.FetchPart(names, path, (start, stop))}).get(rank)
+    parcel = pool.ask({rank: m.FetchParts(names, path, (start, stop))}).get(rank)
     try:
-        if parcel is not None and not isinstance(parcel, m.Failure):
+        if isinstance(parcel, Parcel):
             pickling.take(parcel)
     except Exception as error:
         return text.summary(error)

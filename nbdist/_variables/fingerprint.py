@@ -11,15 +11,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from .._protocol.messages import Fingerprint
 from .._serialize import definitions, memory
 from . import object_state
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
-
-
-class Fingerprint(NamedTuple):
-    frame: int
-    state: int
 
 
 class Node(NamedTuple):

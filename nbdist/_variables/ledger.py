@@ -60,8 +60,8 @@ class _Binding:
     identity: object
     assignments: int
     changed: int = 0
-    assigned: int = 0  # like `changed`, but a snapshot of the ranks' work does not count
-    snapshot: bool = False
+    assigned: int = 0  # like `changed`, but a pulled copy of the ranks' work does not count
+    pulled: bool = False
 
 
 class Ledger:
@@ -70,7 +70,7 @@ class Ledger:
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
         self.imported: list[set[str]] = [set() for _ in range(size)]
         self.now = 0
-        self.source = object()  # marks the snapshots that came from these ranks
+        self.source = object()  # marks the copies that were pulled from these ranks
         self._bindings: dict[str, _Binding] = {}
 
     def observe(self, namespace: Namespace) -> None:
@@ -80,9 +80,9 @@ class Ledger:
             key, assignments = _identity(namespace, name), namespace.assignments[name]
             if (key, assignments) == (binding.identity, binding.assignments):
                 continue
-            source = notebook_objects.snapshot_source(name, key)
+            source = notebook_objects.pulled_from(name, key)
             binding.identity, binding.assignments, binding.changed = key, assignments, self.now
-            binding.snapshot = source is not None
+            binding.pulled = source is not None
             if source is self.source:
                 self.disown(name)
             elif source is None and key is not _ABSENT:
@@ -99,7 +99,7 @@ class Ledger:
 
     def is_outdated(self, name: str, slot: Slot) -> bool:
         binding = self._bindings[name]
-        if slot.origin is Origin.COPY or (slot.origin is Origin.EDITED and not binding.snapshot):
+        if slot.origin is Origin.COPY or (slot.origin is Origin.EDITED and not binding.pulled):
             return slot.since < binding.changed
         return slot.since < binding.assigned and binding.identity is not _ABSENT
 
@@ -114,16 +114,16 @@ class Ledger:
         """Whether some rank has assigned the name, and lives."""
         return any((slot := one.slots.get(name)) and slot.origin is Origin.OWN for one in self.ranks)
 
-    def is_snapshot(self, name: str) -> bool:
-        return name in self._bindings and self._bindings[name].snapshot
+    def is_pulled(self, name: str) -> bool:
+        return name in self._bindings and self._bindings[name].pulled
 
     def set_slot(self, rank: int, name: str, slot: Slot, namespace: Namespace) -> None:
         self.ranks[rank].slots[name] = slot
         self.ranks[rank].to_hide.discard(name)
         if name not in self._bindings:
             key = _identity(namespace, name)
-            snapshot = notebook_objects.snapshot_source(name, key) is not None
-            self._bindings[name] = _Binding(key, namespace.assignments[name], snapshot=snapshot)
+            pulled = notebook_objects.pulled_from(name, key) is not None
+            self._bindings[name] = _Binding(key, namespace.assignments[name], pulled=pulled)
 
     def take_hidden(self, rank: int) -> tuple[str, ...]:
         """The names to take from a rank, so that `eval` finds no outdated value and any assignment shows.
@@ -195,7 +195,7 @@ class Ledger:
         if name not in namespace.values:
             return None
         if slot is not None and slot.origin is Origin.OWN and not self.is_outdated(name, slot):
-            why = "is a snapshot from the ranks" if self.is_snapshot(name) else "is older than the rank's `del`"
+            why = "is a snapshot from the ranks" if self.is_pulled(name) else "is older than the rank's `del`"
             return f"The notebook's `{name}` {why}, and is sent only with --push {name}."
         return f"The notebook has `{name}`, but the cell does not read it by name. Send it with --push {name}."
 

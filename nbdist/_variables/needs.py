@@ -13,7 +13,8 @@ from .._protocol import messages as m
 from .._serialize import definitions, memory
 from . import notebook_objects
 from .ledger import RANK_NAMES, Ledger, Origin
-from .notebook_objects import Namespace, Scan
+from .notebook_objects import Namespace
+from .scan import Scan
 
 _DEFINITIONS = (FunctionType, type)
 
@@ -37,7 +38,7 @@ class Value:
 
 class Needs:
     def __init__(self, ledger: Ledger, pool: Pool, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
-        self._ledger, self._pool, self._ranks, self._namespace = ledger, pool, ranks, namespace
+        self._ledger, self._pool, self.ranks, self.namespace = ledger, pool, ranks, namespace
         self.pushed = frozenset(pushed)
         self.scan = Scan(namespace.quiet)
         self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
@@ -52,13 +53,13 @@ class Needs:
         self._untraced_tokens: set[int] = set()
 
     def action(self, rank: int, name: str) -> Action:
-        if name not in self._namespace.values or name in RANK_NAMES:
+        if name not in self.namespace.values or name in RANK_NAMES:
             return Action.KEEP
         slot = self._ledger.ranks[rank].slots.get(name)
         if slot is None or name in self.pushed or self._ledger.is_outdated(name, slot):
             return Action.SEND
         theirs = slot.origin in (Origin.OWN, Origin.LOST) or (
-            slot.origin is Origin.EDITED and self._ledger.is_snapshot(name)
+            slot.origin is Origin.EDITED and self._ledger.is_pulled(name)
         )
         return Action.KEEP if theirs else Action.REFRESH
 
@@ -69,11 +70,11 @@ class Needs:
             if name in self.names and self.names[name] <= known:
                 continue
             known = self.names[name] = self.names.get(name, known) & known
-            actions = {self.action(rank, name) for rank in self._ranks}
+            actions = {self.action(rank, name) for rank in self.ranks}
             self._untraced.add(name)
             if actions != {Action.KEEP}:
                 if name not in self.variables:
-                    self.variables[name] = self._value(name, self.scan.roots(self._namespace.values[name]))
+                    self.variables[name] = self._value(name, self.scan.roots(self.namespace.values[name]))
                 pending += [(other, known) for other in self._follow(self.variables[name]) - known]
 
     def need(self, values: Iterable[Any]) -> tuple[int, ...]:
@@ -88,7 +89,7 @@ class Needs:
     def complete(self) -> None:
         """Ask the ranks where their own objects lead, until nothing new turns up."""
         while True:
-            requests = {rank: self._trace(rank) for rank in self._ranks}
+            requests = {rank: self._trace(rank) for rank in self.ranks}
             assigned = [self.names[name] for name in self._untraced if self._leads_somewhere(name)]
             known = frozenset.intersection(*assigned) if assigned and not self._untraced_tokens else frozenset()
             self._untraced, self._untraced_tokens = set(), set()
@@ -102,13 +103,13 @@ class Needs:
             self.read(dict.fromkeys(names, known))
             # The ranks have followed their own values of these names already.
             self._untraced -= {
-                name for name in names if all(self.action(r, name) is not Action.SEND for r in self._ranks)
+                name for name in names if all(self.action(r, name) is not Action.SEND for r in self.ranks)
             }
             self._reach({token for answer in answers for token in answer.tokens}, known)
         self._find_neighbours()
 
     def _leads_somewhere(self, name: str) -> bool:
-        slots = filter(None, (self._ledger.ranks[rank].slots.get(name) for rank in self._ranks))
+        slots = filter(None, (self._ledger.ranks[rank].slots.get(name) for rank in self.ranks))
         return any(not slot.inert for slot in slots) or bool(name in self.variables and self.variables[name].tokens)
 
     def _trace(self, rank: int) -> m.Trace | None:
@@ -159,14 +160,14 @@ class Needs:
         # Pickle, and so torch.save, finds a class or function by its name in `__main__`.
         tokens = {token for token in tokens if issubclass(type(self.scan.objects[token]), _DEFINITIONS)}
         found = {self.scan.objects[token].__qualname__: self.scan.objects[token] for token in tokens}
-        names: set[str] = {name for name, one in found.items() if self._namespace.values.get(name) is one}
+        names: set[str] = {name for name, one in found.items() if self.namespace.values.get(name) is one}
         for scope in self.scan.scopes(tokens):
             names |= scope.names
             self.attributes |= scope.attributes
         return names
 
     def _find_neighbours(self) -> None:
-        holdings = [self._ledger.ranks[rank].twins for rank in self._ranks]
+        holdings = [self._ledger.ranks[rank].twins for rank in self.ranks]
         new = [
             token
             for token in self.covered
@@ -187,5 +188,5 @@ class Needs:
 
     def imports(self) -> set[str]:
         """`import a.b` binds only `a`, so the ranks are told which submodules the cell may use."""
-        values = [self._namespace.values[name] for name in self.variables]
+        values = [self.namespace.values[name] for name in self.variables]
         return set(definitions.submodules(values, self.attributes))

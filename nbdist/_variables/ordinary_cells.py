@@ -7,8 +7,9 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from .._compat import ipython
 from .._serialize import global_names
-from . import namespace, notebook_objects
+from . import notebook_objects
 from .fingerprint import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
@@ -23,24 +24,16 @@ class Ordinary(NamedTuple):
     time: float
 
 
-def cell_label(shell: Any) -> str:
-    """Of the running cell. In IPython 9, `execution_count` has already moved on."""
-    return f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"
-
-
 class Tracker:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._before: dict[str, int] | None = None
         self._runs, self._began = 0, 0.0
         # Cells from before the extension was loaded are taken to have succeeded, if IPython does not know better.
-        history = shell.history_manager
-        earlier = [
-            n for n in range(1, len(history.input_hist_parsed) - 1) if n not in getattr(history, "exceptions", ())
-        ]
         self.cells: list[Ordinary] = []
-        for number in earlier:
-            self._remember(f"Cell In[{number}]", history.input_hist_parsed[number])
+        inputs = shell.history_manager.input_hist_parsed
+        for number in sorted(set(range(1, len(inputs) - 1)) - ipython.failed_cells(shell)):
+            self._remember(f"Cell In[{number}]", inputs[number])
         self._unexplained = False  # code has started that is not known to be a distributed cell
         self._hooks = {
             name: getattr(self, name) for name in ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
@@ -73,7 +66,7 @@ class Tracker:
         self._before = (
             None
             if quiet or not notebook_objects.runs
-            else {name: id(value) for name, value in namespace.visible().items()}
+            else {name: id(value) for name, value in notebook_objects.visible().items()}
         )
 
     def post_execute(self) -> None:
@@ -87,10 +80,12 @@ class Tracker:
             return
         assigned: frozenset[str] = frozenset()
         if result.success and result.info.store_history:
-            assigned = self._remember(cell_label(self._shell), self._shell.history_manager.input_hist_parsed[-1])
+            assigned = self._remember(
+                ipython.running_cell_name(self._shell), self._shell.history_manager.input_hist_parsed[-1]
+            )
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
         if before is not None and notebook_objects.runs == self._runs:
-            values = namespace.visible()
+            values = notebook_objects.visible()
             names = {name for name, value in values.items() if before.get(name) != id(value)}
             names |= {name for name in assigned if name in values and type(values[name]) in ATOMS}
             notebook_objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)

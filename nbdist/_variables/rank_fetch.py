@@ -8,7 +8,7 @@ from typing import Any
 from .._base import text
 from .._base.errors import TransferError
 from .._protocol import messages as m
-from .._protocol.spill import Spill
+from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling, shards, unpicklable
 
 
@@ -37,8 +37,13 @@ def fetch(request: m.Fetch, namespace: dict[str, Any], spill: Spill) -> m.Value:
     return pack(values, spill, shards_only=request.shards_only)
 
 
-def fetch_part(request: m.FetchPart, namespace: dict[str, Any], spill: Spill) -> object:
-    explorer = unpicklable.Explorer([(name, namespace[name]) for name in request.names], homeward=True)
-    if request.span is None:
-        return explorer.labels(request.path)
-    return explorer.dump(request.path, *request.span).pack(spill)
+def list_parts(request: m.ListParts, namespace: dict[str, Any]) -> list[str]:
+    return _explorer(request.names, namespace).labels(request.path)
+
+
+def fetch_parts(request: m.FetchParts, namespace: dict[str, Any], spill: Spill) -> Parcel:
+    return _explorer(request.names, namespace).dump(request.path, *request.span).pack(spill)
+
+
+def _explorer(names: tuple[str, ...], namespace: dict[str, Any]) -> unpicklable.Explorer:
+    return unpicklable.Explorer([(name, namespace[name]) for name in names], homeward=True)

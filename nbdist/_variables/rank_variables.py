@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._protocol import messages as m
+from .._protocol.messages import Fingerprint
 from .._serialize import arrays, definitions, memory, pickling
 from . import object_state, rank_references
-from .fingerprint import ATOMS, Fingerprint, Fingerprinter
+from .fingerprint import ATOMS, Fingerprinter
 from .tokens import TokenTable
 
 # Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
@@ -117,11 +118,9 @@ class Variables:
     def account(self, preamble: m.Preamble) -> m.Writes:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
-        replaced = bool(deleted) or not bound.keys().isdisjoint(self._before)
         self._before, self._held, self._in_use = {}, [], None
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
-        if replaced or preamble.commit or preamble.release:
-            self._registry.sweep()
+        self._registry.sweep()
         edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         paths = {name: definitions.import_path(value) for name, value in bound.items()}

@@ -16,7 +16,7 @@ from .._serialize import memory, unpicklable
 from .._serialize.pickling import Dumper, Later
 from . import object_state
 from .changes import Updates
-from .notebook_objects import Scan
+from .scan import Scan
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Brings the ranks' variables up to date for one cell, and enters what the cell wrote.
 
-    what the cell reads (demand) -> what is out of date (changes) -> conflicts -> one pickle per order (shipment)
+    what the cell reads (needs) -> what is out of date (changes) -> conflicts -> one pickle per order (shipment)
 
 The ranks only stage a shipment. It takes effect with the cell itself, so a failure here changes nothing.
 """
@@ -13,34 +13,30 @@ from typing import Any
 
 from .._base import text
 from .._base.errors import TransferError
-from .._pool.job import Request
-from .._pool.pool import Died, Pool
+from .._pool.pool import Died, Pool, successes
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
-from . import changes, notebook_objects, shipment
+from . import changes, shipment
 from .fingerprint import ATOMS
 from .ledger import Ledger, Origin, Slot, Twin
 from .needs import Action, Needs, Value
+from .scan import Scan, TooLarge
 from .shipment import Order
 
 _WORTH_A_NOTE = 32 << 20
 # A notebook value that no cell has read is fingerprinted only if it is this cheap, in bytes or their like.
 _SHADOW_BUDGET = 2 << 20
-_NO_ORDER = Order(frozenset(), frozenset(), changes.Updates(frozenset(), frozenset()), frozenset())
 
 
 class Sync:
-    def __init__(self, ledger: Ledger, pool: Pool, request: Request, spill: Spill) -> None:
-        self._ledger, self._pool, self._spill = ledger, pool, spill
-        self._ranks, self._namespace = request.ranks, request.namespace
-        self.needs = Needs(ledger, pool, request.ranks, request.namespace, request.push)
+    def __init__(self, ledger: Ledger, pool: Pool, needs: Needs, spill: Spill) -> None:
+        self._ledger, self._pool, self.needs, self._spill = ledger, pool, needs, spill
+        self._ranks, self._namespace = needs.ranks, needs.namespace
         self._digests: dict[str, int | None] = {}
 
     def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
-        """`needed` are the tokens of definitions that the task refers to. Call this once the demand is complete."""
-        if not (needed or self.needs.variables or self.needs.covered or any(map(self._shadowed, self._ranks))):
-            return {rank: self._commit(rank, _NO_ORDER, set(), 0) for rank in self._ranks}
+        """`needed` are the tokens of definitions that the task refers to."""
         while (
             staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
         ) is None:
@@ -91,17 +87,17 @@ class Sync:
                 continue
             if (
                 name in self._namespace.values
-                and not self._ledger.is_snapshot(name)
+                and not self._ledger.is_pulled(name)
                 and self._digest(name) != slot.shadow
             ):
                 roots = self.needs.scan.roots(self._namespace.values[name])
                 found.append(Value(name, roots, self.needs.scan.graph(roots)[0]))
         return found
 
-    def _digest(self, name: str, scan: notebook_objects.Scan | None = None) -> int | None:
+    def _digest(self, name: str, scan: Scan | None = None) -> int | None:
         if name not in self._digests:
             scan, self._digests[name] = scan or self.needs.scan, None
-            with suppress(notebook_objects.TooLarge):
+            with suppress(TooLarge):
                 tokens, _ = scan.graph(scan.roots(self._namespace.values[name]))
                 self._digests[name] = scan.digest(tokens) if tokens else None
         return self._digests[name]
@@ -167,15 +163,14 @@ class Sync:
                 stage.parcel.discard()
         if self._pool.dead():
             raise Died
-        for rank, answer in answers.items():
-            if isinstance(answer, m.Staged):
-                self._note_dropped(rank, answer.dropped)
+        for rank, staged in successes(answers).items():
+            self._note_dropped(rank, staged.dropped)
         self._pool.job.check()
         for rank, answer in answers.items():
             if isinstance(answer, m.Failure):
                 reason = f"{answer.kind}: {answer.message}"
                 raise shipment.cannot_unpickle(self._contents(orders[rank]), reason, self._pool, rank, self._spill)
-        if not all(answer.ok for answer in answers.values()):
+        if not all(answer.ok for answer in successes(answers).values()):
             return None
         return {
             rank: (order, packed[order][1], sum(packed[order][0].parcel.sizes)) if order else (order, set(), 0)
@@ -255,8 +250,6 @@ class Sync:
         slots = self._ledger.ranks[rank].slots
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
-            if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_snapshot(name):
+            if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_pulled(name):
                 unread = name not in shared and name not in self.needs.variables
-                slots[name].shadow = self._digest(
-                    name, notebook_objects.Scan(False, _SHADOW_BUDGET) if unread else None
-                )
+                slots[name].shadow = self._digest(name, Scan(False, _SHADOW_BUDGET) if unread else None)

@@ -9,13 +9,13 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import xxhash
 from zmq.utils import z85
 
 from ..._base.errors import BadOption
+from ..._compat import torchrun
 
 FORMAT, VERSION = "nbdist join file", 1
 _LARGEST = 4096
@@ -91,8 +91,5 @@ def versions() -> dict[str, str]:
     for path in sorted(package.rglob("[!.]*.py")):  # installs from git all have one version number
         if ".ipynb_checkpoints" not in path.parts:
             digest.update(path.read_bytes())
-    try:
-        torch = metadata.version("torch").partition("+")[0]  # a notebook on a login node may have the CPU build
-    except metadata.PackageNotFoundError:
-        torch = "(not installed)"
+    torch = torchrun.torch_version()
     return {"Python": "{}.{}".format(*sys.version_info), "torch": torch, "nbdist": f"build {digest.hexdigest()[:8]}"}

@@ -12,12 +12,13 @@ from typing import Any
 
 from ..._base import text
 from ..._base.errors import BadOption, RankCrashed, interruption
+from ..._environment.hardware import Node
 from ..._protocol import messages as m
 from ..._protocol import spill
 from ..._protocol.channel import Peer
 from ..._protocol.streaming import MessageStream
 from ..folders import Folders
-from ..launcher import Exited, News, Node, Woken, readable
+from ..launcher import Exited, News, Woken, readable
 from . import relay
 from .agent_process import AgentProcess, Program
 from .connection import SILENCE, Gateway
@@ -94,7 +95,7 @@ class Cluster:
     def expects_return(self) -> bool:
         return not self._roster.missing() or not (self._given_up or self._agent_ended)
 
-    def gather(self, poll: Callable[[], None], note: Callable[[str], None]) -> None:
+    def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
         for line in self.instructions if not self._formed else ():
             note(line)
         began, shown = time.monotonic(), set(range(self._roster.size)) - set(self.absent())
@@ -110,6 +111,7 @@ class Cluster:
                 if complaint := self._complaint:
                     self._complaint, self._given_up = None, True
                     raise complaint
+                check()
                 poll()
                 for node in self.nodes() if self.instructions or self._formed else ():
                     if not shown.issuperset(node.ranks):

@@ -124,7 +124,7 @@ class _Relay:
 
 def _at_home(argument: object) -> object:
     if isinstance(argument, m.Boot | m.Follow):
-        return replace(argument, state=argument.state.over_this_process())
+        return replace(argument, state=process_state.over_this_process(argument.state))
     return argument
 
 

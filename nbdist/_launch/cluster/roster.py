@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..._base import text
+from ..._environment.hardware import Node
 from ..._protocol.streaming import MessageStream
-from ..launcher import Node
 from . import join_file
 from .relay import Arrival
 

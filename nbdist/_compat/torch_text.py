@@ -1,0 +1,29 @@
+"""The file names and messages by which torch's frames and errors are recognised."""
+
+# How gloo, NCCL and the stores report that another rank is gone.
+_GROUP_ERRORS = (
+    "gloo/transport",
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe [",
+    "communicator was aborted",
+    "Too many levels of symbolic links",
+    "Connection was likely closed",
+)
+
+
+def is_group_error(message: str) -> bool:
+    return any(sign in message for sign in _GROUP_ERRORS)
+
+
+def is_size_abort(output: str) -> bool:
+    """Whether gloo ended the process over tensors of different sizes."""
+    return "op.preamble.length" in output or "op.nread == op.preamble" in output
+
+
+def is_generated(filename: str) -> bool:
+    return filename.startswith("<eval_with_key>") or "torchinductor" in filename
+
+
+def is_logging_wrapper(filename: str) -> bool:
+    return filename.endswith("distributed/c10d_logger.py")

@@ -1,0 +1,112 @@
+"""Each function takes an option's value as people give it, and returns its clean form or raises BadOption."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from .._base import text
+from .._base.errors import BadOption
+from .._compat import torchrun
+from . import process_state
+
+
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise BadOption(f"{name} must be a whole number {allowed}, not {value!r}")
+    return int(value)
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
+        raise BadOption(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def choice(name: str, value: object, allowed: Iterable[str]) -> str:
+    if str(value) not in allowed:
+        raise BadOption(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    return str(value)
+
+
+def rank_list(given: object, size: int) -> tuple[int, ...]:
+    """None is every rank."""
+    if given is None:
+        return tuple(range(size))
+    chosen = set()
+    for rank in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if isinstance(rank, Integral) and not 0 <= int(rank) < size:
+            raise BadOption(f"there is no rank {rank}: the world has {text.count(size, 'rank')}, counted from 0")
+        chosen.add(whole_number("a rank", rank, 0))
+    if not chosen:
+        raise BadOption("ranks must name at least one rank")
+    return tuple(sorted(chosen))
+
+
+def gpus(value: Any) -> tuple[int | str, ...]:
+    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    words = [str(item).strip() for item in items]
+    if (
+        not words
+        or len(set(words)) < len(words)
+        or not all(w.isdecimal() or w.startswith(("GPU-", "MIG-")) for w in words)
+    ):
+        raise BadOption(f"gpus must list distinct GPU numbers or UUIDs, not {value!r}")
+    return tuple(int(word) if word.isdecimal() else word for word in words)
+
+
+def numa(value: object) -> int | str:
+    if str(value).isdecimal():
+        return int(str(value))
+    if value not in ("auto", "off"):
+        raise BadOption(f"numa must be auto, off or a node's number, not {value!r}")
+    return str(value)
+
+
+def environment(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise BadOption(f"env must map names to values, not {value!r}")
+    checked = {str(name): str(item) for name, item in value.items()}
+    for name, item in checked.items():
+        if not name or "=" in name or "\0" in name + item:
+            raise BadOption(f"{name!r} cannot be set as an environment variable")
+        if name in process_state.GPU_VISIBILITY:
+            raise BadOption(f"choose GPUs with the gpus option, not with {name}")
+        if process_state.is_ranks_own(name):
+            raise BadOption(f"{name} is set by nbdist for each rank, and cannot be given")
+    return checked
+
+
+def join_file(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
+        raise BadOption(f"the join file must be a path, not {value!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def host(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value, re.ASCII) or value == "0.0.0.0":
+        raise BadOption(f"host must be the IPv4 address or name at which the nodes reach this machine, not {value!r}")
+    return value
+
+
+def elastic(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise BadOption(f"elastic must map fields of torch's LaunchConfig to values, not {value!r}")
+    checked = {}
+    for name, item in value.items():
+        if name in ("min_nodes", "max_nodes", "nproc_per_node"):
+            raise BadOption(f"{name} follows from the numbers of ranks and nodes, and cannot be given")
+        choice("a key of elastic", name, torchrun.FIELDS)
+        if version := torchrun.first_torch_with(name):
+            raise BadOption(f"{name} needs torch {version} or later")
+        checked[name] = ",".join(f"{k}={v}" for k, v in item.items()) if isinstance(item, Mapping) else str(item)
+        if name in ("max_restarts", "rdzv_timeout", "shutdown_timeout"):
+            whole_number(name, int(checked[name]) if checked[name].isdecimal() else item, int(name == "rdzv_timeout"))
+        elif name == "monitor_interval" and not re.fullmatch(r"\d*\.?\d+", checked[name]):
+            raise BadOption(f"monitor_interval must be a number of seconds, not {item!r}")
+    return checked

@@ -1,0 +1,55 @@
+"""What the notebook knows of one life of one rank."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from .._launch.launcher import Exited, Wrote
+from .._protocol import messages as m
+from .._protocol import output
+
+_TAIL = 4000  # characters of output kept for the report of a crash
+
+
+@dataclass
+class RankProcess:
+    """Only its pool changes it."""
+
+    life: int
+    readers: dict[str, output.Reader]
+    pid: int = 0
+    host: str = ""
+    gpu: str | None = None
+    connected: set[str] = field(default_factory=set)
+    ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
+    tail: str = ""
+    stack_dump: str = ""
+    killed: str | None = None  # why we killed it
+    died: float | None = None
+    code: int | None = None
+    loss: str | None = None  # what happened, if it went with its node
+
+    @property
+    def ready(self) -> bool:
+        return self.connected >= {m.MAIN, m.CONTROL}
+
+    def has_shown_all(self, serial: int) -> bool:
+        return all(self.ended.get(stream) == serial for stream in self.readers)
+
+    def take(self, news: Wrote | Exited) -> list[output.Event]:
+        """Return what is new to show."""
+        events: list[output.Event] = []
+        if isinstance(news, Exited):
+            self.died, self.code, self.loss = time.time(), news.code, news.loss
+        elif news.stream not in self.readers:
+            self.stack_dump = (self.stack_dump + news.data.decode(errors="replace"))[-100_000:]
+        else:
+            for event in self.readers[news.stream].feed(news.data):
+                if isinstance(event, output.End):
+                    self.ended[news.stream] = event.serial
+                    continue
+                if isinstance(event, output.Text):
+                    self.tail = (self.tail + event.text[-_TAIL:])[-_TAIL:]
+                events.append(event)
+        return events
