@@ -267,7 +267,7 @@ def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
             peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
         ):
             peer.linger = peer.sndtimeo = 0
-            peer.connect(f"tcp://127.0.0.1:{cluster.ticket.port}")
+            peer.connect(f"tcp://127.0.0.1:{cluster.join_info.port}")
             with contextlib.suppress(zmq.Again):  # it may have been dropped already
                 peer.send(arrival), peer.send(trap)
             monitor.recv_multipart()
@@ -276,9 +276,9 @@ def test_a_peer_without_the_key_is_dropped_before_anything_is_read(tmp_path):
         serve(in_thread(plain))
         for wrong in ({"public_key": public, "secret_key": secret}, {"notebook_key": public}):
             with pytest.raises(Disconnected, match="does not take this join file's key"):
-                serve(in_thread(Uplink, replace(cluster.ticket, **wrong)))
+                serve(in_thread(Uplink, replace(cluster.join_info, **wrong)))
         assert not (tmp_path / "sprung").exists() and not cluster._roster.workers
-        uplink = serve(in_thread(Uplink, cluster.ticket))  # with the key, the very same frames do get through
+        uplink = serve(in_thread(Uplink, cluster.join_info))  # with the key, the very same frames do get through
         uplink.post(arrival), uplink.post(trap)
         until(lambda: cluster.poll(0.05, ()) or (tmp_path / "sprung").exists())
         uplink.close()

@@ -50,10 +50,7 @@ def canonical(value: Any, where: str = "config") -> Any:
         return {
             one.name: canonical(getattr(value, one.name), f"{where}.{one.name}") for one in dataclasses.fields(value)
         }
-    if isinstance(value, os.PathLike) or (type(value).__module__, type(value).__name__) in (
-        ("torch", "dtype"),
-        ("torch", "device"),
-    ):
+    if isinstance(value, os.PathLike) or repr(type(value)) in ("<class 'torch.dtype'>", "<class 'torch.device'>"):
         return str(value)
     raise BadOption(f"{where} is a {type(value).__name__}, which cannot identify a record; use a name for it instead")
 

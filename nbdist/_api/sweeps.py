@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,17 +113,18 @@ def sweep(
             if plan.path not in done:
                 choice = shared.choose(plan.options)
                 wanted = [shared.choose(one.options).session for one in plans[index:] if one.path not in done]
-                _close(world for world in shared.all_open() if world not in (*before, *wanted))
+                _close_all_but([*before, *wanted])
                 done[plan.path] = _run(fn, plan, choice, fingerprints, limit, profile)
         bar.show([done[plan.path] for plan in plans])
     finally:
-        _close(world for world in shared.all_open() if world not in before)
+        _close_all_but(before)
     return Sweep(done[plan.path] for plan in plans)
 
 
-def _close(started: Iterable[Any]) -> None:
-    for world in started:
-        world.close()
+def _close_all_but(kept: Sequence[object]) -> None:
+    for session in shared.all_open():
+        if session not in kept:
+            session.close()
 
 
 @dataclass(frozen=True)
@@ -140,10 +141,8 @@ class _Plan:
         if isinstance(config, Mapping) and WORLD in config:
             if not isinstance(config[WORLD], Mapping):
                 raise BadOption(f'"{WORLD}" must be a dict of world options, not {config[WORLD]!r}')
-            argument, options = (
-                {key: item for key, item in config.items() if key != WORLD},
-                options | dict(config[WORLD]),
-            )
+            argument = {key: item for key, item in config.items() if key != WORLD}
+            options = options | dict(config[WORLD])
         checked = Options().updated(options)
         # A result belongs to the number of ranks that made it, even where that was left to the default.
         options = options | {"n": shared.choose(options).placement.size}

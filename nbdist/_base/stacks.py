@@ -49,16 +49,10 @@ def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
 
 
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
+    shown = [(file, line or 0, name) for file, line, name in lines if not is_hidden(file)]
     return tuple(
-        Frame(
-            sources.label(file) or file,
-            line or 0,
-            name,
-            linecache.getline(file, line or 0).strip(),
-            _is_users(file),
-        )
-        for file, line, name in lines
-        if not is_hidden(file)
+        Frame(sources.label(file) or file, line, name, linecache.getline(file, line).strip(), _is_users(file))
+        for file, line, name in shown
     )
 
 

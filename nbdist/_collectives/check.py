@@ -53,12 +53,8 @@ def _compare(rank: int, present: dict[int, m.Intent]) -> Mismatch | None:
             differs = mine.call.differs_from(theirs.call)
         if differs:
             return Mismatch({who: intent.call for who, intent in present.items()}, ran=False)
-        if (
-            other != rank
-            and other in mine.sizes
-            and rank in theirs.sizes
-            and mine.sizes[other] != theirs.sizes[rank][::-1]
-        ):
+        exchange = other != rank and other in mine.sizes and rank in theirs.sizes
+        if exchange and mine.sizes[other] != theirs.sizes[rank][::-1]:
             calls = {}
             for who, peer in ((rank, other), (other, rank)):
                 outgoing, incoming = present[who].sizes[peer]

@@ -27,14 +27,12 @@ def _settings_of(torch: Any) -> dict[str, Accessors]:
             return None
 
     backends = torch.backends
+    determinism = torch.are_deterministic_algorithms_enabled, torch.is_deterministic_algorithms_warn_only_enabled
     settings = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul": (matmul_precision, lambda value: value and torch.set_float32_matmul_precision(value)),
         "deterministic": (
-            lambda: (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
+            lambda: tuple(read() for read in determinism),
             lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         ),
         "cudnn.deterministic": flag(backends.cudnn, "deterministic"),

@@ -42,10 +42,8 @@ def lister() -> Callable[[str], set[int]]:
     with suppress(Exception):
         nvml = importlib.import_module("pynvml")
         nvml.nvmlInit()
-        return lambda gpu: {
-            process.pid
-            for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByPciBusId(gpu))
-        }
+        handle = nvml.nvmlDeviceGetHandleByPciBusId
+        return lambda gpu: {process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle(gpu))}
     with suppress(Exception):
         smi = importlib.import_module("amdsmi")
         smi.amdsmi_init()

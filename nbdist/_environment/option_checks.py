@@ -51,11 +51,8 @@ def rank_list(given: object, size: int) -> tuple[int, ...]:
 def gpus(value: Any) -> tuple[int | str, ...]:
     items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
     words = [str(item).strip() for item in items]
-    if (
-        not words
-        or len(set(words)) < len(words)
-        or not all(w.isdecimal() or w.startswith(("GPU-", "MIG-")) for w in words)
-    ):
+    valid = {word for word in words if word.isdecimal() or word.startswith(("GPU-", "MIG-"))}
+    if not words or len(valid) < len(words):
         raise BadOption(f"gpus must list distinct GPU numbers or UUIDs, not {value!r}")
     return tuple(int(word) if word.isdecimal() else word for word in words)
 

@@ -47,11 +47,8 @@ def error(
         lines = [*_raised(causes), *hints, *_crashed(record, dead), *_followers(record, causes)]
     elif record.mismatch or record.stuck:
         kind = Deadlock
-        first = min(
-            record.stuck or [rank for rank, call in record.mismatch.calls.items() if call]
-            if record.mismatch
-            else record.stuck
-        )
+        calls = record.mismatch.calls if record.mismatch else {}
+        first = min(record.stuck or [rank for rank, call in calls.items() if call])
         lines = [*(_mismatched(record) or _stuck(record)), *_raised(causes), *_crashed(record, dead)]
     else:  # only the process group complained
         first = min(record.failures, key=lambda rank: record.failures[rank].time)
@@ -138,11 +135,8 @@ def _stuck(record: CellRecord) -> list[str]:
     phrases = {}
     for rank, need in record.stuck.items():
         phrases[rank] = f"in {need.wait.name}"
-        if (
-            isinstance(need.wait.on, Route)
-            or len(need.wait.on.members) < len(record.ranks)
-            or need.ranks - record.stuck_over
-        ):
+        among_some = isinstance(need.wait.on, Route) or len(need.wait.on.members) < len(record.ranks)
+        if among_some or need.ranks - record.stuck_over:
             phrases[rank] += f" for {'any of ' * need.any_one}{text.who(need.ranks)}" if need.ranks else ""
     waits = [
         f"{text.who(ranks)} wait{'s' * (len(ranks) == 1)} {phrase}" for phrase, ranks in text.alike(phrases).items()
@@ -150,12 +144,10 @@ def _stuck(record: CellRecord) -> list[str]:
     awaited = frozenset().union(*(need.ranks for need in record.stuck.values()))
     if absent := awaited & record.stuck_over:
         ending = f", but {_absence(absent, record)}."
+    elif awaited:
+        ending = ", so none can go on."
     else:
-        ending = (
-            ", so none can go on."
-            if awaited
-            else ", and nothing moves. Run the cell with --check to compare the calls."
-        )
+        ending = ", and nothing moves. Run the cell with --check to compare the calls."
     return ["; ".join(waits) + ending, *positions({rank: record.stacks.get(rank, ()) for rank in record.stuck})]
 
 
@@ -163,10 +155,8 @@ def positions(by_rank: Mapping[int, Stack], whole: bool = False) -> list[str]:
     """Where each rank is, with ranks in the same place merged."""
     known = {rank: stack for rank, stack in by_rank.items() if stack}
     if not whole:
-        return [
-            f"  {text.who(ranks)}, {place}"
-            for place, ranks in text.alike({r: stacks.where(s) for r, s in known.items()}).items()
-        ]
+        places = text.alike({rank: stacks.where(stack) for rank, stack in known.items()})
+        return [f"  {text.who(ranks)}, {place}" for place, ranks in places.items()]
     return [
         line for stack, ranks in text.alike(known).items() for line in (f"{text.who(ranks)}:", *stacks.lines(stack))
     ]

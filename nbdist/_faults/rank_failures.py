@@ -13,7 +13,7 @@ from .._base.errors import TransferError
 from .._collectives.rank_check import Refused
 from .._compat import torch_text
 from .._protocol import messages as m
-from .._protocol.spill import Spill
+from .._protocol.spill import IN_MEMORY, Spill
 from .._serialize import pickling
 
 
@@ -29,7 +29,7 @@ def pack(error: BaseException, spill: Spill) -> m.Failed:
     frames = traceback.walk_tb(error.__traceback__)
     exception = None
     with suppress(Exception):
-        exception = pickling.dumps(error, Spill("", None, sys.maxsize), homeward=True)
+        exception = pickling.dumps(error, IN_MEMORY, homeward=True)
     failure = m.Failure(
         kind=type(error).__name__,
         message=message,
@@ -45,7 +45,7 @@ def pack(error: BaseException, spill: Spill) -> m.Failed:
     try:
         return m.Failed(pickling.dumps(failure, spill))
     except TransferError:  # the temp folder is full
-        return m.Failed(pickling.dumps(failure, Spill("", None, sys.maxsize)))
+        return m.Failed(pickling.dumps(failure, IN_MEMORY))
 
 
 def _missing_name(error: BaseException, message: str) -> str | None:

@@ -51,11 +51,8 @@ class Replicas:
             ignored = rank_models.ignored_parameters(ddp)
             weights = [weight for name, weight in ddp.module.named_parameters() if name not in ignored]
             sums = _checksum(weights), _checksum(weight.grad for weight in weights)
-            replicas.append(
-                Replica(
-                    key, key[2], self._name(ddp), *sums, rank_models.mid_backward(ddp), ddp.will_sync_module_buffers()
-                )
-            )
+            phase = rank_models.mid_backward(ddp), ddp.will_sync_module_buffers()
+            replicas.append(Replica(key, key[2], self._name(ddp), *sums, *phase))
         roots = rank_models.fsdp_roots()
         busy, backward = any(map(rank_models.fsdp_busy, roots)), any(map(rank_models.fsdp_mid_backward, roots))
         return m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, backward, None)

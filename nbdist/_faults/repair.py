@@ -61,19 +61,15 @@ class Repairer:
             self._pool.job.forget_interrupts()
             self.start()
             gone = f"{text.names(names)} {'was' if len(names) == 1 else 'were'}" if names else "Nothing of theirs was"
-            return [
-                f"The ranks could not be repaired: {failure}",
-                f"All were restarted. {gone} lost; see `%distributed restart --replay`.",
-            ]
+            cost = f"All were restarted. {gone} lost; see `%distributed restart --replay`."
+            return [f"The ranks could not be repaired: {failure}", cost]
         if not lost:
             return [("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice]
         lines = []
         for names, ranks in _by_names(lost):
             verb = "was" if len(ranks) == 1 else "were"
-            lines.append(
-                f"{text.who(ranks).capitalize()} {verb} replaced"
-                + (f", and lost {text.names(names)}." if names else ".")
-            )
+            loss = f", and lost {text.names(names)}" if names else ""
+            lines.append(f"{text.who(ranks).capitalize()} {verb} replaced{loss}.")
         if kept := self._pool.processes.keys() - lost.keys():
             lines.append(f"The variables on {text.who(kept)} are intact.")
         return [" ".join(lines), *advice]

@@ -138,11 +138,8 @@ class Watch:
                 pool.kill(rank, "on a second interrupt" if fresh else "because it ran on after the timeout")
         elif not self._noticed and waited > NOTICE_AFTER:
             self._noticed = True
-            then = (
-                f"It is killed in {TIMEOUT_GRACE - NOTICE_AFTER:.0f} s"
-                if record.timed_out
-                else "Interrupt again to kill it"
-            )
+            left = TIMEOUT_GRACE - NOTICE_AFTER
+            then = f"It is killed in {left:.0f} s" if record.timed_out else "Interrupt again to kill it"
             pool.job.note(
                 f"Waiting for {text.who(self._running())} to stop: the code there is native, or caught the interrupt. "
                 f"{then}, which loses its variables."
@@ -154,11 +151,8 @@ class Watch:
         pool, running = self._pool, self._running()
         activities = pool.consult({rank: m.Interrupt(self._runs[rank].number) for rank in running}, 0.5)
         answers = {rank: activity.stack for rank, activity in activities.items()}
-        self.record.stacks = (
-            crashes.dumped_stacks(pool, [rank for rank in running if rank not in answers])
-            | answers
-            | self.record.stacks
-        )
+        silent = [rank for rank in running if rank not in answers]
+        self.record.stacks = crashes.dumped_stacks(pool, silent) | answers | self.record.stacks
         self._hurry()
 
     def _probe(self, now: float) -> None:
@@ -219,11 +213,8 @@ class Watch:
             position, detail = positions[rank], ""
             before, now = self._seen[rank]
             lasting = (before is not None and before.pending == now.pending) or self._trouble
-            if (
-                position.state == "waiting"
-                and lasting
-                and (need := deadlocks.need(rank, position.pending[0], positions)).ranks
-            ):
+            waits = position.state == "waiting" and lasting
+            if waits and (need := deadlocks.need(rank, position.pending[0], positions)).ranks:
                 detail = f"in {need.wait.name} for {text.who(need.ranks)}"
             self._pool.job.set_state(rank, "waiting" if detail else "running", detail, now.memory)
 

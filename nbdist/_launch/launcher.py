@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import zmq
@@ -40,24 +42,30 @@ News = Said | Wrote | Exited | Woken
 
 
 class Launcher(Protocol):
+    """The defaults suit ranks on this machine."""
+
     folder: str  # private, on the notebook's machine, and emptied with the ranks
     shared_memory: str | None
     remote: bool  # the ranks share neither files nor an environment with the notebook
 
     def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
         """Wait until no rank is absent. `check` may raise, and `poll` must call ours."""
+        return
 
     def absent(self) -> list[int]:
         """The ranks that have no node to start on."""
+        return []
 
     def expects_return(self) -> bool:
         """Whether absent ranks may come back with no help from the user."""
+        return True
 
     def nodes(self) -> list[Node]:
         """In rank order."""
 
     def skew(self, rank: int) -> float:
         """The seconds by which a rank's wall clock is ahead of ours."""
+        return 0
 
     def start(self, boot: Boot) -> None: ...
 
@@ -74,6 +82,28 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """End the ranks, and remove their files."""
+
+
+class Wakeup:
+    """Lets another thread end a `poll`."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._sink = os.pipe()
+        self._closed = False
+        os.set_blocking(self._sink, False)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):
+            if not self._closed:
+                os.write(self._sink, b".")
+
+    def wait(self) -> None:
+        os.read(self.descriptor, 4096)
+
+    def close(self) -> None:
+        self._closed = True
+        os.close(self.descriptor)
+        os.close(self._sink)
 
 
 def readable(sources: Sequence[Any], timeout: float | None) -> list[Any]:

@@ -20,7 +20,7 @@ from .._protocol.channel import Hub, Peer
 from .._protocol.messages import Boot, Gauge
 from . import supervisor, warm_supervisors
 from .folders import Folders
-from .launcher import Exited, News, Said, Woken, Wrote, readable
+from .launcher import Exited, Launcher, News, Said, Woken, Wrote, readable
 
 _STREAMS = ("stdout", "stderr", "stack dump")
 
@@ -32,7 +32,7 @@ class _Process:
     pipes: dict[int, str]
 
 
-class LocalLauncher:
+class LocalLauncher(Launcher):
     remote = False
 
     def __init__(self, overrides: Mapping[str, str], size: int, check: Callable[[], None]) -> None:
@@ -52,24 +52,12 @@ class LocalLauncher:
             self._hub = Hub(self._address)
             undo.pop_all()
 
-    def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
-        """This machine is always there."""
-
-    def absent(self) -> list[int]:
-        return []
-
-    def expects_return(self) -> bool:
-        return True
-
     def nodes(self) -> list[Node]:
         names = (*process_state.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
         room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm_supervisors.forks())
         reach = (network.LOOPBACK, network.LOOPBACK_INTERFACE)
         environ = {name: os.environ[name] for name in names if name in os.environ}
         return [Node(socket.gethostname(), tuple(range(self._size)), *room, *reach, environ)]
-
-    def skew(self, rank: int) -> float:
-        return 0
 
     def start(self, boot: Boot) -> None:
         folders = spill.Spill(self.folder, self.shared_memory, boot.spill.threshold)

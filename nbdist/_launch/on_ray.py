@@ -1,4 +1,4 @@
-"""Workers as Ray actors, in a placement group. Only the engine's process and the actors import Ray."""
+"""Workers as Ray actors, in a placement group. Only the agent's process and the actors import Ray."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import text
 from .._base.errors import BadOption
@@ -31,7 +30,7 @@ def reserve(size: int, nodes: int | None, threads: int, gpus: bool | None, host:
         context = ray.get_runtime_context()
         address, runtime = context.gcs_address, dict(context.runtime_env)
     with Cluster.opening(size, host or _own_address(address), _PATIENCE) as cluster:
-        job = _Job(cluster.ticket, address, runtime, size, nodes, threads, gpus, cluster.agent_folder)
+        job = _Job(cluster.join_info, address, runtime, size, nodes, threads, gpus, cluster.agent_folder)
         environ = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         cluster.drive(job.run, environ if address == "local" else {})
         return cluster
@@ -45,8 +44,7 @@ def _own_address(cluster: str) -> str:
     return network.LOOPBACK if cluster == "local" else network.public_address()
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     key: JoinInfo
     address: str
     runtime: dict[str, Any] | None

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from .._environment import process_state
 from .._environment.options import Effect, Options
 from .._environment.placement import Placement
-from .launcher import Launcher, Woken
+from .launcher import Launcher, Wakeup, Woken
 from .local import LocalLauncher
-from .wakeup import Wakeup
 
 if TYPE_CHECKING:
     from .cluster.launcher import Cluster

@@ -22,11 +22,10 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import psutil
 
@@ -41,21 +40,18 @@ _TAG = "NBDIST_RANK_PID"  # in the environment of all that a rank starts
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     key: str
     boot: Boot
     trains: bool  # the notebook has loaded what training needs, so the ranks probably will
 
 
-@dataclass(frozen=True)
-class Signal:
+class Signal(NamedTuple):
     key: str
     number: int
 
 
-@dataclass(frozen=True)
-class Track:
+class Track(NamedTuple):
     """Folders to remove if the notebook goes away."""
 
     paths: tuple[str, ...]
@@ -114,7 +110,7 @@ class _Supervisor:
 
     def serve(self, notebook: int) -> None:
         self._connection.send(found := self._probe())
-        self._could_warm = self._fork and not found.gpus  # nobody has checked that it leaves a GPU's driver alone
+        self._could_warm = self._fork and not found.gpus  # the compiler may start a GPU's driver
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
@@ -209,9 +205,7 @@ class _Supervisor:
                     _report_exit(stack_dump, os.waitstatus_to_exitcode(ended[1]))
 
     def shut_down(self) -> None:
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all(psutil.Process().children(recursive=True))
         for pid in self._ranks:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
@@ -244,12 +238,15 @@ def _report_exit(stack_dump: int, code: int) -> None:
     os.close(stack_dump)
 
 
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
 def _kill_family(pid: int) -> None:
     with suppress(psutil.Error):
-        top = psutil.Process(pid)
-        for process in (*top.children(recursive=True), top):
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all([*(top := psutil.Process(pid)).children(recursive=True), top])
 
 
 def _kill_leftovers(rank: int, spare: Container[int]) -> None:

@@ -34,10 +34,10 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
         if "rdzv_endpoint" in elastic:
             cluster.drive(_idle)
         else:  # torchrun would serve its rendezvous on a node, but which machines those are is not known here
-            with socket.create_server((cluster.ticket.host, 0), backlog=1024) as listener:
+            with socket.create_server((cluster.join_info.host, 0), backlog=1024) as listener:
                 cluster.drive(partial(_serve_store, listener.fileno()), descriptors=[listener.fileno()])
                 ours = {
-                    "rdzv_endpoint": f"{cluster.ticket.host}:{listener.getsockname()[1]}",
+                    "rdzv_endpoint": f"{cluster.join_info.host}:{listener.getsockname()[1]}",
                     "rdzv_configs": _MEETING,
                 }
         words = ["torchrun", *_arguments(size, nodes, ours, elastic)]

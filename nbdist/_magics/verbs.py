@@ -27,11 +27,8 @@ _LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed
 def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None:
     if given.verb == "auto":
         router.auto = given.state == "on"
-        _say(
-            "Cells now run on the ranks, unless they start with `%%local`."
-            if router.auto
-            else "Cells now run in the notebook."
-        )
+        place = "on the ranks, unless they start with `%%local`" if router.auto else "in the notebook"
+        _say(f"Cells now run {place}.")
     elif given.verb == "export":
         session = _current()
         ran = [
@@ -66,10 +63,8 @@ def _status(_: argparse.Namespace) -> None:
     headline = f"{session.describe()}." if session else "There is no current world."
     waiting = session and not session.running and session.options.join_file  # for its nodes
     others = [f"Also running: {other.describe()}." for other in shared.all_open() if other is not session]
-    display(
-        tables.bundle([headline, *others], *(status.table(session.status()) if session and not waiting else ())),
-        raw=True,
-    )
+    table = status.table(session.status()) if session and not waiting else ()
+    display(tables.bundle([headline, *others], *table), raw=True)
 
 
 def _stop(given: argparse.Namespace) -> None:
@@ -96,11 +91,8 @@ def _log(given: argparse.Namespace) -> None:
     session = _current()
     ranks = rank_list(given.rank, session.size)
     logs = {rank: session.log(rank) for rank in ranks}
-    whole = (
-        logs[ranks[0]]
-        if given.rank is not None
-        else "".join(f"--- rank {r} ---\n{log.rstrip()}\n" for r, log in logs.items())
-    )
+    headed = (f"--- rank {rank} ---\n{log.rstrip()}\n" for rank, log in logs.items())
+    whole = "".join(headed) if given.rank is None else logs[ranks[0]]
     if views.in_notebook() and len(whole) > _LARGEST_STREAM:
         display({"text/plain": whole}, raw=True)
     else:

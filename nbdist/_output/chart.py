@@ -82,11 +82,8 @@ def _panel(name: str, lines: Mapping[int, Points], width: int, x_name: str) -> s
         _, y = place(first, level)
         parts.append(f'<path d="M{_LEFT} {y:.0f}.5H{width - _RIGHT}" stroke="{palette.SHARED}" opacity=".22"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.0f}" text-anchor="end">{level:.4g}</text>')
-    marks = [
-        mark
-        for mark in ticks(first, last, width // 90)
-        if first <= mark <= last and (mark.is_integer() or last - first < 1)
-    ]
+    marks = [mark for mark in ticks(first, last, width // 90) if first <= mark <= last]
+    marks = [mark for mark in marks if mark.is_integer() or last - first < 1]
     for mark in marks:
         label = f"{x_name} {mark:g}" if mark == marks[0] else f"{mark:g}"
         parts.append(f'<text x="{place(mark, 0)[0]:.0f}" y="{_HEIGHT - 7}" text-anchor="middle">{label}</text>')

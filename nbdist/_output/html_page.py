@@ -131,13 +131,8 @@ class Page:
         for rank, pane in panes.items():
             memory = [text.size(pane.state.memory)] if pane.state.memory else []
             hidden = ["output not shown"] * (rank not in transcript.shown())
-            parts = [
-                f"rank {rank} {_state(pane)}",
-                _duration(pane.seconds or transcript.seconds),
-                *memory,
-                pane.device,
-                *hidden,
-            ]
+            took = _duration(pane.seconds or transcript.seconds)
+            parts = [f"rank {rank} {_state(pane)}", took, *memory, pane.device, *hidden]
             lines.append(f'<div class="nbd-status nbd-own nbd-s{rank}" style="display:none">{" · ".join(parts)}</div>')
         return f"<style>{''.join(rules)}</style>{''.join(lines)}"
 

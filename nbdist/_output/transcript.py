@@ -127,12 +127,8 @@ class Transcript:
         elif isinstance(event, output.Display) and event.update:
             for shown in pane.by_id.get(event.display_id or "", ()):
                 fresh = self._fit(pane, event, shown.size)
-                shown.data, shown.metadata, shown.size, shown.revision = (
-                    fresh.data,
-                    fresh.metadata,
-                    fresh.size,
-                    shown.revision + 1,
-                )
+                shown.data, shown.metadata, shown.size = fresh.data, fresh.metadata, fresh.size
+                shown.revision += 1
         elif isinstance(event, output.Clear):
             pane.clear_due = True
             if not event.wait:

@@ -128,10 +128,8 @@ class NotebookView:
                 display(
                     {"text/plain": f"[{label}]", "text/html": html_page.standalone(html_page.note(label))}, raw=True
                 )
-                self._foreign[shown] = (
-                    display(shown.data, metadata=shown.metadata, raw=True, display_id=True),
-                    shown.revision,
-                )
+                handle = display(shown.data, metadata=shown.metadata, raw=True, display_id=True)
+                self._foreign[shown] = (handle, shown.revision)
             elif (known := self._foreign[shown])[1] != shown.revision:
                 known[0].update(shown.data, metadata=shown.metadata, raw=True)
                 self._foreign[shown] = (known[0], shown.revision)

@@ -11,8 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Generic, Protocol, TypeVar
 
-from .._launch.launcher import Launcher, News, Said, Woken
-from .._launch.wakeup import Wakeup
+from .._launch.launcher import Launcher, News, Said, Wakeup, Woken
 from .._protocol import messages as m
 from .._protocol import output
 from .._protocol.channel import Peer

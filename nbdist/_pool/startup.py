@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import uuid
 from collections.abc import Iterable
@@ -33,11 +34,7 @@ class Startup:
 
     def threads(self, rank: int) -> int:
         seat = self.seats[rank]
-        environ = (
-            seat.node.environ | process_state.changed_environment()
-            if self._pool.launcher.remote
-            else process_state.environment()
-        )
+        environ = seat.node.environ | process_state.changed_environment() if self._pool.launcher.remote else os.environ
         return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 
     def spill(self) -> Spill:
@@ -47,11 +44,9 @@ class Startup:
 
     def _states_of(self, ranks: Iterable[int]) -> dict[int, ProcessState]:
         options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
+        timeout, remote = options.collective_timeout, self._pool.launcher.remote
         by_node = {
-            first: process_state.capture(
-                options.env, self.threads(first), options.collective_timeout, self._pool.launcher.remote
-            )
-            for first in set(firsts.values())
+            n: process_state.capture(options.env, self.threads(n), timeout, remote) for n in set(firsts.values())
         }
         return {rank: by_node[first] for rank, first in firsts.items()}
 

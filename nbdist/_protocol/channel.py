@@ -28,6 +28,15 @@ def new_socket(context: zmq.Context[Any], kind: int) -> Any:
     return socket
 
 
+def drain(source: Any) -> list[list[bytes]]:
+    """At most so many that a flood cannot keep the caller here."""
+    messages: list[list[bytes]] = []
+    with suppress(zmq.Again):
+        while len(messages) < 256:
+            messages.append(source.recv_multipart(zmq.NOBLOCK))
+    return messages
+
+
 class Hub:
     """The end that a machine's ranks connect to. One thread uses it."""
 
@@ -42,13 +51,11 @@ class Hub:
         self.socket.send(pickle.dumps((number, message), 5))
 
     def receive(self) -> list[tuple[Peer, int, Any]]:
-        """All that has arrived."""
         arrived = []
-        with suppress(zmq.Again):
-            while True:
-                rank, life, role = self.socket.recv(zmq.NOBLOCK).decode().split()
-                number, message = pickle.loads(self.socket.recv())
-                arrived.append((Peer(int(rank), int(life), role), number, message))
+        for sender, frame in drain(self.socket):
+            rank, life, role = sender.decode().split()
+            number, message = pickle.loads(frame)
+            arrived.append((Peer(int(rank), int(life), role), number, message))
         return arrived
 
     def close(self) -> None:

@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from . import output
 
 Phase = Literal["running", "waiting", "done", "failed", "stopped"]
 
 
-@dataclass(frozen=True)
-class Began:
+class Began(NamedTuple):
     devices: dict[int, str]  # of the ranks that run
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     phase: Phase
     detail: str = ""
     memory: int | None = None
 
 
-@dataclass(frozen=True)
-class Raised:
+class Raised(NamedTuple):
     """A rank's error, while the other ranks are still running."""
 
     report: str
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     text: str
 
 

@@ -7,6 +7,7 @@ import glob
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
@@ -74,6 +75,9 @@ class Spill:
         # DataLoader workers die of a bus error when shared memory fills up, so half is left to them.
         usage = shutil.disk_usage(self.shared_memory)
         return self.shared_memory if usage.free - total > usage.total // 2 else self.folder
+
+
+IN_MEMORY = Spill("", None, sys.maxsize)
 
 
 class Intake:

@@ -56,18 +56,8 @@ class MessageStream:
 
     def send(self, message: object) -> None:
         self.recall()
-        files: list[str] = []
-
-        def name(value: object) -> object:
-            if type(value) is not Parcel or value.path is None:
-                return None
-            files.append(value.path)
-            return value.path, value.sizes
-
-        pickler: Any = _Pickler(frame := io.BytesIO(), 5)
-        pickler.name = name
-        pickler.dump(message)
-        fresh = [path for path in dict.fromkeys(files) if path not in self._lent]
+        (pickler := _Pickler(frame := io.BytesIO())).dump(message)
+        fresh = [path for path in dict.fromkeys(pickler.files) if path not in self._lent]
         self._queue += [_chunks(path, open(path, "rb")) for path in fresh]  # noqa: SIM115
         self._queue.append(iter([frame.getvalue()]))
         for path in fresh:
@@ -92,7 +82,7 @@ class MessageStream:
         self.send_now(_Abandoned())
 
     def receive(self, frame: bytes) -> Any:
-        """The message in a frame, or None if that was the courier's own business."""
+        """The message in a frame, or None if that was the stream's own business."""
         unpickler: Any = _Unpickler(io.BytesIO(frame))
         unpickler.intakes = self._intakes
         message = unpickler.load()
@@ -139,10 +129,15 @@ def _chunks(path: str, file: BinaryIO) -> Iterator[bytes]:
 
 
 class _Pickler(pickle.Pickler):
-    name: Callable[[object], object]
+    def __init__(self, frame: BinaryIO) -> None:
+        super().__init__(frame, 5)
+        self.files: list[str] = []
 
     def persistent_id(self, value: object) -> object:
-        return self.name(value)
+        if type(value) is not Parcel or value.path is None:
+            return None
+        self.files.append(value.path)
+        return value.path, value.sizes
 
 
 class _Unpickler(pickle.Unpickler):

@@ -87,11 +87,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
-    interrupts, groups, replicas = (
-        Interrupts(),
-        RankGroups(boot, lambda: follower.timeout),
-        Replicas(shell.user_ns, device.torch),
-    )
+    interrupts, groups = Interrupts(), RankGroups(boot, lambda: follower.timeout)
+    replicas = Replicas(shell.user_ns, device.torch)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device)
     cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -88,11 +88,8 @@ def import_all(names: Iterable[str]) -> None:
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(cls).items()
-        if name not in _CLASS_CACHES and getattr(type(value), "__name__", "") != "member_descriptor"
-    }
+    own = vars(cls).items()
+    return {name: item for name, item in own if name not in _CLASS_CACHES and type(item) is not MemberDescriptorType}
 
 
 def function_state(function: FunctionType, shares_globals: bool) -> dict[str, Any]:

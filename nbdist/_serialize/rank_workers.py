@@ -26,10 +26,8 @@ def install(main: ModuleType) -> None:
         if context.get_spawning_popen() is None or not applies():
             return NotImplemented
         if not hasattr(pickler, "reducers"):
-            pickler.reducers = (
-                definitions.Reducer(homeward=False, carry_globals=True),
-                cloudpickle.Pickler(io.BytesIO()),
-            )
+            ours = definitions.Reducer(homeward=False, carry_globals=True)
+            pickler.reducers = ours, cloudpickle.Pickler(io.BytesIO())
         ours, theirs = pickler.reducers
         kind = type(value)
         if (reduced := ours.reduce(value, theirs.reducer_override)) is not NotImplemented:

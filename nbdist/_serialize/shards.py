@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import text
 from .._base.errors import TransferError
@@ -13,8 +12,7 @@ from .._compat import torch_values
 from . import memory, unpicklable
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     where: str  # the expression that gives the DTensor: pieces are matched by this
     whole: tuple[Any, ...]  # shape, dtype, mesh and placements, on which all pieces agree
     holders: tuple[int, ...]
@@ -39,18 +37,12 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
         expected = tuple(len(rows[dim]) if dim in rows else length for dim, length in enumerate(tensor.shape))
         if coordinate is not None and tuple(local.shape) != expected and (local.numel() or 0 not in expected):
             raise TransferError(f"`{where}` has a shard of shape {tuple(local.shape)} where {expected} belongs.")
-        pieces.append(
-            Piece(
-                where,
-                (tuple(tensor.shape), tensor.dtype, tuple(mesh.shape), placements),
-                tuple(mesh.mesh.flatten().tolist()),
-                coordinate and tuple(coordinate),
-                rows,
-                local,
-                isinstance(tensor, torch.nn.Parameter),
-                tensor.requires_grad,
-            )
+        whole = (tuple(tensor.shape), tensor.dtype, tuple(mesh.shape), placements)
+        holders, flags = (
+            tuple(mesh.mesh.flatten().tolist()),
+            (isinstance(tensor, torch.nn.Parameter), tensor.requires_grad),
         )
+        pieces.append(Piece(where, whole, holders, coordinate and tuple(coordinate), rows, local, *flags))
     return pieces
 
 

@@ -125,3 +125,9 @@ def explain(found: tuple[str, str, str] | None, error: str, *, verb: str, to: st
     variable, part, reason = found
     culprit = "it" if part == variable else f"`{part}`"
     return f"`{variable}` cannot travel to {to}: {culprit} cannot be {verb} ({text.shorten(reason, 1000)})."
+
+
+def why_not(values: Iterable[tuple[str, Any]], error: Exception, *, homeward: bool) -> str:
+    """For values whose pickling raised `error`."""
+    explorer, to = Explorer(values, homeward=homeward), "the notebook" if homeward else "the ranks"
+    return explain(locate(explorer.labels, explorer.try_dump), text.summary(error), verb="pickled", to=to)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 
 from .._base.errors import Explained, interruption
 from .._output import views
-from .._protocol.spill import Spill
+from .._protocol.spill import IN_MEMORY
 from . import tasks, waiting
 from .cell_runner import CellRunner
 from .requests import CellRequest, Outcome
@@ -41,7 +40,7 @@ def submit(
     queued, result = session.busy, Future[T]()
     request = replace(request, namespace=replace(request.namespace, quiet=False))
     if queued:  # the caller may change the arguments while this waits
-        request = replace(request, packed=tasks.pack(request, Spill("", None, sys.maxsize)))
+        request = replace(request, packed=tasks.pack(request, IN_MEMORY))
     work = session.work_for(request)
 
     def begin(runner: CellRunner) -> Outcome:  # on the world's thread, so no queued cell slips past a failure

@@ -110,7 +110,7 @@ class CellRunner:
 
     def _profile(self, rank: int, parcel: Parcel) -> Profile:
         profile: Profile = pickling.take(parcel)
-        return replace(profile, origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
+        return profile._replace(origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
 
     def _execute(self, request: CellRequest) -> CellRecord:
         """Raises the cell's error, if it has one."""
@@ -170,12 +170,8 @@ class CellRunner:
     def _note_surprises(self, request: CellRequest, rank_names: set[str]) -> None:
         """Say once what the notebook has, and the ranks do not take from it."""
         values, rank = request.namespace.values, request.ranks[0]
-        own = {
-            "rank": rank,
-            "local_rank": self.startup.seats[rank].local_rank,
-            "world_size": self.startup.placement.size,
-            "device": self.startup.seats[rank].device,
-        }
+        seat, size = self.startup.seats[rank], self.startup.placement.size
+        own = {"rank": rank, "local_rank": seat.local_rank, "world_size": size, "device": seat.device}
         for name in sorted((rank_names & values.keys()) - self._noted):
             if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.startup.placement.size > 1):
                 self._noted.add(name)

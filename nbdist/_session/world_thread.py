@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from .._environment.options import Options
 from .._environment.placement import Placement
+from .._launch.launcher import Wakeup
 from .._launch.selection import LauncherSource
-from .._launch.wakeup import Wakeup
 from .._pool.job import Job
 from .._pool.pool import Pool
 from .._protocol import messages as m

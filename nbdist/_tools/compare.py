@@ -57,11 +57,8 @@ def _leaf(value: Any) -> Leaf:
         try:
             # Equal values can pickle differently, so what has a repr of its own is judged by that too.
             plain = isinstance(value, int | float | str | list | tuple | set | None)
-            content = (
-                repr(sorted(map(repr, value)) if isinstance(value, set) else value).encode()
-                if plain
-                else pickle.dumps(value)
-            )
+            ordered = sorted(map(repr, value)) if isinstance(value, set) else value
+            content = repr(ordered).encode() if plain else pickle.dumps(value)
         except Exception:
             content = repr(value).encode()
         return Leaf(xxhash.xxh3_64_intdigest(content), dtype=type(value).__name__, value=text.shorten(repr(value), 60))
@@ -69,11 +66,8 @@ def _leaf(value: Any) -> Leaf:
     if torch_values.is_dtensor(value):
         places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=False)
         shard = tuple(0 if placement.is_replicate() else at for at, placement in places)
-        shard += (
-            ()
-            if value.device_mesh.size() == torch.distributed.get_world_size()
-            else tuple(value.device_mesh.mesh.flatten().tolist())
-        )
+        if value.device_mesh.size() != torch.distributed.get_world_size():
+            shard += tuple(value.device_mesh.mesh.flatten().tolist())
         local = local.to_local()
         placements = f"{', '.join(map(repr, value.placements))}: {tuple(local.shape)} here"
     dense = torch.zeros(0) if local.is_meta else local.to_dense().resolve_conj().contiguous()

@@ -51,11 +51,8 @@ class Step:
                         re.search("_$|shuffle", name)
                     )
                 elif name not in _ONLY_LOOK:
-                    found += (
-                        [call.func, *call.args]
-                        if isinstance(node, ast.Expr)
-                        else [call.func] * isinstance(call.func, ast.Attribute)
-                    )
+                    alone = isinstance(node, ast.Expr)
+                    found += [call.func, *call.args] if alone else [call.func] * isinstance(call.func, ast.Attribute)
         return set(map(_root, found))
 
     def is_setting(self, modules: set[str]) -> bool:

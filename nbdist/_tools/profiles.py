@@ -6,15 +6,13 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 CELL = "cell"  # the span that covers the user's code
 _COLLECTIVE = re.compile(r"gloo:|nccl", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(NamedTuple):
     seconds: float
     in_collectives: float  # and in no operator at the same time
     operators: dict[str, tuple[float, int]]  # self time and calls

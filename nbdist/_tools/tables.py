@@ -20,33 +20,19 @@ def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, s
         leaves = {rank: own.get(path, compare.Leaf(0, value="missing")) for rank, own in by_rank.items()}
         for leaf, ranks in text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()}).items():
             devices = ", ".join(dict.fromkeys(leaves[rank].device for rank in ranks))
-            cells = [
-                path,
-                text.spans(ranks),
-                leaf.shape,
-                leaf.dtype,
-                devices,
-                leaf.value,
-                leaf.nans or "",
-                leaf.placements,
-            ]
-            rows.append([*cells, "differs" if path in differing else ""])
+            facts = [leaf.shape, leaf.dtype, devices, leaf.value, leaf.nans or "", leaf.placements]
+            rows.append([path, text.spans(ranks), *facts, "differs" if path in differing else ""])
+    shards = {len({own[path].shard for own in by_rank.values() if path in own}) for path in paths}
     if differing:
         path, sides = next(iter(differing.items()))
         verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
         verdict += " against ".join(map(text.who, sides)) + "."
-    elif (
-        paths
-        and len(by_rank) > 1
-        and all(len({own[path].shard for own in by_rank.values() if path in own}) == len(by_rank) for path in paths)
-    ):
+    elif len(by_rank) > 1 and shards == {len(by_rank)}:
         verdict = "Each rank holds its own shards, so there are no replicas to compare."
     else:
         sharded = any(any(leaf.shard) for leaves in by_rank.values() for leaf in leaves.values())
-        verdict = (
-            f"The replicas agree in {text.count(len(paths), 'part')}."
-            + " Shards are not compared with each other." * sharded
-        )
+        verdict = f"The replicas agree in {text.count(len(paths), 'part')}."
+        verdict += " Shards are not compared with each other." * sharded
     more = [f"{len(rows) - _MOST_ROWS:,} more rows were cut."] * (len(rows) > _MOST_ROWS)
     header = ["part", "ranks", "shape", "dtype", "device", "norm or value", "NaNs", "placements", ""]
     return bundle([verdict, *more], header, rows[:_MOST_ROWS])
@@ -65,10 +51,7 @@ def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str
     rows = [
         [name, f"{1000 * spent:.2f} ms", f"{calls:.0f}"] for name, spent, calls in profiles.top_operators(by_rank, 8)
     ]
-    rest = bundle(
-        ["The top operators, for one rank on average:", f"Open `{path}` in Perfetto."],
-        ["operator", "self time", "calls"],
-        rows,
-    )
+    notes = ["The top operators, for one rank on average:", f"Open `{path}` in Perfetto."]
+    rest = bundle(notes, ["operator", "self time", "calls"], rows)
     html = html_page.standalone(html_page.note(verdict) + bars) + rest["text/html"]
     return {"text/plain": "\n".join([verdict, *lines, rest["text/plain"]]), "text/html": html}

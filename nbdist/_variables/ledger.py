@@ -10,7 +10,7 @@ from .._protocol import messages as m
 from .._serialize import definitions
 from . import notebook_objects
 from .fingerprint import ATOMS, Node
-from .notebook_objects import Namespace
+from .notebook_objects import Namespace, known_objects
 
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 _ABSENT = object()
@@ -105,9 +105,9 @@ class Ledger:
 
     def is_written(self, name: str, ranks: Iterable[int]) -> bool:
         slots = [self.ranks[rank].slots.get(name) for rank in ranks]
+        known = [slot for slot in slots if slot is not None]
         return any(
-            slot and (slot.origin is Origin.LOST or (slot.origin is Origin.OWN and not slot.hidden and not slot.inert))
-            for slot in slots
+            one.origin is Origin.LOST or (one.origin is Origin.OWN and not (one.hidden or one.inert)) for one in known
         )
 
     def is_held(self, name: str) -> bool:
@@ -144,7 +144,7 @@ class Ledger:
         if holdings.deaths_seen == notebook_objects.deaths:
             return ()
         holdings.deaths_seen = notebook_objects.deaths
-        released = tuple(token for token in holdings.twins if notebook_objects.registry.get(token) is None)
+        released = tuple(token for token in holdings.twins if known_objects.get(token) is None)
         for token in released:
             del holdings.twins[token]
             self.labels.pop(token, None)

@@ -11,9 +11,8 @@ from typing import Any
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._serialize import definitions, memory
-from . import notebook_objects
 from .ledger import RANK_NAMES, Ledger, Origin
-from .notebook_objects import Namespace
+from .notebook_objects import Namespace, known_objects
 from .scan import Scan
 
 _DEFINITIONS = (FunctionType, type)
@@ -134,11 +133,7 @@ class Needs:
         return self._by_rank[rank]
 
     def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
-        alive = {
-            token: value
-            for token in tokens - self.covered
-            if (value := notebook_objects.registry.get(token)) is not None
-        }
+        alive = {token: value for token in tokens - self.covered if (value := known_objects.get(token)) is not None}
         self.scan.objects.update(alive)
         self.read(dict.fromkeys(self._follow(self._value("", tuple(alive))) - known, known))
 
@@ -168,19 +163,11 @@ class Needs:
 
     def _find_neighbours(self) -> None:
         holdings = [self._ledger.ranks[rank].twins for rank in self.ranks]
-        new = [
-            token
-            for token in self.covered
-            if memory.is_array(self.scan.objects[token])
-            and not all(token in one and one[token].held for one in holdings)
-        ]
-        sent = (
-            [token for token in set().union(*holdings) if memory.is_array(notebook_objects.registry.get(token))]
-            if new
-            else []
-        )
+        arrays = [token for token in self.covered if memory.is_array(self.scan.objects[token])]
+        new = [token for token in arrays if not all(token in one and one[token].held for one in holdings)]
+        sent = [token for token in set().union(*holdings) if memory.is_array(known_objects.get(token))] if new else []
         tokens = [*new, *sent]
-        layouts = [memory.Layout.of(notebook_objects.registry.get(token)) for token in tokens] if sent else []
+        layouts = [memory.Layout.of(known_objects.get(token)) for token in tokens] if sent else []
         for cluster in memory.clusters(layouts):
             if min(cluster) < len(new):
                 self.neighbours |= {tokens[index] for index in cluster if index >= len(new)}

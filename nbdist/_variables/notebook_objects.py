@@ -18,7 +18,7 @@ from .tokens import TokenTable
 
 _PYTHONS = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__", "__annotations__"}
 # One table serves all worlds: two would each keep the other's lists and dicts alive.
-registry = TokenTable()
+known_objects = TokenTable()
 lock = threading.RLock()
 _tokens = count(1)
 runs = 0
@@ -31,8 +31,8 @@ _quiet = False
 
 
 def token_of(value: object) -> int:
-    if not (tokens := registry.tokens(value)):
-        registry.add(token := next(_tokens), value)
+    if not (tokens := known_objects.tokens(value)):
+        known_objects.add(token := next(_tokens), value)
         return token
     return tokens[0]
 
@@ -50,8 +50,8 @@ def identity(value: object) -> object:
 
 def sweep() -> None:
     global deaths
-    registry.sweep()
-    if dropped := registry.take_dropped():
+    known_objects.sweep()
+    if dropped := known_objects.take_dropped():
         deaths += 1
         for token in dropped:
             _digests.pop(token, None)
@@ -70,7 +70,7 @@ def note_pulled(name: str, value: object, source: object, *, atoms: bool = True)
         return
     with lock:
         known = _pulled.get(name, {}).items()
-        _pulled[name] = {key: old for key, old in known if isinstance(key, int) and registry.get(key) is not None}
+        _pulled[name] = {key: old for key, old in known if isinstance(key, int) and known_objects.get(key) is not None}
         _pulled[name][identity(value)] = source
 
 
@@ -122,7 +122,7 @@ def visible() -> dict[str, Any]:
 
 def cached_digest(array: Any) -> int:
     """For a quiet notebook, in which only a background thread can have written to the array."""
-    if array.nbytes < memory.LARGE or not (tokens := registry.tokens(array)):
+    if array.nbytes < memory.LARGE or not (tokens := known_objects.tokens(array)):
         return memory.digest(array)
     state = (memory.Layout.of(array), memory.is_tensor(array) and torch_values.version(array))
     if _digests.get(tokens[0], (None,))[0] != state:

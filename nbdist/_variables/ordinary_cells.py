@@ -63,11 +63,8 @@ class Tracker:
         self._unexplained = False
         notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
         self._runs, self._began = notebook_objects.runs, time.monotonic()
-        self._before = (
-            None
-            if quiet or not notebook_objects.runs
-            else {name: id(value) for name, value in notebook_objects.visible().items()}
-        )
+        watched = notebook_objects.runs and not quiet
+        self._before = {name: id(value) for name, value in notebook_objects.visible().items()} if watched else None
 
     def post_execute(self) -> None:
         if self._unexplained:

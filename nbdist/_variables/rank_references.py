@@ -22,13 +22,13 @@ from .tokens import TokenTable
 _DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, TokenTable)
 
 
-def trace(start: m.Trace, namespace: dict[str, Any], registry: TokenTable) -> m.Traced:
+def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Traced:
     names = set(start.names)
     attributes: set[str] = set()
     tokens: set[int] = set()
     views: list[Any] = []
     seen = {id(namespace)}
-    frontier = [namespace[name] for name in names if name in namespace] + list(map(registry.get, start.tokens))
+    frontier = [namespace[name] for name in names if name in namespace] + list(map(table.get, start.tokens))
     while frontier:
         found: list[Any] = []
         ordinary = []
@@ -37,7 +37,7 @@ def trace(start: m.Trace, namespace: dict[str, Any], registry: TokenTable) -> m.
             if kind in ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
-            tokens.update(own := registry.tokens(value))
+            tokens.update(own := table.tokens(value))
             if kind is FunctionType:
                 found += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
                 if value.__globals__ is namespace:
@@ -53,12 +53,12 @@ def trace(start: m.Trace, namespace: dict[str, Any], registry: TokenTable) -> m.
                 if not own and memory.is_array(value):
                     views.append(value)
         frontier = found + gc.get_referents(*ordinary)
-    return m.Traced(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, registry)))
+    return m.Traced(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, table)))
 
 
-def _viewed(views: list[Any], registry: TokenTable) -> set[int]:
+def _viewed(views: list[Any], table: TokenTable) -> set[int]:
     """The notebook's arrays of which these are slices."""
-    known = [(token, value) for token, value in registry if memory.is_array(value)] if views else []
+    known = [(token, value) for token, value in table if memory.is_array(value)] if views else []
     if not known:
         return set()
     layouts = [memory.Layout.of(array) for array in (*(value for _, value in known), *views)]

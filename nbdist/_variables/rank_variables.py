@@ -19,7 +19,7 @@ _LIGHT = ATOMS | {tuple}
 class Variables:
     def __init__(self, namespace: dict[str, Any], device: str) -> None:
         self._namespace, self._device = namespace, device
-        self._registry = TokenTable()
+        self._table = TokenTable()
         self._fingerprints: dict[int, Fingerprint] = {}  # each object as it arrived
         self._glimpses: dict[int, Fingerprint] = {}  # the same for large arrays, by sampling
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
@@ -32,16 +32,16 @@ class Variables:
         self._glimpser = Fingerprinter(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
 
     def _token(self, value: object) -> int:
-        tokens = self._registry.tokens(value)
+        tokens = self._table.tokens(value)
         return tokens[0] if tokens else -id(value)
 
     def trace(self, request: m.Trace) -> m.Traced:
-        return rank_references.trace(request, self._namespace, self._registry)
+        return rank_references.trace(request, self._namespace, self._table)
 
     def compare(self, request: m.Compare) -> m.Compared:
         changed, reframed = set(), set()
         for token in request.tokens:
-            if (value := self._registry.get(token)) is not None:
+            if (value := self._table.get(token)) is not None:
                 now, then = self._fingerprinter.node(value).fingerprint, self._fingerprints[token]
                 if now != then:
                     changed.add(token)
@@ -51,14 +51,14 @@ class Variables:
 
     def stage(self, request: m.Stage) -> m.Staged:
         self._staged = None
-        needed = {token: self._registry.get(token) for token in request.needs}
+        needed = {token: self._table.get(token) for token in request.needs}
         if gone := [token for token, value in needed.items() if value is None]:
             return m.Staged(self._dropped() + gone, ok=False)
         loader = pickling.Loader(request.parcel, device=self._device, resolve=needed.__getitem__)
         try:
             self._staged = loader.load(), loader.unpacker, request.fingerprints
         except arrays.Moved as moved:
-            self._registry.remove(moved.args[0])
+            self._table.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
         return m.Staged([], ok=True)
 
@@ -76,7 +76,7 @@ class Variables:
                 self._commit(*staged)
                 self._replaced.sweep()
             for token in preamble.release:
-                self._registry.remove(token)
+                self._table.remove(token)
                 self._forget(token)
             definitions.import_all(preamble.imports)
         finally:
@@ -88,7 +88,7 @@ class Variables:
         Holding one keeps a new object from taking its id, but also keeps the cell from freeing it. So only what
         may be the notebook's is held: the ranks' own value, replaced by another, is still their own.
         """
-        values, known = list(self._namespace.values()), self._registry.addresses()
+        values, known = list(self._namespace.values()), self._table.addresses()
         self._before = dict(zip(self._namespace, map(id, values), strict=False))
         self._held = [value for value in values if type(value) in _LIGHT or id(value) in known]
 
@@ -101,10 +101,10 @@ class Variables:
             self._unbind(name)
             self._namespace[name] = value
         for token, value in arrivals:
-            if (old := self._registry.get(token)) is not None and old is not value:
+            if (old := self._table.get(token)) is not None and old is not value:
                 self._replaced.add(token, old)
                 self._parked.pop(token, None)
-            self._registry.add(token, value)
+            self._table.add(token, value)
         for token, value, *_ in (*arrivals, *patches):
             self._fingerprints[token] = fingerprints.get(token) or self._fingerprinter.node(value).fingerprint
             if memory.is_array(value) and _is_large(value):
@@ -113,14 +113,14 @@ class Variables:
     def _unbind(self, name: str) -> None:
         value = self._namespace.pop(name, None)
         for item in value if type(value) is tuple else (value,):
-            self._parked.update(dict.fromkeys(self._registry.tokens(item), item))
+            self._parked.update(dict.fromkeys(self._table.tokens(item), item))
 
     def account(self, preamble: m.Preamble) -> m.Writes:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
         self._before, self._held, self._in_use = {}, [], None
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
-        self._registry.sweep()
+        self._table.sweep()
         edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         paths = {name: definitions.import_path(value) for name, value in bound.items()}
@@ -146,7 +146,7 @@ class Variables:
         pending = [] if type(value) in ATOMS else list(self._fingerprinter.roots(value))
         seen = set(pending)
         for token in pending:
-            if (value := self._registry.get(token)) is None or len(seen) > _WATCH_LIMIT:
+            if (value := self._table.get(token)) is None or len(seen) > _WATCH_LIMIT:
                 continue
             node = self._glimpser.node(value)
             if node.fingerprint != self._glimpses.get(token, self._fingerprints[token]):
@@ -156,7 +156,7 @@ class Variables:
         return False
 
     def _dropped(self) -> list[int]:
-        dropped = [token for token in self._registry.take_dropped() if self._registry.get(token) is None]
+        dropped = [token for token in self._table.take_dropped() if self._table.get(token) is None]
         for token in dropped:
             self._forget(token)
         return dropped

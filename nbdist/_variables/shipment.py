@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._base import text
 from .._base.errors import TransferError
 from .._pool.pool import Pool
 from .._protocol import messages as m
@@ -56,10 +55,8 @@ def pack(
     """Return the request, and the tokens of the objects that are new to these ranks."""
     shipper = _Shipper(scan, order.held)
     # An object's parts are patched before it, for a __setstate__ that looks into them.
-    patches = [
-        (token, scan.objects[token], _state(scan.objects[token]))
-        for token in sorted(order.updates.patched, reverse=True)
-    ]
+    due = [(token, scan.objects[token]) for token in sorted(order.updates.patched, reverse=True)]
+    patches = [(token, value, _state(value)) for token, value in due]
     unnamed = [scan.objects[token] for token in order.unnamed]
     arrivals = Later(partial(list, shipper.arrivals.items()))
     shipper.dump(({name: values[name] for name in sorted(order.names)}, patches, unnamed, arrivals))
@@ -86,11 +83,9 @@ def _state(value: object) -> tuple[Any, ...]:
 
 
 def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> TransferError:
-    if isinstance(error, TransferError):
-        return error
-    explorer = unpicklable.Explorer(values, homeward=False)
-    found = unpicklable.locate(explorer.labels, explorer.try_dump)
-    return TransferError(unpicklable.explain(found, text.summary(error), verb="pickled", to="the ranks"))
+    return (
+        error if isinstance(error, TransferError) else TransferError(unpicklable.why_not(values, error, homeward=False))
+    )
 
 
 def cannot_unpickle(

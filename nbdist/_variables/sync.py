@@ -85,11 +85,8 @@ class Sync:
             slot = self._ledger.ranks[rank].slots.get(name)
             if slot is None or slot.shadow is None or self.needs.action(rank, name) is not Action.KEEP:
                 continue
-            if (
-                name in self._namespace.values
-                and not self._ledger.is_pulled(name)
-                and self._digest(name) != slot.shadow
-            ):
+            comparable = name in self._namespace.values and not self._ledger.is_pulled(name)
+            if comparable and self._digest(name) != slot.shadow:
                 roots = self.needs.scan.roots(self._namespace.values[name])
                 found.append(Value(name, roots, self.needs.scan.graph(roots)[0]))
         return found

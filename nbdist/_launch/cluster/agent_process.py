@@ -83,9 +83,7 @@ def run(report: int, notebook: int) -> NoReturn:
         cleanup()
         stop.set()
         ended.wait(_GRACE)
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
+        supervisor.kill_all(psutil.Process().children(recursive=True))
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)

@@ -15,7 +15,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from ..._base.errors import BadOption
-from ..._protocol.channel import new_socket
+from ..._protocol.channel import drain, new_socket
 from ..launcher import readable
 from .join_file import JoinInfo
 
@@ -34,7 +34,7 @@ def _socket(context: zmq.Context[Any], kind: int) -> Any:
 
 
 class Gateway:
-    """The notebook's end. A peer that lacks the ticket's keys fails the handshake, so none of its data gets here."""
+    """The notebook's end. A peer that lacks the join file's keys fails the handshake, so none of its data gets here."""
 
     def __init__(self, host: str) -> None:
         if not zmq.has("curve"):
@@ -53,7 +53,7 @@ class Gateway:
             raise BadOption(
                 f"cannot listen on {host}, which must be an IPv4 address of this machine: {error}"
             ) from None
-        self.ticket = JoinInfo(host, port, *(key.decode() for key in (ours[0], *theirs)))
+        self.join_info = JoinInfo(host, port, *(key.decode() for key in (ours[0], *theirs)))
         self.sources = [self._socket, self._authenticator]
 
     def receive(self) -> list[tuple[bytes, bytes]]:
@@ -61,9 +61,9 @@ class Gateway:
         with suppress(zmq.Again):
             while True:  # ZeroMQ RFC 27
                 version, request, _, _, _, mechanism, *keys = self._authenticator.recv_multipart(zmq.NOBLOCK)
-                known = mechanism == b"CURVE" and keys == [z85.decode(self.ticket.public_key)]
+                known = mechanism == b"CURVE" and keys == [z85.decode(self.join_info.public_key)]
                 self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
-        return [(sender, frame) for sender, frame in _drain(self._socket)]
+        return [(sender, frame) for sender, frame in drain(self._socket)]
 
     def post(self, receiver: bytes, frame: bytes) -> bool:
         """False if the connection is gone."""
@@ -82,27 +82,25 @@ class Gateway:
 class Uplink:
     """A worker's end. It never connects a second time, since frames may have been lost in between."""
 
-    def __init__(self, ticket: JoinInfo) -> None:
-        self._where = f"the notebook at {ticket.host}:{ticket.port}"
+    def __init__(self, join_info: JoinInfo) -> None:
+        self._where = f"the notebook at {join_info.host}:{join_info.port}"
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = _socket(self._context, zmq.DEALER)
-        self._socket.curve_serverkey = ticket.notebook_key.encode()
-        self._socket.curve_publickey, self._socket.curve_secretkey = (
-            ticket.public_key.encode(),
-            ticket.secret_key.encode(),
-        )
+        self._socket.curve_serverkey = join_info.notebook_key.encode()
+        self._socket.curve_publickey = join_info.public_key.encode()
+        self._socket.curve_secretkey = join_info.secret_key.encode()
         events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._monitor = self._socket.get_monitor_socket(events)
         self.sources = [self._socket, self._monitor]
         try:
-            self._connect(ticket)
+            self._connect(join_info)
         except BaseException:
             self.close()
             raise
 
-    def _connect(self, ticket: JoinInfo) -> None:
+    def _connect(self, join_info: JoinInfo) -> None:
         try:
-            self._socket.connect(f"tcp://{socket.gethostbyname(ticket.host)}:{ticket.port}")
+            self._socket.connect(f"tcp://{socket.gethostbyname(join_info.host)}:{join_info.port}")
         except (OSError, UnicodeError) as error:
             raise Disconnected(f"cannot find {self._where}: {error}") from None
         began = time.monotonic()
@@ -118,7 +116,7 @@ class Uplink:
     def receive(self) -> list[bytes]:
         """Frames that have arrived. Once there are none left of a broken connection, raises Disconnected."""
         broken = self._monitor.poll(0)
-        frames = [frame for (frame,) in _drain(self._socket)]
+        frames = [frame for (frame,) in drain(self._socket)]
         if broken and not frames:
             raise Disconnected(f"{self._where} has vanished, or has not answered for {SILENCE} s")
         return frames
@@ -130,12 +128,3 @@ class Uplink:
     def close(self) -> None:
         self._socket.disable_monitor()
         self._context.destroy(linger=500)
-
-
-def _drain(source: Any) -> list[list[bytes]]:
-    """At most so many that a flood cannot keep the caller here."""
-    messages: list[list[bytes]] = []
-    with suppress(zmq.Again):
-        while len(messages) < 256:
-            messages.append(source.recv_multipart(zmq.NOBLOCK))
-    return messages

@@ -37,7 +37,7 @@ class Cluster:
         """`patience` is how long the first worker may take."""
         self._patience = patience
         self._gateway = Gateway(host)
-        self.ticket = self._gateway.ticket
+        self.join_info = self._gateway.join_info
         self.instructions: list[str] = []
         self._folders = folders = Folders(longest=34)  # Ray puts sockets deep in its folder
         self.folder, self.agent_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
@@ -67,14 +67,14 @@ class Cluster:
                 f"another world of this notebook's has the join file {path}. "
                 "Stop that one, or give this one another file or another launcher."
             )
-        self.ticket.write(path)
+        self.join_info.write(path)
         self._join_file = os.path.realpath(path)
         _published.add(self._join_file)
 
     def drive(
         self, program: Program, environ: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
     ) -> None:
-        withdraw = partial(self.ticket.withdraw, self._join_file or "")
+        withdraw = partial(self.join_info.withdraw, self._join_file or "")
         self._agent = AgentProcess(program, self._folders.paths, withdraw, environ or {}, descriptors)
 
     def _spill_folders(self) -> list[str]:
@@ -247,6 +247,6 @@ class Cluster:
         if self._agent is not None:
             self._agent.close()
         if self._join_file is not None:
-            self.ticket.withdraw(self._join_file)
+            self.join_info.withdraw(self._join_file)
             _published.discard(self._join_file)
         self._folders.remove()

@@ -2,7 +2,7 @@
 
     notebook <=== one encrypted connection ===> worker ---> supervisor --- fork ---> the node's ranks
 
-The ranks are not the engine's own processes, so it sees no crash of theirs, and stops no survivor. A node's first
+The ranks are not the agent's own processes, so it sees no crash of theirs, and stops no survivor. A node's first
 worker relays for all its ranks, which is how a large value gets there once. The others only hold their places.
 """
 
@@ -39,7 +39,7 @@ class Arrival:
     ranks: list[int]
     first: int  # the lowest rank on its node, whose worker relays
     identity: dict[str, str]
-    restarts: bool  # its engine would start it again
+    restarts: bool  # torchrun would start it again
 
 
 class Prepare(NamedTuple):
