@@ -1,1 +1,1 @@
-"""The Python interface. It joins the control of a world to a view of its output."""
+"""The public Python names, thin over a session. Users' pickles name these modules, so they stay where they are."""

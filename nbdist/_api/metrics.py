@@ -1,7 +1,5 @@
 """`nbdist.report`."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

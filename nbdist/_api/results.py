@@ -1,7 +1,5 @@
 """What a run gives back."""
 
-from __future__ import annotations
-
 import copy
 import operator
 import sys

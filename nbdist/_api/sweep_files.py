@@ -1,7 +1,5 @@
 """A sweep's folder: a zip file for each config. docs/sweeps.md describes the format, which later releases must read."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import hashlib

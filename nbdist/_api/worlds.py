@@ -1,7 +1,5 @@
 """`current`, `launch` and `distributed`, which use the worlds that the magics use."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence

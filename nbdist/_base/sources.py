@@ -1,7 +1,5 @@
 """The source of each cell, and what tracebacks call it."""
 
-from __future__ import annotations
-
 import linecache
 
 from .._compat import ipython

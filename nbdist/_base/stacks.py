@@ -1,7 +1,5 @@
 """Stacks as the user should see them."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os

@@ -1,7 +1,5 @@
 """`--check`: compares what each rank is about to do with what the others did."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from .._protocol import messages as m

@@ -1,7 +1,5 @@
 """What the notebook knows of the ranks' process groups: where they listen, and what each rank has issued."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """`--check`: each collective waits for the notebook to compare it with the other members'."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading

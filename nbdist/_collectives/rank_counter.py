@@ -4,8 +4,6 @@ Collectives are read from torch's own counters and flight recorder, so they cost
 omits gloo's sends and receives, so those few methods are wrapped.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import sys

@@ -4,8 +4,6 @@ Initialising adopts the ready group. Destroying only hides it until the cell end
 working, and the next cell has a group again.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Takes MPS tensors through gloo, which knows only the CPU. torch's own fallback can be silently wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import wraps
 from typing import Any

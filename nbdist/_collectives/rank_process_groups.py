@@ -1,7 +1,5 @@
 """Makes a rank's process groups, cuts them when they are stuck, and makes them again under the same names."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys

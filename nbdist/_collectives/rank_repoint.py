@@ -1,7 +1,5 @@
 """Makes everything that holds an old object hold its successor."""
 
-from __future__ import annotations
-
 import gc
 from collections import deque
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The rank's TCP sockets. A blocked gloo collective ignores signals and `abort()`, but not their being shut down."""
 
-from __future__ import annotations
-
 import os
 import socket
 import stat

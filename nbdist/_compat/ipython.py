@@ -1,7 +1,5 @@
 """The parts of IPython that are private, or that differ between its versions."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython

@@ -1,7 +1,5 @@
 """Sees every collective before it runs, those that C++ issues for DDP and DTensor included."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

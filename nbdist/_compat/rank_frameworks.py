@@ -1,7 +1,5 @@
 """What Accelerate and Lightning need in order to join the ranks' group."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys

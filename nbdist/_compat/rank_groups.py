@@ -1,7 +1,5 @@
 """The insides of process groups: their names, counters and flight recorder."""
 
-from __future__ import annotations
-
 import atexit
 import importlib
 import inspect

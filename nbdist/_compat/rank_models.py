@@ -1,7 +1,5 @@
 """Brings DDP and FSDP2 models back to the start of an iteration."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Callable

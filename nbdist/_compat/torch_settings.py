@@ -1,7 +1,5 @@
 """The process-wide settings of torch that the ranks follow."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from functools import cache

@@ -1,7 +1,5 @@
 """The insides of tensors and of wrapped models."""
 
-from __future__ import annotations
-
 import sys
 from collections import OrderedDict
 from collections.abc import Sequence

@@ -1,0 +1,5 @@
+"""What a world asks for, what the machine has, and the state of the process that ranks follow.
+
+`options` and `hardware` give a `placement`, which `rank_device` takes up. `process_state` is captured before each
+cell, and applied by `rank_process_state`.
+"""

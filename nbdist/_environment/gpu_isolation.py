@@ -1,7 +1,5 @@
 """Watches a world's GPUs for other people's processes. It never signals one of those."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

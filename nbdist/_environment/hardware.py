@@ -1,7 +1,5 @@
 """What this machine has, and how much of it this process may use."""
 
-from __future__ import annotations
-
 import math
 import os
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """This machine's IPv4 addresses. Nothing here sends a packet to another machine, short of looking up a name."""
 
-from __future__ import annotations
-
 import ipaddress
 import socket
 import sys

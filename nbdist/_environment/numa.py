@@ -1,7 +1,5 @@
 """The machine's NUMA nodes, and binding a process to one."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Each function takes an option's value as people give it, and returns its clean form or raises BadOption."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """Where the ranks run, as a function of the hardware and the options."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

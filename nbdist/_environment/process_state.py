@@ -1,7 +1,5 @@
 """The process-wide state of the notebook that the ranks follow."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Sets up the rank's device, and gives its memory back."""
 
-from __future__ import annotations
-
 import gc
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Applies the notebook's changes to process-wide state, and leaves the rank's own changes alone."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import socket

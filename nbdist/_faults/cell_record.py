@@ -1,7 +1,5 @@
 """All that happened in one cell."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from .._base.stacks import Stack

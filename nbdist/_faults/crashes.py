@@ -1,7 +1,5 @@
 """Explains a rank's death from its exit code, its last stack and its last output."""
 
-from __future__ import annotations
-
 import re
 import signal
 import textwrap
@@ -10,7 +8,7 @@ from .._base import stacks
 from .._base.stacks import Stack
 from .._compat import torch_text
 from .._pool.pool import Pool
-from .._pool.rank_process import RankProcess
+from .._pool.process import RankProcess
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _CAUSES = {

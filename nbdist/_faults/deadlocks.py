@@ -1,7 +1,5 @@
 """Is a rank stuck, and are the ranks in step? Pure functions of what the ranks report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,14 +1,12 @@
 """Turns the record of a failed cell into one error: what happened, where, what it cost and what to do."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 
 from .._base import stacks, text
 from .._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, interruption
 from .._base.stacks import Stack
-from .._pool.rank_process import RankProcess
+from .._pool.process import RankProcess
 from .._protocol import messages as m
 from .._protocol.traffic import Route
 from .._serialize import pickling

@@ -1,7 +1,5 @@
 """Describes an exception with the user's frames and none of ours."""
 
-from __future__ import annotations
-
 import re
 import sys
 import time

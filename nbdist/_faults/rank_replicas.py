@@ -1,7 +1,5 @@
 """The rank's DDP and FSDP2 models after a fault: what state they are in, and how they start over."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Puts a world back in working order after a fault, and says what that cost."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping

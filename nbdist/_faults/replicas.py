@@ -1,7 +1,5 @@
 """Brings the ranks' DDP and FSDP2 models back to the start of an iteration, and finds replicas that differ."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 

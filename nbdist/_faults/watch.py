@@ -1,7 +1,5 @@
 """Follows one cell until every rank has finished it or died, freeing those that get stuck on the way."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from dataclasses import replace

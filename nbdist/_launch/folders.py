@@ -1,7 +1,5 @@
 """A launcher's private folders on this machine."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """What the rest of nbdist asks of a way to start ranks."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Ranks on this machine, as children of a supervisor."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import signal

@@ -1,7 +1,5 @@
 """Workers as Ray actors, in a placement group. Only the agent's process and the actors import Ray."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import socket

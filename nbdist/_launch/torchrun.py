@@ -1,7 +1,5 @@
 """Workers through torchrun: the command for the user's nodes, or torch's elastic agent on this machine."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import signal

@@ -1,7 +1,5 @@
 """The notebook's handles on supervisors. One is kept warm for the environment that torch would see now."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import resource

@@ -1,0 +1,1 @@
+"""The IPython interface, thin over a session: `routing` and `arguments` lead to `cells` or to `verbs`."""

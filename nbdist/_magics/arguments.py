@@ -1,7 +1,5 @@
 """The magics' command lines."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import re

@@ -1,7 +1,5 @@
 """What the options of `%%distributed` do."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """Completion and help for the ranks' variables, inside a distributed cell."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import suppress

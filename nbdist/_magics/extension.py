@@ -1,7 +1,5 @@
 """`%load_ext nbdist`, and its undoing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._launch import warm_supervisors

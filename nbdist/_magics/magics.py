@@ -1,7 +1,5 @@
 """`%%distributed` and `%distributed`."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from typing import Any

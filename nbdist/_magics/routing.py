@@ -1,7 +1,5 @@
 """Decides, before a cell runs, whether it goes to the ranks."""
 
-from __future__ import annotations
-
 import ast
 import re
 import sys

@@ -1,7 +1,5 @@
 """What each verb of `%distributed` does."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import sys

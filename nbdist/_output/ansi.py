@@ -1,7 +1,5 @@
 """Terminal text as HTML. Markup in it stays text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from html import escape

@@ -3,8 +3,6 @@
 It is an SVG inside an `<img>`, because an untrusted notebook loses inline SVG.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 from collections.abc import Mapping

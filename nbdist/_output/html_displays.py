@@ -1,7 +1,5 @@
 """A display as HTML, where HTML can hold it."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re

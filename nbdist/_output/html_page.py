@@ -3,8 +3,6 @@
 Layout is inline, since an untrusted notebook loses `<style>`. It then shows all rows, and no tabs.
 """
 
-from __future__ import annotations
-
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The view as ipywidgets. Each paint sends only the pieces that changed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import ipywidgets

@@ -1,7 +1,5 @@
 """Folds the ranks' outputs into one list, in which what they all showed stands once."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple

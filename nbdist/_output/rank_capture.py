@@ -1,7 +1,5 @@
 """The rank's `sys.stdout` and `sys.stderr`, and the way out for its other output."""
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

@@ -1,7 +1,5 @@
 """Lets ipywidgets work on a rank: its comms go out with the rank's output, and come back as requests."""
 
-from __future__ import annotations
-
 import io
 import sys
 import traceback

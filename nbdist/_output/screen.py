@@ -1,7 +1,5 @@
 """One rank's output as a terminal would leave it, with its middle cut once it grows long."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Notes, tables and bars, each as HTML and as text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .._base import text

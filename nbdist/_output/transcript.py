@@ -1,7 +1,5 @@
 """All that a run has shown so far, by rank. The world's thread feeds it, and a view reads it under `lock`."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -4,8 +4,6 @@ Bars and labels are drawn from the mirror as plain HTML, which costs no messages
 widget that the user can operate is opened in the front end, and then kept in step both ways.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

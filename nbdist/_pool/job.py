@@ -1,7 +1,5 @@
 """One thing for a world to do, shared between the thread that asked for it and the one that does it."""
 
-from __future__ import annotations
-
 import threading
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Each rank's whole text output, on disk."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 

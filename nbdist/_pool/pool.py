@@ -1,7 +1,5 @@
 """A world's processes and the channel to them. One thread uses it, and `poll` is the only place that blocks."""
 
-from __future__ import annotations
-
 import math
 import signal
 import time
@@ -19,7 +17,7 @@ from .._protocol.messages import R
 from .._serialize import pickling
 from .job import Job
 from .logs import Logs
-from .rank_process import RankProcess
+from .process import RankProcess
 
 M = TypeVar("M", bound=m.Message)
 

@@ -1,7 +1,5 @@
 """What each rank is started with, and keeping that in step with the notebook."""
 
-from __future__ import annotations
-
 import os
 import socket
 import uuid

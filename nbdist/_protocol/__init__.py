@@ -1,0 +1,5 @@
+"""What the notebook and a rank say to each other, and how it gets there.
+
+`messages` go over a `channel`, with large values in `spill` files, and between machines by `streaming`. `traffic`
+describes collectives. What a rank shows comes down its pipes as `output`, to which a run adds its `progress`.
+"""

@@ -1,7 +1,5 @@
 """Numbered messages over ZeroMQ. A reply carries the number of its request."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 from contextlib import suppress

@@ -12,8 +12,6 @@ Output travels apart from all these: see `output`.
 Any request may be answered by a `Failure` instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar

@@ -5,8 +5,6 @@ written is lost in a crash. Other events are framed into the same stream, which 
 text. A frame starts with the world's secret marker, and is small enough to be written atomically.
 """
 
-from __future__ import annotations
-
 import codecs
 import os
 import pickle

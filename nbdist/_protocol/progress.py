@@ -1,7 +1,5 @@
 """What the notebook learns about a run, as events for its view."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """Bytes on their way to another process: in the message if small, else in a temp file mapped copy-on-write."""
 
-from __future__ import annotations
-
 import ctypes
 import glob
 import mmap

@@ -4,8 +4,6 @@ A file goes ahead of the first message that names it, in chunks, and the message
 many bytes may be unacknowledged, so neither side's memory grows with the file.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import pickle

@@ -1,1 +1,4 @@
-"""What runs in a rank's process. `main.serve` is the entry point."""
+"""A rank's process, which joins the other packages' `rank_` modules.
+
+`main` answers requests and runs each `cell` in a `shell`, while the `control` thread probes it and sends `interrupts`.
+"""

@@ -1,7 +1,5 @@
 """Runs one cell or function, and reports all that it did."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import os

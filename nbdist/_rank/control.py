@@ -1,7 +1,5 @@
 """The thread that answers the notebook while the main thread is busy or stuck."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time

@@ -1,7 +1,5 @@
 """Delivers an interrupt to the user's code, and never to ours."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

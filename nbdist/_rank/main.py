@@ -1,8 +1,5 @@
 """A rank's life: set the process up, then answer the notebook's requests on the main thread."""
 
-from __future__ import annotations
-
-import atexit
 import faulthandler
 import gc
 import os
@@ -25,7 +22,7 @@ import nbdist
 
 from .._collectives import rank_mps, rank_sockets
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import rank_frameworks
+from .._compat import python, rank_frameworks
 from .._compat.rank_groups import import_compiler
 from .._environment import rank_process_state
 from .._environment.rank_device import Device
@@ -156,7 +153,7 @@ def _report_deaths(descriptor: int) -> None:
 def _leave(module: ModuleType) -> None:
     """Let the user's files and loggers flush, without the half second that finalizing torch takes."""
     with suppress(Exception):
-        atexit._run_exitfuncs()
+        python.run_exit_handlers()
         vars(module).clear()
         gc.collect()
         sys.stdout.flush()

@@ -4,8 +4,6 @@ A pickle names each array by its index in a table. The table places every array 
 bytes that travel, or the memory of an array that the receiver got earlier.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ methods of a class that comes home. Here a notebook function takes the receiver'
 and a definition that the receiver already has is left as it is.
 """
 
-from __future__ import annotations
-
 import builtins
 import importlib
 import linecache

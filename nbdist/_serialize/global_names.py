@@ -1,7 +1,5 @@
 """Which global names a piece of code reads, found from its syntax tree and its compiled scopes."""
 
-from __future__ import annotations
-
 import ast
 import dis
 import inspect

@@ -1,7 +1,5 @@
 """cloudpickle, taught about tensors, notebook definitions and objects that the receiver already has."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """Hands the notebook's classes and functions to workers that are spawned, and so cannot import them."""
 
-from __future__ import annotations
-
 import io
 from multiprocessing import context, reduction, spawn
 from types import ModuleType

@@ -1,7 +1,5 @@
 """DTensors on their way home: each rank sends its piece, and the notebook puts the pieces together."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What a tensor or an array is beyond its memory: class, `requires_grad`, attributes, sparsity."""
 
-from __future__ import annotations
-
 import pickle
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the part of a value that keeps it from travelling."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

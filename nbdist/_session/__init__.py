@@ -1,0 +1,5 @@
+"""The course of a cell in the notebook, which joins the other packages' notebook halves.
+
+A `session`, its own or `shared`, queues `requests` on its `world_thread`, where the `cell_runner` carries them out.
+The caller is `waiting` meanwhile, or leaves that to the `background`.
+"""

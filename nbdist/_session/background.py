@@ -1,7 +1,5 @@
 """Runs that go on while the caller does: `World.submit`, and `--background` cells. A later cell raises their error."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """One set of ranks, and the course of a cell on them: send, run, watch, mend, fetch."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections import deque

@@ -1,7 +1,5 @@
 """Finds out where a world with these options would run, and refuses those that cannot be met."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 

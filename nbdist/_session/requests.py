@@ -1,7 +1,5 @@
 """What a caller can ask of a world, checked before anything starts, and what comes of it."""
 
-from __future__ import annotations
-
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

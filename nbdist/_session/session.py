@@ -1,7 +1,5 @@
 """The engine under `World` and the magics: one world's ranks, from their start to their end."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace

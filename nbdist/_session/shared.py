@@ -1,7 +1,5 @@
 """The sessions that the magics and `launch` share, found again by their shape."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Questions that can be answered while the ranks are busy."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .._base import text

@@ -1,7 +1,5 @@
 """Waits for a world's thread, painting its view and passing interrupts on."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

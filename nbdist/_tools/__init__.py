@@ -1,0 +1,1 @@
+"""The debugger and `prompts`, completion, `profiles`, `compare` and `export`. `tables` shows their findings."""

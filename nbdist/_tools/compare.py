@@ -1,7 +1,5 @@
 """A value boiled down to one line for each leaf, and the comparison of those across ranks."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """`%distributed export`: the notebook's work as a script for plain torchrun."""
 
-from __future__ import annotations
-
 import ast
 import re
 import textwrap

@@ -1,7 +1,5 @@
 """Which of the notebook's statements the distributed cells depend on."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Sequence

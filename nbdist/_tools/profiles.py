@@ -1,7 +1,5 @@
 """What torch.profiler saw on each rank: a summary, and one trace for all."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import Counter

@@ -1,7 +1,5 @@
 """Answers the ranks' prompts on the caller's thread, one rank at a time."""
 
-from __future__ import annotations
-
 import builtins
 import getpass
 import signal

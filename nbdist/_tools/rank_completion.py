@@ -1,7 +1,5 @@
 """What the editor asks about the rank's variables. It runs on the control thread, and evaluates only dotted names."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import reduce
 from typing import Any

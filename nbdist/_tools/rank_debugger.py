@@ -1,7 +1,5 @@
 """`input()` and the debugger on a rank, through the notebook's prompt."""
 
-from __future__ import annotations
-
 import builtins
 import getpass
 import io

@@ -1,7 +1,5 @@
 """`--profile`."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """A comparison and a profile, each as HTML and as text."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from .._base import text

@@ -1,7 +1,5 @@
 """Which of a rank's objects are out of date, and how each is brought up to date. Pure functions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 

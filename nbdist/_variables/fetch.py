@@ -1,7 +1,5 @@
 """Brings values from the ranks into the notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any

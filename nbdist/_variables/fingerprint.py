@@ -1,7 +1,5 @@
 """Fingerprints one object at a time, so that a change is found in the very object where it happened."""
 
-from __future__ import annotations
-
 import marshal
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """What each rank holds, and whose assignment to each name came last."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Works out which of the notebook's values a cell can see."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -5,8 +5,6 @@ notebook changes an object's state, the rank's twin gets the new state, and all 
 When the frame changes, the twin is replaced.
 """
 
-from __future__ import annotations
-
 import copyreg
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque

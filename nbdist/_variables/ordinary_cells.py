@@ -1,7 +1,5 @@
 """Watches the notebook's own cells, for what comparing variables at a distributed cell would miss."""
 
-from __future__ import annotations
-
 import re
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Packs values for their way to the notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ A model made on the ranks holds the notebook's class, whose methods read the not
 made there holds the notebook's `cfg`. Both must be up to date before the cell runs.
 """
 
-from __future__ import annotations
-
 import gc
 import logging
 from types import CodeType, FrameType, FunctionType, ModuleType

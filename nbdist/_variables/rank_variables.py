@@ -1,7 +1,5 @@
 """The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._protocol import messages as m

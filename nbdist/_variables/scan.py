@@ -1,7 +1,5 @@
 """Walks the notebook's values, and fingerprints every object in them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any

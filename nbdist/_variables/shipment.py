@@ -1,7 +1,5 @@
 """Pickles what one or more ranks lack, referring by token to what they have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial

@@ -5,8 +5,6 @@
 The ranks only stage a shipment. It takes effect with the cell itself, so a failure here changes nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any

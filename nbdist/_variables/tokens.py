@@ -1,7 +1,5 @@
 """Gives objects tokens that mean the same object in the notebook and on a rank, without keeping them alive."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Collection, Iterator

@@ -3,8 +3,6 @@
 It ends when the notebook closes its standard input or dies, and removes the world's files on the way.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import select

@@ -3,8 +3,6 @@
 Heartbeats are ZeroMQ's own. They come from its native thread, so no Python code can hold them up.
 """
 
-from __future__ import annotations
-
 import socket
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What a node needs to join a notebook, and the join file that carries it."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -6,8 +6,6 @@ The ranks are not the agent's own processes, so it sees no crash of theirs, and 
 worker relays for all its ranks, which is how a large value gets there once. The others only hold their places.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """The workers that have joined a cluster, and the ranks that they bring."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

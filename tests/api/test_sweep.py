@@ -127,7 +127,7 @@ def test_a_bad_config_is_refused_before_any_runs(sweep, config, complaint):
 
 @pytest.mark.filterwarnings("ignore:.*changed since")
 def test_a_folder_of_format_1_opens(sweep):
-    shutil.copytree(Path(__file__).parent / "data/sweep-1", "out")
+    shutil.copytree(Path(__file__).parents[1] / "data/sweep-1", "out")
     (record,), calls = sweep(7)
     assert calls == [] and torch.equal(record.results[1]["y"], torch.tensor(71.0))
     assert record.results.outputs[0].stdout == "ran ['x'] 3\n" and record.results.metrics[1] == [{"step": 0, "x": 7}]

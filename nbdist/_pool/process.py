@@ -1,7 +1,5 @@
 """What the notebook knows of one life of one rank."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, field
 

@@ -28,7 +28,7 @@ def torchrun(folder, size, script):
 
 
 def test_the_exported_quickstart_trains_to_the_same_weights(new_kernel):
-    notebook = nbformat.read(Path(__file__).parent.parent / "notebooks/quickstart.ipynb", 4)
+    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/quickstart.ipynb", 4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     for source in sources[: sources.index("%distributed stop")]:
         new_kernel.run(source.replace("-n 4", "-n 4 --threads 1"))
