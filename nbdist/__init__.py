@@ -3,6 +3,8 @@
 from importlib import import_module as _import
 from typing import TYPE_CHECKING, Any
 
+from ._compat import moved as _moved
+
 if TYPE_CHECKING:
     from ._api.metrics import report
     from ._api.results import Results
@@ -28,6 +30,7 @@ __all__ = [
 # Each is imported when it is first used, since a rank or a node's worker needs almost none.
 _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
 _HOMES |= dict.fromkeys(("current", "distributed", "launch"), "_api.worlds")
+_moved.install()
 
 if not TYPE_CHECKING:
 

@@ -15,6 +15,8 @@ TREES = {
     for path in ROOT.glob("nbdist/_*/**/*.py")
     if path.stem != "__init__"
 }
+# Documented by Python or IPython, despite the underscore.
+PUBLIC = {"_replace", "_make", "_exit", "_getframe", "_current_frames", "_render_traceback_"}
 
 
 def imports(module):
@@ -39,3 +41,13 @@ def test_imports_run_one_way_and_the_notebook_loads_no_torch(tmp_path):
     graphlib.TopologicalSorter(graph).prepare()
     notebooks = ", ".join(module for module in graph if not runs_on_a_rank(module))
     assert run_script(tmp_path, f"import sys, {notebooks}; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_only_compat_reaches_into_what_is_private():
+    found = []
+    for module, tree in TREES.items():
+        uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in uses if getattr(node.value, "id", "") in ("self", "cls")}
+        private = {node.attr for node in uses if re.fullmatch(r"_[^_].*", node.attr)} - own - PUBLIC
+        found += [] if "._compat." in module else [(module, name) for name in private]
+    assert found == []

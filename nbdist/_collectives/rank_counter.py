@@ -4,7 +4,6 @@ Collectives are read from torch's own counters and flight recorder, so they cost
 omits gloo's sends and receives, so those few methods are wrapped.
 """
 
-import math
 import os
 import sys
 import threading
@@ -13,23 +12,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-import torch.distributed as dist
 
 from .._base import stacks
-from .._compat import rank_groups
+from .._compat import rank_groups, rank_recorder, torch_text
 from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
 
-_SAME_SIZE = {"all_reduce", "broadcast", "reduce"}
-_SAME_SIZE_IN_GLOO = {"all_gather": "input", "gather": "input", "scatter": "output"}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_C10D = dist.distributed_c10d.__file__
-_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
-_DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8"}
 
 
 class CollectiveCounter:
@@ -40,11 +33,10 @@ class CollectiveCounter:
         self._wildcards: WeakSet[Any] = WeakSet()
         self.members: dict[str, tuple[int, ...]] = {}
         self.restart()
-        self._wrap_transfer("send", lambda peer, tag: (self._rank, peer, tag))
-        self._wrap_transfer("recv", lambda peer, tag: (peer, self._rank, tag))
-        self._wrap_transfer("recv_anysource", lambda _, tag: (None, self._rank, tag))
-        self._wrap_monitored_barrier()
-        self._wait_code = self._wrap_wait()
+        for method in rank_groups.TRANSFERS:
+            rank_groups.wrap(method, partial(self._transfer, method))
+        rank_groups.wrap("monitored_barrier", self._monitored_barrier)
+        rank_groups.wrap("wait", self._wait)
 
     def restart(self) -> None:
         self.severed = threading.Event()
@@ -59,6 +51,7 @@ class CollectiveCounter:
         self.begin_cell()
 
     def begin_cell(self) -> None:
+        self._issued_before = dict(self._issued)
         self._probed: dict[Lane, int] | None = None
         self._sent: Counter[Route] = Counter()
         self._received: Counter[Route] = Counter()
@@ -78,64 +71,42 @@ class CollectiveCounter:
         known = name in self.members
         return {Lane(name, self.members[name], kind): one for kind, one in rank_groups.backends(group).items() if known}
 
-    def _wrap_transfer(self, method: str, ends: Callable[[Any, int], tuple[int | None, int, int]]) -> None:
-        original = getattr(dist.ProcessGroup, method)
+    def _transfer(self, method: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (lanes := self.lanes(group)):
+            return original(group, *args, **kwargs)
+        name, members, sends = group.group_name, self.members[group.group_name], method == "send"
+        _, *numbers = (*args, *kwargs.values())
+        peer: Any = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
+        source, target = (self._rank, peer) if sends else (peer, self._rank)
+        route = Route(name, members, source, target, numbers[-1])
+        with self._not_counted(lanes):
+            work = original(group, *args, **kwargs)
+        counts = self._sent if sends else self._received
+        counts[route] += 1
+        if work is not None:
+            self._works[work] = Wait("send" if sends else "recv", route, counts[route])
+            if route.source is None:
+                self._wildcards.add(work)
+        return work
 
-        @wraps(original)
-        def transfer(group: Any, *args: Any, **kwargs: Any) -> Any:
-            lanes = self.lanes(group)
-            if not lanes:
-                return original(group, *args, **kwargs)
-            name, members = group.group_name, self.members[group.group_name]
-            _, *numbers = (*args, *kwargs.values())
-            peer = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
-            route = Route(name, members, *ends(peer, numbers[-1]))
-            with self._not_counted(lanes):
-                work = original(group, *args, **kwargs)
-            counts = self._sent if method == "send" else self._received
-            counts[route] += 1
-            if work is not None:
-                self._works[work] = Wait("send" if method == "send" else "recv", route, counts[route])
-                if route.source is None:
-                    self._wildcards.add(work)
-            return work
+    def _wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+        """This frame under `Work.wait` shows the control thread what the main one waits for."""
+        if not self._wildcards or work not in self._wildcards:
+            return original(work, *args, **kwargs)
+        # A receive from any rank is tied to no socket, so a cut would not free it. A thread waits in our place.
+        done, outcome, severed = threading.Lock(), Future[Any](), self.severed
+        done.acquire()
+        outcome.add_done_callback(lambda _: done.release())
+        threading.Thread(target=_settle, args=(outcome, partial(original, work, *args, **kwargs)), daemon=True).start()
+        while not done.acquire(timeout=0.02):
+            if severed.is_set():
+                raise RuntimeError("Connection closed by peer")
+        return outcome.result()
 
-        setattr(dist.ProcessGroup, method, rank_groups.hide_from_compiler(transfer))
-
-    def _wrap_wait(self) -> Any:
-        """Put a frame of ours under `Work.wait`, which shows the control thread what the main one waits for."""
-        original = rank_groups.Work.wait
-
-        @wraps(original)
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._wildcards or work not in self._wildcards:
-                return original(work, *args, **kwargs)
-            # A receive from any rank is tied to no socket, so a cut would not free it. A thread waits in our place.
-            done, outcome, severed = threading.Lock(), Future[Any](), self.severed
-            done.acquire()
-            outcome.add_done_callback(lambda _: done.release())
-            threading.Thread(
-                target=_settle, args=(outcome, partial(original, work, *args, **kwargs)), daemon=True
-            ).start()
-            while not done.acquire(timeout=0.02):
-                if severed.is_set():
-                    raise RuntimeError("Connection closed by peer")
-            return outcome.result()
-
-        rank_groups.Work.wait = rank_groups.hide_from_compiler(wait)
-        return rank_groups.Work.wait.__code__
-
-    def _wrap_monitored_barrier(self) -> None:
-        cls: Any = dist.ProcessGroup
-        original = cls.monitored_barrier
-
-        @wraps(original)
-        def barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
-            lane = Lane(group.group_name, self.members.get(group.group_name, ()), "monitor")
-            with self._not_counted(self.lanes(group)), self.inside("monitored_barrier", lane):
-                return original(group, *args, **kwargs)
-
-        cls.monitored_barrier = barrier
+    def _monitored_barrier(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        lane = Lane(group.group_name, self.members.get(group.group_name, ()), "monitor")
+        with self._not_counted(self.lanes(group)), self.inside("monitored_barrier", lane):
+            return original(group, *args, **kwargs)
 
     @contextmanager
     def _not_counted(self, lanes: dict[Lane, Any]) -> Iterator[None]:
@@ -178,24 +149,22 @@ class CollectiveCounter:
 
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
         """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
-        entries = {kind: rank_groups.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
+        entries = {kind: rank_recorder.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
         self._recent, self._pending = {}, []
         if counts != self._counts():  # the main thread is moving, so it is not stuck
             return
         for lane, count in counts.items():
-            own = [entry for entry in entries[lane.kind] if entry["process_group"][0] == lane.group]
-            if not own or not count or own[-1]["collective_seq_id"] <= count - 1:
+            own = [entry for entry in entries[lane.kind] if entry.group == lane.group]
+            if not own or not count or own[-1].number <= count - 1:
                 continue  # none, or the latest has its number but is not recorded yet
-            for ordinal, entry in zip(range(count, 0, -1), reversed(own), strict=False):
-                call = self._recent.setdefault(lane, {})[ordinal] = _call(entry, lane.kind)
-                if not entry["retired"]:
-                    self._pending = [wait for wait in self._pending if wait.on != lane] + [
-                        Wait(call.name, lane, ordinal)
-                    ]
+            numbered = list(zip(range(count, 0, -1), reversed(own), strict=False))
+            self._recent[lane] = {n: Call(one.name, one.details, stacks.from_lines(one.lines)) for n, one in numbered}
+            self._pending += [Wait(one.name, lane, n) for n, one in numbered if not one.finished][-1:]
 
     def activity(self, request: int, traces: bool, brief: bool) -> Activity:
         """Called on the control thread."""
         lines, blocked, transfer, roots = self._look()
+        file = lines[-1][0] if lines else ""
         if (traffic := self._moving() if brief else None) is not None:
             pending: tuple[Wait, ...] = ()
         else:
@@ -204,10 +173,12 @@ class CollectiveCounter:
             pending, blocked = (self._inside,), True
         elif transfer is not None:
             pending = (transfer,)
+        elif not rank_recorder.RECORDER and (blocked or file.startswith(_TORCH + "autograd")):
+            moved = traffic.issued.items() - self._issued_before.items()  # the last of each may be unfinished
+            pending = tuple(Wait("a collective", lane, count) for lane, count in moved if count)
         elif len(pending) == 1 and isinstance(lane := pending[0].on, Lane):
             _add_root(traffic, lane, roots)
-        file = lines[-1][0] if lines else ""
-        in_torch = file.startswith(_TORCH) or "torchinductor" in file or file.startswith("<eval_with_key>")
+        in_torch = file.startswith(_TORCH) or torch_text.is_generated(file)
         cpu, stack = time.process_time() - time.thread_time(), stacks.from_lines(lines)
         return Activity(request, stack, traffic, pending, blocked, in_torch, cpu, time.monotonic())
 
@@ -218,14 +189,9 @@ class CollectiveCounter:
         objects alive and free them on this thread, and freeing a DDP model here can deadlock with its backward.
         """
         frames = list(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
-        blocked = bool(frames) and frames[0].f_code is self._wait_code
+        blocked = bool(frames) and frames[0].f_code is CollectiveCounter._wait.__code__
         transfer = self._works.get(frames[0].f_locals["work"]) if blocked else None
-        roots = {
-            frame.f_code.co_name: getattr(frame.f_locals.get("opts"), "rootRank", None)
-            for frame in frames
-            if frame.f_code.co_filename == _C10D
-        }
-        return stacks.places(frames), blocked, transfer, roots
+        return stacks.places(frames), blocked, transfer, rank_groups.roots(frames)
 
 
 def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:
@@ -233,18 +199,6 @@ def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:
         outcome.set_result(compute())
     except Exception as error:
         outcome.set_exception(error)
-
-
-def _call(entry: dict[str, Any], backend: str) -> Call:
-    name = entry["profiling_name"].partition(":")[2].removesuffix("_base").lstrip("_")
-    side = "input" if name in _SAME_SIZE else _SAME_SIZE_IN_GLOO.get(name) if backend == "gloo" else None
-    details: tuple[tuple[str, str], ...] = ()
-    if side and entry[f"{side}_sizes"]:
-        dtype = entry[f"{side}_dtypes"][0]
-        elements = sum(map(math.prod, entry[f"{side}_sizes"]))
-        details = (("size", str(elements)), ("dtype", _DTYPES.get(dtype, dtype.lower())))
-    frames = reversed(entry.get("frames", ()))
-    return Call(name, details, stacks.from_lines((one["filename"], one["line"], one["name"]) for one in frames))
 
 
 def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> None:

@@ -5,9 +5,7 @@ working, and the next cell has a group again.
 """
 
 import inspect
-import sys
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch.distributed as dist
@@ -24,11 +22,9 @@ class InitCalls:
         self.init, self.destroy = dist.init_process_group, dist.destroy_process_group
         signature = inspect.signature(self.init)
 
-        @wraps(self.init)
         def init_process_group(*args: Any, **kwargs: Any) -> None:
             self._adopt(signature.bind(*args, **kwargs).arguments)
 
-        @wraps(self.destroy)
         def destroy_process_group(group: Any = None) -> None:
             if dist.is_initialized() and (group is None or group is dist.group.WORLD):
                 self._hidden = dist.group.WORLD
@@ -36,13 +32,8 @@ class InitCalls:
             else:
                 self.destroy(group)
 
-        for name, module in list(sys.modules.items()):
-            for ours, original in ((init_process_group, self.init), (destroy_process_group, self.destroy)):
-                if (
-                    name.startswith("torch.distributed")
-                    and getattr(module, "__dict__", {}).get(ours.__name__) is original
-                ):
-                    setattr(module, ours.__name__, ours)
+        rank_groups.replace_function(self.init, init_process_group)
+        rank_groups.replace_function(self.destroy, destroy_process_group)
 
     def _adopt(self, given: dict[str, Any]) -> None:
         if (problem := objection(given, self._rank, self._default())) is not None:

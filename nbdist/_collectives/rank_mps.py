@@ -1,20 +1,15 @@
 """Takes MPS tensors through gloo, which knows only the CPU. torch's own fallback can be silently wrong."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .._compat import rank_dispatch, rank_groups
 
 
-def is_mps(tensor: torch.Tensor) -> bool:
-    return tensor.is_mps
-
-
-def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = is_mps) -> None:
+def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = lambda tensor: tensor.is_mps) -> None:
     """`key` is the dispatch key of the `foreign` tensors."""
 
     def stage(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
@@ -37,36 +32,16 @@ def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = is_mps) 
 
     rank_dispatch.reroute(key, foreign, collective)
 
-    def wrap(method: str) -> None:
-        original = getattr(dist.ProcessGroup, method)
+    def transfer(method: str, original: Callable[..., Any], group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        work = original(group, stage(list(tensors), copies), *args, **kwargs)
+        return rank_groups.WorkThen(work, partial(_copy_back, copies)) if copies and method != "send" else work
 
-        @wraps(original)
-        def transfer(group: Any, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-            copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-            work = original(group, stage(list(tensors), copies), *args, **kwargs)
-            return _Receipt(work, copies) if copies and method != "send" else work
-
-        setattr(dist.ProcessGroup, method, transfer)
-
-    for method in ("send", "recv", "recv_anysource"):  # these must not wait, or a ring of them would deadlock
-        wrap(method)
+    for method in rank_groups.TRANSFERS:  # these must not wait, or a ring of them would deadlock
+        rank_groups.wrap(method, partial(transfer, method))
 
 
 def _copy_back(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
     for original, copy in copies:
         original.detach().copy_(copy)
-
-
-class _Receipt(rank_groups.Work):  # type: ignore[misc]
-    def __init__(self, work: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        super().__init__()
-        self._work, self._copies = work, copies
-
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        done = self._work.wait(*args, **kwargs)
-        copies, self._copies = self._copies, []
-        _copy_back(copies)
-        return done
-
-    def _source_rank(self) -> Any:
-        return self._work._source_rank()
+    copies.clear()

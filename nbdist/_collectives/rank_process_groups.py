@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._compat import rank_groups
+from .._compat import capabilities, rank_groups
 from .._protocol import messages as m
 from .._protocol.traffic import GroupSpec, Lane
 from . import rank_repoint, rank_sockets
@@ -79,13 +79,13 @@ class RankGroups:
         with rank_groups.named(default.name):
             self._initialise(request)
         sys.excepthook = hook  # torch wraps it once more each time
-        for spec in others:
+        for spec in others if rank_groups.NAMING else ():
             with rank_groups.named(spec.name):
-                _new_group(spec)
+                rank_groups.new_group(spec.members, _delta(spec), spec.backend)
         rank_groups.set_names_used(request.names_used)
         new, outdated, self._outdated = rank_groups.by_name(), self._outdated, []
         rank_repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
-        return m.Joined(self.counter.traffic())
+        return m.Joined(self.counter.traffic(), capabilities.new_notes())
 
     def host_store(self, request: m.HostStore) -> int:
         """Left to itself, a TCPStore listens on every interface."""
@@ -125,8 +125,3 @@ class RankGroups:
 
 def _delta(spec: GroupSpec) -> timedelta | None:
     return None if spec.timeout is None else timedelta(seconds=spec.timeout)
-
-
-def _new_group(spec: GroupSpec) -> None:
-    order: dict[str, Any] = {} if list(spec.members) == sorted(spec.members) else {"sort_ranks": False}
-    dist.new_group(list(spec.members), _delta(spec), spec.backend, **order)

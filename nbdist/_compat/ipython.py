@@ -1,7 +1,12 @@
 """The parts of IPython that are private, or that differ between its versions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+from IPython.core import async_helpers
+from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.core.displayhook import DisplayHook
 from IPython.core.getipython import get_ipython
 
 
@@ -50,3 +55,22 @@ def running_cell_name(shell: Any) -> str:
 def failed_cells(shell: Any) -> set[int]:
     """Their numbers. IPython 8 keeps none."""
     return set(getattr(shell.history_manager, "exceptions", ()))
+
+
+def event_loop() -> Any:
+    return async_helpers.get_asyncio_loop()
+
+
+def ends_with_semicolon(python: str) -> bool:
+    return bool(DisplayHook.semicolon_at_end_of_expression(python))
+
+
+def add_completer(shell: Any, complete: Callable[[str, str], tuple[str, list[str]]]) -> Callable[[], None]:
+    """`complete(cell, line up to the cursor)` gives the fragment and its completions. Return what removes it."""
+
+    def match(context: Any) -> Any:
+        fragment, found = complete(context.full_text, context.text_until_cursor)
+        return {"completions": list(map(SimpleCompletion, found))} | ({"matched_fragment": fragment} if found else {})
+
+    shell.Completer.custom_matchers.append(matcher := context_matcher(identifier="nbdist")(match))
+    return partial(shell.Completer.custom_matchers.remove, matcher)

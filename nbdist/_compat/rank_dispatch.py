@@ -1,12 +1,14 @@
 """Sees every collective before it runs, those that C++ issues for DDP and DTensor included."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+
+from .capabilities import Capability
 
 _OPERATIONS = {
     "allreduce_": "all_reduce",
@@ -29,11 +31,20 @@ _OPERATIONS = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
+_EVEN = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv"}
+_DISPATCH = Capability(
+    lambda: (
+        [getattr(torch.ops.c10d, name).default._schema for name in _OPERATIONS],
+        (torch._C._dispatch_keyset_full_after, torch.library.Library._destroy, dist.ProcessGroup.unbox),
+    ),
+    "`--check` and the mps device cannot be used",
+)
 
 
 @contextmanager
 def intercept(before: Callable[[str, dict[str, Any]], None]) -> Iterator[None]:
     """Call `before(operation, arguments by name)` ahead of each one. It may raise."""
+    _DISPATCH.require()
     library = torch.library.Library("c10d", "IMPL")
     try:
         for name, public in _OPERATIONS.items():
@@ -70,6 +81,7 @@ def reroute(
 
     `run(arguments)` issues it, and returns its work.
     """
+    _DISPATCH.require()
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     for name, public in _OPERATIONS.items():
         if public not in ("send", "recv"):
@@ -88,7 +100,7 @@ def _detour(operator: Any, key: str, foreign: Callable[[Any], bool], detour: Cal
         return native.Work.unbox(returned[1] if isinstance(returned, tuple) else returned)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not any(isinstance(leaf, torch.Tensor) and foreign(leaf) for leaf in tree_leaves(args)):
+        if not any(map(foreign, _tensors(dict(zip(names, args, strict=False)), ""))):
             return operator.redispatch(keys & below, *args)
         detour(dict(zip(names, args, strict=False)), run)
         future: Any = torch.futures.Future()
@@ -97,3 +109,46 @@ def _detour(operator: Any, key: str, foreign: Callable[[Any], bool], detour: Cal
         return (args[0], work) if len(operator._schema.returns) == 2 else work
 
     return kernel
+
+
+def _tensors(given: dict[str, Any], *prefixes: str) -> list[Any]:
+    found = [value for key, value in given.items() if key.startswith(prefixes)]
+    while any(isinstance(item, list) for item in found):
+        found = [inner for item in found for inner in (item if isinstance(item, list) else [item])]
+    return [item for item in found if hasattr(item, "numel")]
+
+
+def details(name: str, given: dict[str, Any], members: tuple[int, ...]) -> tuple[tuple[str, str], ...]:
+    details: dict[str, object] = {}
+    tensors = _tensors(given, "output") if name == "scatter" else _tensors(given, "tensors", "input")
+    if name.startswith("all_gather"):
+        details["total size"] = sum(tensor.numel() for tensor in _tensors(given, "output"))
+    elif name in _EVEN or name.startswith("reduce_scatter"):
+        details["size"] = sum(tensor.numel() for tensor in tensors)
+    if tensors:
+        details["dtype"] = str(tensors[0].dtype).removeprefix("torch.")
+    if "reduce_op" in given:
+        details["op"] = given["reduce_op"]
+    if "root_rank" in given and 0 <= given["root_rank"] < len(members):
+        details["root"] = members[given["root_rank"]]
+    return tuple((key, str(value)) for key, value in details.items())
+
+
+def sizes(name: str, given: dict[str, Any], members: tuple[int, ...]) -> dict[int, tuple[int, int]]:
+    """For operations that may be uneven: how many elements go to each peer, and how many are expected of it."""
+
+    def shares(side: str) -> list[int]:
+        tensors = _tensors(given, side)
+        if len(tensors) == len(members):
+            return [tensor.numel() for tensor in tensors]
+        splits = given.get(f"{side}_split_sizes")
+        row = math.prod(tensors[0].shape[1:])
+        return [split * row for split in splits] if splits else [tensors[0].numel() // len(members)] * len(members)
+
+    if name == "all_to_all":
+        outgoing, incoming = shares("input"), shares("output")
+    elif name == "all_gather":
+        outgoing, incoming = [_tensors(given, "input")[0].numel()] * len(members), shares("output")
+    else:
+        return {}
+    return dict(zip(members, zip(outgoing, incoming, strict=False), strict=False))

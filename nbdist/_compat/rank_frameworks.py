@@ -9,7 +9,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .capabilities import Capability
+
 _LIGHTNING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_RESETTING = Capability(
+    lambda: sys.modules["accelerate.state"].AcceleratorState._reset_state,
+    "an `Accelerator` with another precision needs `%distributed restart`",
+    module="accelerate.state",
+)
 
 
 class _AfterImport:
@@ -65,7 +72,7 @@ def _mend_accelerate(module: Any, device: str, cell: Callable[[], int]) -> None:
     def accelerator_state(self: Any, *args: Any, **kwargs: Any) -> None:
         # The state is process-wide, and would refuse a cell that is run again with another precision.
         nonlocal configured_in
-        if kwargs.get("_from_accelerator") and configured_in != cell():
+        if _RESETTING and kwargs.get("_from_accelerator") and configured_in != cell():
             configured_in = cell()
             module.AcceleratorState._reset_state()
         state_init(self, *args, **kwargs)

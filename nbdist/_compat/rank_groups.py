@@ -1,25 +1,57 @@
-"""The insides of process groups: their names, counters and flight recorder."""
+"""The insides of process groups: their names, their counters, and the methods that are wrapped."""
 
 import atexit
 import importlib
 import inspect
-import pickle
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import wraps
+from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from .capabilities import Capability
+
 c10d: Any = distributed_c10d
+_Group: Any = dist.ProcessGroup
 _native: Any = torch._C._distributed_c10d
 
 Work = _native.Work
+TRANSFERS = ("send", "recv", "recv_anysource")
+_CREATION = dict.fromkeys(("group_name", "global_ranks_in_group", "backend"))
+
+_TRACKING = Capability(
+    lambda: (
+        inspect.signature(c10d._new_process_group_helper).bind_partial(**_CREATION),
+        (c10d._world.pg_names, c10d._world.group_count),
+    ),
+    "a rank that is stuck in a collective cannot be freed, and models and groups must be made again after a crash",
+)
+NAMING = Capability(lambda: c10d._process_group_name, "the groups of `new_group` must be made again after a fault")
+_COUNTING = Capability(
+    lambda: (_Group._device_types, _Group._get_backend, _native.Backend._get_sequence_number_for_group),
+    "unmatched collectives go unnoticed, and a rank that is stuck in one is not freed",
+)
+_WRAPPING = Capability(
+    lambda: (attrgetter(*TRANSFERS, "monitored_barrier")(_Group), Work.wait),
+    "a rank that is stuck in `send` or `recv` is not freed",
+)
+_HIDING = Capability(lambda: c10d._update_default_pg, "`is_initialized` stays true after `destroy_process_group`")
+_RETIMING = Capability(lambda: c10d._set_pg_timeout, "a new collective timeout needs `%distributed restart`")
+_ABORTING = Capability(lambda: c10d._abort_process_group, "a repair on NCCL waits for the old groups to finish")
+_SKIPPING = Capability(
+    lambda: attrgetter("_FrameAction.SKIP", "_FrameExecStrategy", "set_code_exec_strategy")(_frames()),
+    "`torch.compile` may warn about nbdist's wrappers of `send`, `recv` and `wait`",
+)
 
 
+@_TRACKING.otherwise()
 def on_creation(around: Callable[[str, list[int], str, Any], AbstractContextManager[Any]]) -> None:
     """Make every group inside `around(name, members, backend, timeout)`. The default group lists no members."""
     helper = c10d._new_process_group_helper
@@ -34,20 +66,24 @@ def on_creation(around: Callable[[str, list[int], str, Any], AbstractContextMana
     c10d._new_process_group_helper = create
 
 
+@_TRACKING.otherwise(dict)
 def by_name() -> dict[str, Any]:
     """The live groups of which this rank is a member."""
     return {name: group for group, name in list(c10d._world.pg_names.items())}
 
 
+@_TRACKING.otherwise(int)
 def names_used() -> int:
     """Groups are named by this counter, so it must advance alike on every rank."""
     return int(c10d._world.group_count)
 
 
+@_TRACKING.otherwise()
 def set_names_used(count: int) -> None:
     c10d._world.group_count = count
 
 
+@NAMING.otherwise(nullcontext)
 @contextmanager
 def named(name: str) -> Iterator[None]:
     """Give the next group this name. DeviceMesh and compiled code find their groups by it."""
@@ -59,14 +95,17 @@ def named(name: str) -> Iterator[None]:
         c10d._process_group_name = original
 
 
+@_HIDING.otherwise()
 def set_default(group: Any) -> None:
     c10d._update_default_pg(group)
 
 
+@_RETIMING.otherwise()
 def set_timeout(group: Any, seconds: float) -> None:
     c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
+@_COUNTING.otherwise(dict)
 def backends(group: Any) -> dict[str, Any]:
     found = {}
     for device in group._device_types:
@@ -81,20 +120,6 @@ def issued(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def recorded(backend: str, traces: bool) -> list[dict[str, Any]]:
-    """The latest collectives, oldest first. None are known on a torch without the flight recorder."""
-    dump = getattr(_native, "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace", None)
-    # Naming frames would import the compiler, which takes seconds, only to ask it for its generated files.
-    if stand_in := traces and "_inductor" not in vars(torch):
-        vars(torch)["_inductor"] = object()
-    try:
-        entries = pickle.loads(dump(True, traces, False)).get("entries", []) if dump else []
-    finally:
-        if stand_in:
-            del vars(torch)["_inductor"]
-    return [entry for entry in entries if not entry.get("is_p2p")]
-
-
 def abort(group: Any) -> None:
     """Free the streams that wait on a group's NCCL kernels."""
     if (backend := backends(group).get("nccl")) is not None:
@@ -102,22 +127,66 @@ def abort(group: Any) -> None:
 
 
 def destroy_all(destroy: Callable[[], None]) -> None:
-    if any("nccl" in backends(group) for group in by_name().values()):
+    if _ABORTING and any("nccl" in backends(group) for group in by_name().values()):
         c10d._abort_process_group()  # an orderly shutdown would wait for the other ranks
     elif dist.is_initialized():
         destroy()
 
 
+def new_group(members: Sequence[int], timeout: timedelta | None, backend: str) -> None:
+    order: dict[str, Any] = {} if list(members) == sorted(members) else {"sort_ranks": False}  # not in every torch
+    dist.new_group(list(members), timeout, backend, **order)
+
+
+def replace_function(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """In each of torch.distributed's modules that has imported it."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed") and getattr(module, "__dict__", {}).get(original.__name__) is original:
+            setattr(module, original.__name__, wraps(original)(ours))
+
+
+@_WRAPPING.otherwise()
+def wrap(method: str, around: Callable[..., Any]) -> None:
+    """Have `around(original, self, ...)` stand in for a method of groups or, for "wait", of their works."""
+    owner = Work if method == "wait" else _Group
+    original = getattr(owner, method)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    if _SKIPPING:  # keeps torch.compile from tracing it, without importing the compiler
+        skip = _frames()._FrameAction.SKIP
+        _frames().set_code_exec_strategy(wrapper.__code__, _frames()._FrameExecStrategy(skip, skip))
+    setattr(owner, method, wraps(original)(wrapper))
+
+
+def _frames() -> Any:
+    return torch._C._dynamo.eval_frame
+
+
+def roots(frames: Iterable[FrameType]) -> dict[str, int | None]:
+    """By name, the root within its group of each collective that these frames are in."""
+    own = [frame for frame in frames if frame.f_code.co_filename == c10d.__file__]
+    return {frame.f_code.co_name: getattr(frame.f_locals.get("opts"), "rootRank", None) for frame in own}
+
+
+class WorkThen(Work):  # type: ignore[misc, valid-type]
+    """A work that calls `then` once it has been waited for."""
+
+    def __init__(self, work: Any, then: Callable[[], None]) -> None:
+        super().__init__()
+        self._work, self._then = work, then
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        done = self._work.wait(*args, **kwargs)
+        self._then()
+        return done
+
+    def _source_rank(self) -> Any:
+        return self._work._source_rank()
+
+
 def import_compiler() -> None:
     """Any optimizer or DDP model imports it, which takes as long as importing torch."""
-    utils = importlib.import_module("torch._dynamo.utils")
-    atexit.unregister(getattr(utils, "dump_compile_times", import_compiler))  # a quarter of a second, for a log line
-
-
-def hide_from_compiler(function: Any) -> Any:
-    """Keep torch.compile from tracing a wrapper of ours, without importing the compiler."""
-    with suppress(AttributeError):
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+    with suppress(ImportError, AttributeError):  # it only saves time, as does skipping this log line at exit
+        atexit.unregister(importlib.import_module("torch._dynamo.utils").dump_compile_times)

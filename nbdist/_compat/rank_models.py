@@ -5,13 +5,35 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from .capabilities import Capability
 
+_DDP_METHODS = ["_ddp_init_helper", "_update_process_group", "_get_ddp_logging_data", "_set_static_graph"]
+_DDP_METHODS += ["_build_debug_param_to_name_mapping", "_register_builtin_comm_hook", "will_sync_module_buffers"]
+_REDUCER_METHODS = ["_check_reducer_finalized", "_remove_autograd_hooks", "_get_zeros_like_grad_buckets"]
+_DDP = Capability(
+    lambda: (
+        attrgetter(*_DDP_METHODS)(DistributedDataParallel),
+        _parameter_lister(DistributedDataParallel),
+        attrgetter(*_REDUCER_METHODS)(torch._C._distributed_c10d.Reducer),
+        attrgetter("_compute_bucket_assignment_by_size")(dist),
+    ),
+    "DDP models are neither repaired nor compared after a fault: wrap `model.module` in DDP again",
+)
+_FSDP = Capability(
+    lambda: sys.modules["torch.distributed.fsdp"].FSDPModule._get_fsdp_state,
+    "FSDP2 models are not reset after a fault in mid-step, and must be made again",
+    module="torch.distributed.fsdp",
+)
+
+
+@_DDP.otherwise()
 def on_new_ddp(record: Callable[[Any], None]) -> None:
     original: Any = DistributedDataParallel._ddp_init_helper
 
@@ -50,12 +72,12 @@ def buckets(ddp: Any) -> tuple[list[list[int]], list[list[int]]]:
     return now, _layout(ddp)
 
 
-def _parameters(ddp: Any) -> Any:
-    return (getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer)()
+def _parameter_lister(ddp: Any) -> Any:
+    return getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
 
 
 def _layout(ddp: Any) -> list[list[int]]:
-    index = {id(parameter): i for i, parameter in enumerate(_parameters(ddp)[0])}
+    index = {id(parameter): i for i, parameter in enumerate(_parameter_lister(ddp)()[0])}
     with suppress(KeyError):
         found = ddp.reducer._get_zeros_like_grad_buckets()
         layout = [[index[id(parameter)] for parameter in bucket.parameters()] for bucket in found]
@@ -77,7 +99,7 @@ def _group_of_one() -> Any:
 
 def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
     """Replace the reducer, whose state after a broken iteration cannot be cleared in full."""
-    parameters, sparse = _parameters(ddp)
+    parameters, sparse = _parameter_lister(ddp)()
     if not parameters:  # all are frozen for now
         ddp._update_process_group(ddp.process_group)
         return
@@ -104,9 +126,10 @@ def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
     type(ddp)._active_ddp_module = None
 
 
+@_FSDP.otherwise(list)
 def fsdp_roots() -> list[Any]:
-    cls = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    found = [value for value in gc.get_objects() if issubclass(type(value), cls)] if cls else []
+    cls = sys.modules["torch.distributed.fsdp"].FSDPModule
+    found = [value for value in gc.get_objects() if issubclass(type(value), cls)]
     return [module for module in found if (state := module._get_fsdp_state()) and state._is_root]
 
 

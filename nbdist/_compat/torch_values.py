@@ -1,6 +1,7 @@
 """The insides of tensors and of wrapped models."""
 
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from types import FunctionType
@@ -24,7 +25,8 @@ def is_plain_tensor(tensor: Any) -> bool:
 
 
 def version(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    """Where torch keeps no count of a tensor's changes, it differs each time."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", time.monotonic_ns())
 
 
 def as_leaf(cls: type, tensor: Any, requires_grad: bool) -> Any:

@@ -152,6 +152,7 @@ class Repairer:
         self._require_all_alive()
         for rank, joined in answers.items():
             self._groups.note_traffic(rank, joined.traffic)
+            pool.job.note(*joined.notes)
         self.apart = False
         while self._stores:
             spill.remove_all([folder], self._stores.pop())

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
+from .._compat import ipython
 from .._protocol import messages as m
 from .._session import shared
 
@@ -24,27 +24,26 @@ def _look_up(request: m.Control[m.R]) -> list[m.R]:
 
 class Completion:
     def __init__(self, shell: Any, runs_on_ranks: Callable[[str], bool]) -> None:
-        self._shell, self._runs_on_ranks = shell, runs_on_ranks
-        self._matcher = context_matcher(identifier="nbdist")(lambda context: self._complete(context))
-        shell.Completer.custom_matchers.append(self._matcher)
+        self._runs_on_ranks = runs_on_ranks
+        self._remove_completer = ipython.add_completer(shell, self._complete)
         self._kernel = getattr(shell, "kernel", None)
         if self._kernel is not None:  # the shell's own hooks are not told which cell asks
             self._inspect, self._kernel.do_inspect = self._kernel.do_inspect, self._do_inspect
 
     def close(self) -> None:
-        self._shell.Completer.custom_matchers.remove(self._matcher)
+        self._remove_completer()
         if self._kernel is not None:
             self._kernel.do_inspect = self._inspect
 
-    def _complete(self, context: Any) -> Any:
-        match = _DOTTED.search(context.text_until_cursor)
-        if match is None or not match[0] or not self._runs_on_ranks(context.full_text):
-            return {"completions": []}
+    def _complete(self, cell: str, line: str) -> tuple[str, list[str]]:
+        match = _DOTTED.search(line)
+        if match is None or not match[0] or not self._runs_on_ranks(cell):
+            return "", []
         owner, start = match.groups()
         answers = _look_up(m.Complete(owner.rstrip(".")))
         names = set[str]().union(*(answers[:1] if owner else answers))
         fitting = [name for name in names if name.startswith(start) and (start or not name.startswith("_"))]
-        return {"completions": [SimpleCompletion(name) for name in sorted(fitting)], "matched_fragment": start}
+        return start, sorted(fitting)
 
     def _do_inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> Any:
         name = token_at_cursor(code, cursor_pos)

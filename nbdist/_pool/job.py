@@ -16,8 +16,9 @@ class Job:
     prompts: list[tuple[int, int, Prompt]] = field(default_factory=list)  # rank, number and prompt
     over: set[int] = field(default_factory=set)  # the ranks that have finished or died
 
-    def note(self, text: str) -> None:
-        self.sink(None, progress.Note(text))
+    def note(self, *texts: str) -> None:
+        for text in texts:
+            self.sink(None, progress.Note(text))
 
     def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
         if phase not in ("running", "waiting"):

@@ -363,6 +363,7 @@ class TryConnect(Request[bool]):
 
 class Joined(Message):
     traffic: Traffic
+    notes: list[str]
 
 
 class Join(Request[Joined]):

@@ -10,6 +10,7 @@ from typing import Any
 from .._base import sources, text
 from .._collectives import rank_check
 from .._collectives.rank_process_groups import RankGroups
+from .._compat import capabilities
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import StateFollower
 from .._faults import rank_failures
@@ -62,7 +63,7 @@ class Cells:
         if os.getpid() != pid:
             os._exit(0)
         self.groups.end_cell()
-        notes = self.follower.notes()
+        notes = (*self.follower.notes(), *capabilities.new_notes())
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from IPython.core.async_helpers import get_asyncio_loop
-from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from traitlets import Type
 from traitlets.config import Config
 
 from .._base import sources
+from .._compat import ipython
 from .._output import rank_capture
 from .._protocol.output import Clear, Display
 from .._tools import compare
@@ -79,7 +78,7 @@ class RankShell(InteractiveShell):
         with self.cell(python):
             tree = self.transform_ast(self.compile.ast_parse(python, filename))  # type: ignore[no-untyped-call]
             result = self._evaluate(tree, filename)
-            if display and result is not None and not DisplayHook.semicolon_at_end_of_expression(python):
+            if display and result is not None and not ipython.ends_with_semicolon(python):
                 self._show(result)
         return result
 
@@ -107,7 +106,7 @@ class RankShell(InteractiveShell):
         outcome = eval(code, self.user_ns)
         if not code.co_flags & inspect.CO_COROUTINE:
             return outcome
-        loop = get_asyncio_loop()
+        loop = ipython.event_loop()
         task = loop.create_task(outcome)
         try:
             return loop.run_until_complete(task)

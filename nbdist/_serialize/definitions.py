@@ -13,7 +13,6 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from enum import Enum
 from functools import cached_property, lru_cache
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -22,6 +21,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 
 from .._base import sources
+from .._compat import cloudpickles
 from . import global_names
 
 _NOTEBOOK = "notebook:"
@@ -162,9 +162,11 @@ class Reducer:
             self.met.append(value)
             return self._function(value)
         reduced = reduce_cache(value) or by_cloudpickle(value)
-        if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) == 6:
+        if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced)):
             self.met.append(value)
-            return self._class(value, reduced)
+            key = self._key(value)
+            filling = (recipe.fill, recipe.state, self._homeward and not key.startswith(_NOTEBOOK))
+            return _make_class, (key, recipe.make, recipe.arguments), filling, None, None, _fill_class
         return reduced
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
@@ -184,15 +186,6 @@ class Reducer:
         extras = (dict(function.__annotations__), imports, self._source(function.__code__.co_filename))
         arguments = (key, function.__code__, namespace, function.__closure__)
         return _make_function, arguments, (state, *extras), None, None, _fill_function
-
-    def _class(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`reduced` is what cloudpickle made of the class."""
-        make, arguments, state, _, _, fill = reduced
-        key = self._key(cls)
-        if "__slots__" in vars(cls) and not issubclass(cls, Enum | tuple):  # or instances get a dict instead
-            arguments = (*arguments[:3], arguments[3] | {"__slots__": vars(cls)["__slots__"]}, *arguments[4:])
-        refill = self._homeward and not key.startswith(_NOTEBOOK)
-        return _make_class, (key, make, arguments), (fill, state, refill), None, None, _fill_class
 
     def _key(self, definition: Any) -> str:
         return _keys.get(definition) or identify(definition, ("" if self._homeward else _NOTEBOOK) + uuid.uuid4().hex)

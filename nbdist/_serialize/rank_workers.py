@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from .._compat import cloudpickles
 from . import definitions
 
 
@@ -30,7 +31,7 @@ def install(main: ModuleType) -> None:
         kind = type(value)
         if (reduced := ours.reduce(value, theirs.reducer_override)) is not NotImplemented:
             return reduced
-        extra = None if kind in pickler.dispatch_table else theirs.dispatch_table.get(kind)
+        extra = None if kind in pickler.dispatch_table else cloudpickles.reducer_for(kind)
         return extra(value) if extra else NotImplemented
 
     spawn.get_preparation_data = get_preparation_data

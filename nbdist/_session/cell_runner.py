@@ -96,8 +96,8 @@ class CellRunner:
         lines = self._mend(True)
         if not self.usable or (self._repairer.apart and not rescue):
             raise RankCrashed("\n".join(["the cell did not run.", *lines]), min(pool.down, default=0))
-        for line in lines if not self._repairer.apart else ():
-            pool.job.note(line)
+        if not self._repairer.apart:
+            pool.job.note(*lines)
 
     def _mend(self, rebuild: bool) -> list[str]:
         try:
@@ -136,8 +136,7 @@ class CellRunner:
                 else:
                     assigned = frozenset() if rank in record.failures else _assigned(request, rank)
                     sync.record(rank, record.finished[rank].writes, assigned)
-        for note in dict.fromkeys(note for finished in record.finished.values() for note in finished.notes):
-            pool.job.note(note)
+        pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
         record.mismatch = record.mismatch or self._find_mismatch(record)
         if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
             record.discard()

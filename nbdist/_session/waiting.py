@@ -38,8 +38,7 @@ class Watched(Generic[T]):
     ) -> None:
         self.transcript = Transcript(widgets, settings.show)
         self._job, self._attended = Job(self.transcript), attended
-        for note in notes:
-            self._job.note(note)
+        self._job.note(*notes)
         self.interrupt = partial(thread.interrupt, self._job)
         self._submit = [partial(thread.submit, self._job, work)]  # emptied, since a traceback may hold this object
         self._view = views.create(self.transcript, settings.view, at_once=not attended)

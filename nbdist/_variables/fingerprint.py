@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from .._compat import moved
 from .._protocol.messages import Fingerprint
 from .._serialize import definitions, memory
 from . import object_state
@@ -106,7 +107,9 @@ def _constant(value: Any) -> object:
     ):
         return str(value.__name__)
     if issubclass(kind, FunctionType | type):
-        return None if definitions.is_definition(value) else f"{value.__module__}:{value.__qualname__}"
+        return (
+            None if definitions.is_definition(value) else f"{moved.stored_name(value.__module__)}:{value.__qualname__}"
+        )
     numpy = sys.modules.get("numpy")
     if numpy is not None and issubclass(kind, numpy.number | numpy.bool_ | numpy.character):
         return (kind.__name__, value.tobytes())

@@ -11,8 +11,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import CellType, CodeType, DynamicClassAttribute, FunctionType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
+from .._compat import cloudpickles
 from .._serialize import arrays, definitions, memory, tensors
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
@@ -70,7 +69,7 @@ def _take_apart_reduced(value: Any) -> Parts:
         return Parts(cache, ())
     if tensors.is_sparse(value):
         return Parts(tensors.reduce_sparse(value), (), computed=True)
-    reducer = cloudpickle.Pickler.dispatch_table.get(kind) if kind is not CodeType else None
+    reducer = cloudpickles.reducer_for(kind) if kind is not CodeType else None
     reduced = reducer(value) if reducer else value.__reduce_ex__(5)
     if isinstance(reduced, str):
         return Parts((reduced,), ())

@@ -101,5 +101,6 @@ def lasting_fingerprints(function: Any) -> dict[str, str]:
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
                 names = global_names.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
                 pending += [(other, namespace[other]) for other in sorted(names)]
-        fingerprints[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
+        stored = ", ".join(f"Print(frame={frame}, state={state})" for frame, state in parts)  # as in sweep record 1
+        fingerprints[name] = xxhash.xxh3_64_hexdigest(f"[{stored}]".encode())
     return fingerprints

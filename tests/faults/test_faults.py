@@ -166,7 +166,7 @@ def test_watching_a_rank_frees_none_of_its_objects_on_another_thread(world, monk
 def test_a_collective_that_one_probe_misses_is_still_found(world):
     """torch counts a collective a moment before it records it, and a probe can fall in between."""
     source = """
-        from nbdist._compat import rank_groups as groups
+        from nbdist._compat import rank_recorder as groups
         real, missed = groups.recorded, []
         groups.recorded = lambda *args: real(*args) if missed else missed.append(1) or []
         if rank == 1: raise ValueError

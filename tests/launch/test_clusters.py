@@ -16,6 +16,7 @@ from hosts import invite, join, network, start_ray
 from support import in_thread, until
 
 import nbdist
+from nbdist._compat.torchrun import FIELDS
 from nbdist._environment.options import Options
 from nbdist._launch import on_ray, torchrun
 from nbdist._launch.cluster import join_file, relay
@@ -177,7 +178,7 @@ def test_torchrun_reads_every_elastic_field_from_the_command_that_is_shown(tmp_p
         "rdzv_configs": {"close_timeout": "9"},
         "rdzv_timeout": 60,
     }
-    assert set(given) == set(torchrun.FIELDS)
+    assert set(given) == set(FIELDS)
     if not hasattr(run.LaunchConfig, "shutdown_timeout"):
         with pytest.raises(ValueError, match=r"shutdown_timeout needs torch 2\.12"):
             nbdist.World(2, launcher="torchrun", elastic=given)
