@@ -49,12 +49,12 @@ def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
     shown = [(file, line or 0, name) for file, line, name in lines if not is_hidden(file)]
     return tuple(
-        Frame(sources.label(file) or file, line, name, linecache.getline(file, line).strip(), _is_users(file))
+        Frame(sources.label(file) or file, line, name, linecache.getline(file, line).strip(), is_users(file))
         for file, line, name in shown
     )
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     generated = filename.startswith("<frozen") or torch_text.is_generated(filename)
     return not (generated or filename.startswith(LIBRARIES) or "site-packages" in filename)
 

@@ -10,27 +10,38 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 
-from .._base import stacks
+from .._base import helper_thread, stacks
 from .._compat import rank_groups, rank_recorder, torch_text
 from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
+from . import rank_threads
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LONG_TRANSFER = 1 << 20  # bytes
+
+
+@dataclass
+class _Transfer:
+    wait: Wait
+    severed: threading.Event  # set once its group has been cut
+    # A cut wakes no receive from any rank, and no transfer that is half way. A helper thread waits for those.
+    deaf: bool
 
 
 class CollectiveCounter:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._lock = threading.RLock()
-        self._works: WeakKeyDictionary[Any, Wait] = WeakKeyDictionary()
-        self._wildcards: WeakSet[Any] = WeakSet()
+        self._transfers: WeakKeyDictionary[Any, _Transfer] = WeakKeyDictionary()
+        self._tally = 0
         self.members: dict[str, tuple[int, ...]] = {}
         self.restart()
         for method in rank_groups.TRANSFERS:
@@ -44,17 +55,22 @@ class CollectiveCounter:
         self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
         self._recent: dict[Lane, dict[int, Call]] = {}
         self._pending: list[Wait] = []
+        self._unfinished: tuple[Wait, ...] = ()  # as of the last report
         # Another thread may read the recorder just as a collective is counted but not yet entered, so it is read again.
         self._glanced = False
         self._frozen: dict[Lane, int] = {}
         self._inside: Wait | None = None
-        self.begin_cell()
-
-    def begin_cell(self) -> None:
-        self._issued_before = dict(self._issued)
-        self._probed: dict[Lane, int] | None = None
         self._sent: Counter[Route] = Counter()
         self._received: Counter[Route] = Counter()
+        self.begin_cell(self._tally)
+
+    def begin_cell(self, tally: int) -> None:
+        self._issued_before, self._thread_failed = dict(self._issued), False
+        self._probed: dict[Lane, int] | None = None
+        if tally != self._tally:
+            self._tally, self._sent, self._received = tally, Counter(), Counter()
+            for transfer in self._transfers.values():  # it is matched, so it needs nothing more of any rank
+                transfer.wait = transfer.wait._replace(ordinal=0)
 
     @contextmanager
     def inside(self, name: str, lane: Lane) -> Iterator[None]:
@@ -75,7 +91,7 @@ class CollectiveCounter:
         if not (lanes := self.lanes(group)):
             return original(group, *args, **kwargs)
         name, members, sends = group.group_name, self.members[group.group_name], method == "send"
-        _, *numbers = (*args, *kwargs.values())
+        tensors, *numbers = (*args, *kwargs.values())
         peer: Any = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
         source, target = (self._rank, peer) if sends else (peer, self._rank)
         route = Route(name, members, source, target, numbers[-1])
@@ -84,24 +100,31 @@ class CollectiveCounter:
         counts = self._sent if sends else self._received
         counts[route] += 1
         if work is not None:
-            self._works[work] = Wait("send" if sends else "recv", route, counts[route])
-            if route.source is None:
-                self._wildcards.add(work)
+            wait = Wait("send" if sends else "recv", route, counts[route])
+            long = source is None or sum(tensor.nbytes for tensor in tensors if not tensor.is_sparse) >= _LONG_TRANSFER
+            self._transfers[work] = _Transfer(wait, self.severed, long and any(one.kind == "gloo" for one in lanes))
         return work
 
     def _wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        """This frame under `Work.wait` shows the control thread what the main one waits for."""
-        if not self._wildcards or work not in self._wildcards:
-            return original(work, *args, **kwargs)
-        # A receive from any rank is tied to no socket, so a cut would not free it. A thread waits in our place.
-        done, outcome, severed = threading.Lock(), Future[Any](), self.severed
-        done.acquire()
-        outcome.add_done_callback(lambda _: done.release())
-        threading.Thread(target=_settle, args=(outcome, partial(original, work, *args, **kwargs)), daemon=True).start()
-        while not done.acquire(timeout=0.02):
-            if severed.is_set():
-                raise RuntimeError("Connection closed by peer")
-        return outcome.result()
+        """This frame under `Work.wait` shows the control thread what another one waits for."""
+        try:
+            transfer = self._transfers.get(work)
+            if transfer is None or not (transfer.deaf or transfer.severed.is_set()):
+                return original(work, *args, **kwargs)
+            done = threading.Lock()  # waiting on this adds no frame
+            done.acquire()
+            outcome = helper_thread.start(partial(original, work, *args, **kwargs))
+            outcome.add_done_callback(lambda _: done.release())
+            while not done.acquire(timeout=0.1):
+                if transfer.severed.is_set():
+                    raise RuntimeError(
+                        f"this {transfer.wait.name} was cut off by a fault before it had finished "
+                        "(Connection closed by peer). Start it again on both ranks."
+                    )
+            return outcome.result()
+        except Exception:
+            self._thread_failed |= threading.current_thread() is not threading.main_thread()
+            raise
 
     def _monitored_barrier(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         lane = Lane(group.group_name, self.members.get(group.group_name, ()), "monitor")
@@ -128,24 +151,31 @@ class CollectiveCounter:
             for lane, backend in self.lanes(group).items()
         }
 
-    def traffic(self, traces: bool = False) -> Traffic:
+    def traffic(self, traces: bool = False, brief: bool = False) -> Traffic:
+        """If `brief` and the counts have moved, only those: reading the recorder at every probe slows training."""
+        # Before the counts, so that those hold all that a thread did if it has just ended.
+        threads = rank_threads.users(self._blocked_in)
         with self._lock:
             counts = self._counts()
-            if traces or self._pending or self._glanced or not counts.items() <= self._issued.items():
-                self._read_recorder(counts, traces)
-                self._glanced = threading.current_thread() is not threading.main_thread()
-            self._issued.update(counts)
-            sent, received = dict(self._sent), dict(self._received)
-            return Traffic(dict(self._issued), self._recent, sent, received, rank_groups.names_used(), _in_background())
+            moving, self._probed = brief and self._probed not in (None, counts), counts if brief else None
+            if not moving:
+                if traces or self._pending or self._glanced or not counts.items() <= self._issued.items():
+                    self._read_recorder(counts, traces)
+                    self._glanced = threading.current_thread() is not threading.main_thread()
+                self._issued.update(counts)
+            self._unfinished = () if moving else tuple(self._pending)
+            waits: list[Wait | None] = []
+            for own, _ in threads:
+                waits += [None] if own is None else own or self._unfinished or [None]
+            counted = (self._issued | counts, {} if moving else self._recent, dict(self._sent), dict(self._received))
+            background = any(inside for _, inside in threads)
+            return Traffic(*counted, rank_groups.names_used(), self._tally, tuple(waits), background)
 
-    def _moving(self) -> Traffic | None:
-        """Only the counts, if they have moved. Reading the recorder at every probe would slow training down."""
-        with self._lock:
-            before, self._probed = self._probed, self._counts()
-            if before in (None, self._probed):
-                return None
-            sent, received = dict(self._sent), dict(self._received)
-            return Traffic(self._issued | self._probed, {}, sent, received, rank_groups.names_used(), _in_background())
+    def _blocked_in(self, top: FrameType) -> tuple[Wait, ...] | None:
+        """None if this frame waits for no work. A collective is not known by its work, and gives an empty tuple."""
+        if top.f_code is not CollectiveCounter._wait.__code__:
+            return None
+        return () if (transfer := self._transfers.get(top.f_locals["work"])) is None else (transfer.wait,)
 
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
         """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
@@ -162,43 +192,31 @@ class CollectiveCounter:
             self._pending += [Wait(one.name, lane, n) for n, one in numbered if not one.finished][-1:]
 
     def activity(self, request: int, traces: bool, brief: bool) -> Activity:
-        """Called on the control thread."""
-        lines, blocked, transfer, roots = self._look()
-        file = lines[-1][0] if lines else ""
-        if (traffic := self._moving() if brief else None) is not None:
-            pending: tuple[Wait, ...] = ()
-        else:
-            traffic, pending = self.traffic(traces), tuple(self._pending)
+        """Called on the control thread.
+
+        Nothing gives up the GIL while it has the main thread's frames. One that outlived its call would keep the
+        user's objects alive and free them on this thread, and freeing a DDP model here can deadlock with its backward.
+        """
+        frames = list(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
+        lines, roots, parked = stacks.places(frames), rank_groups.roots(frames), rank_threads.is_parked(frames)
+        transfer = self._blocked_in(frames[0]) if frames else None
+        del frames
+        traffic, blocked, file = self.traffic(traces, brief), transfer is not None, lines[-1][0] if lines else ""
+        pending, in_torch = self._unfinished, file.startswith(_TORCH) or torch_text.is_generated(file)
         if self._inside is not None:
             pending, blocked = (self._inside,), True
-        elif transfer is not None:
-            pending = (transfer,)
+        elif transfer:
+            pending = transfer
         elif not rank_recorder.RECORDER and (blocked or file.startswith(_TORCH + "autograd")):
             moved = traffic.issued.items() - self._issued_before.items()  # the last of each may be unfinished
             pending = tuple(Wait("a collective", lane, count) for lane, count in moved if count)
+        elif not (blocked or in_torch):
+            pending = tuple(wait for wait in pending if wait not in traffic.threads)
         elif len(pending) == 1 and isinstance(lane := pending[0].on, Lane):
             _add_root(traffic, lane, roots)
-        in_torch = file.startswith(_TORCH) or torch_text.is_generated(file)
-        cpu, stack = time.process_time() - time.thread_time(), stacks.from_lines(lines)
-        return Activity(request, stack, traffic, pending, blocked, in_torch, cpu, time.monotonic())
-
-    def _look(self) -> tuple[list[tuple[str, int, str]], bool, Wait | None, dict[str, int | None]]:
-        """The main thread's stack, whether it waits, for which transfer, and the roots of the collectives it is in.
-
-        Nothing here gives up the GIL, and no frame gets out. One that outlived its call would keep the user's
-        objects alive and free them on this thread, and freeing a DDP model here can deadlock with its backward.
-        """
-        frames = list(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
-        blocked = bool(frames) and frames[0].f_code is CollectiveCounter._wait.__code__
-        transfer = self._works.get(frames[0].f_locals["work"]) if blocked else None
-        return stacks.places(frames), blocked, transfer, rank_groups.roots(frames)
-
-
-def _settle(outcome: Future[Any], compute: Callable[[], Any]) -> None:
-    try:
-        outcome.set_result(compute())
-    except Exception as error:
-        outcome.set_exception(error)
+        state = (pending, blocked, in_torch, parked, self._thread_failed)
+        cpu = time.process_time() - time.thread_time()
+        return Activity(request, stacks.from_lines(lines), traffic, *state, cpu, time.monotonic())
 
 
 def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> None:
@@ -207,16 +225,3 @@ def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> Non
     call = traffic.recent.get(lane, {}).get(ordinal)
     if call and (root := roots.get(call.name)) is not None and "root" not in dict(call.details):
         traffic.recent[lane][ordinal] = call._replace(details=(*call.details, ("root", str(lane.members[root]))))
-
-
-def _in_background() -> bool:
-    """Whether a thread of the user's, such as an asynchronous checkpoint, is inside torch.distributed."""
-    # Autograd's threads, which work for the main one, are not listed.
-    users = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("nbdist-")}
-    users.discard(threading.main_thread().ident)
-    return bool(users) and any(
-        frame.f_code.co_filename.startswith(_TORCH + "distributed")
-        for thread, top in sys._current_frames().items()
-        if thread in users
-        for frame in stacks.walk(top)
-    )

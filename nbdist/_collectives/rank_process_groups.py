@@ -32,9 +32,6 @@ class RankGroups:
         self._init_calls = InitCalls(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
         rank_groups.on_creation(self._creating)
 
-    def begin_cell(self) -> None:
-        self.counter.begin_cell()
-
     def end_cell(self) -> None:
         self._init_calls.end_cell()
 

@@ -1,7 +1,9 @@
 """Is a rank stuck, and are the ranks in step? Pure functions of what the ranks report."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from .._protocol.traffic import Call, Lane, Mismatch, Route, Traffic, Wait
@@ -14,6 +16,10 @@ class Position:
     state: Literal["running", "waiting", "over", "broken"]
     traffic: Traffic
     pending: tuple[Wait, ...] = ()
+    needs_threads: bool = False  # the rank does nothing itself, and is taken to wait for any one of its threads
+
+    def without_free_threads(self) -> Position:
+        return replace(self, traffic=replace(self.traffic, threads=tuple(filter(None, self.traffic.threads))))
 
 
 class Need(NamedTuple):
@@ -55,21 +61,32 @@ def _totals(route: Route, traffic: Mapping[int, Traffic]) -> tuple[int, int]:
 def stuck(positions: Mapping[int, Position]) -> dict[int, Need]:
     """The ranks with an operation that can never finish. Slow is not stuck: whoever runs may yet do anything."""
     needs = {rank: [need(rank, wait, positions) for wait in one.pending] for rank, one in positions.items()}
-    able = {rank for rank, one in positions.items() if one.state == "running" or one.traffic.background}
+    able = {rank for rank, one in positions.items() if one.state == "running"}
 
     def possible(one: Need) -> bool:
         if one.mismatch:
             return False
         return not one.ranks or (not able.isdisjoint(one.ranks) if one.any_one else one.ranks <= able)
 
-    waiting = {rank for rank, one in positions.items() if one.state == "waiting"} - able
-    while freed := {rank for rank in waiting if not needs[rank] or any(map(possible, needs[rank]))}:
-        able |= freed
+    def thread_needs(rank: int) -> list[Need]:
+        return [need(rank, wait, positions) for wait in positions[rank].traffic.threads if wait is not None]
+
+    waiting = {rank for rank, one in positions.items() if one.state == "waiting"}
+    able |= {rank for rank, one in positions.items() if None in one.traffic.threads}
+    while True:
+        freed = {rank for rank in waiting if not needs[rank] or any(map(possible, needs[rank]))}
+        helped = {rank for rank in positions.keys() - able if any(map(possible, thread_needs(rank)))}
+        if not freed and not helped:
+            break
+        able |= freed | helped
         waiting -= freed
     # A rank that seems to run may be blocked where we cannot see, as on a GPU. Cutting it harms no work of its own.
     gone = {rank for rank, one in positions.items() if one.state in ("over", "broken")} - able
     for rank, one in positions.items():
         if one.state == "running" and needs[rank] and all(each.mismatch or each.ranks & gone for each in needs[rank]):
+            waiting.add(rank)
+        elif one.needs_threads and (hopeless := [each for each in thread_needs(rank) if not possible(each)]):
+            needs[rank] = hopeless
             waiting.add(rank)
     return {rank: needs[rank][0] for rank in sorted(waiting)}
 

@@ -8,10 +8,11 @@ from .._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, interr
 from .._base.stacks import Stack
 from .._pool.process import RankProcess
 from .._protocol import messages as m
-from .._protocol.traffic import Route
+from .._protocol.traffic import Mismatch, Route
 from .._serialize import pickling
 from . import crashes
 from .cell_record import CellRecord
+from .deadlocks import Need
 
 MESSAGE_LIMIT = 20_000
 
@@ -158,3 +159,17 @@ def positions(by_rank: Mapping[int, Stack], whole: bool = False) -> list[str]:
     return [
         line for stack, ranks in text.alike(known).items() for line in (f"{text.who(ranks)}:", *stacks.lines(stack))
     ]
+
+
+def waiting_for_threads(stuck: Mapping[int, Need], with_threads: list[int]) -> str:
+    waits = text.alike({rank: f"in {need.wait.name} for {text.who(need.ranks)}" for rank, need in stuck.items()})
+    who = "; ".join(f"{text.who(ranks)} wait{'s' * (len(ranks) == 1)} {what}" for what, ranks in waits.items())
+    return f"{who.capitalize()}. Only a thread on {text.who(with_threads)} can still end that. If none will, interrupt."
+
+
+def left_to_threads(mismatch: Mismatch, with_threads: set[int]) -> str:
+    made = {rank: call for rank, call in mismatch.calls.items() if call is not None}
+    return (
+        f"{text.who(made).capitalize()} called {made[min(made)]}, which is still unmatched. If no thread on "
+        f"{text.who(with_threads)} matches it, a later cell's call will, and give a wrong result."
+    )

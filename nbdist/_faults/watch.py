@@ -21,6 +21,7 @@ DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this
 SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
 REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
 SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
+IDLE = 0.2  # of a core
 TIMEOUT_GRACE = CUT_GRACE = 10.0
 ISOLATION_PERIOD = 1.0
 
@@ -35,13 +36,14 @@ class Watch:
         self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
         self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
         self._unmoved: dict[int, float] = {}  # since when a rank that was cut has waited all the same
+        self._orphaned: dict[int, float] = {}  # since when a rank has idled after its thread failed
+        self._excused: float | None = None  # since when only threads have stood between the ranks and a deadlock
         self._shown: set[int] = set()
         self._seen_dead: set[int] = set()
         self._interrupts, self._noticed = 0, False
         self._trouble: float | None = None
         pool.listen(m.Intent, self._check_call)
         pool.forget_last_output()
-        groups.begin_cell()
         self._runs = {rank: pool.send(rank, run) for rank, run in runs.items()}
         self._next_probe = time.monotonic() + 0.1
         self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
@@ -74,6 +76,7 @@ class Watch:
             elif reply is not None and process.has_shown_all(self._serial):
                 self.record.finished[rank] = reply
                 self._groups.note_traffic(rank, reply.traffic)
+                self._probes.pop(rank, None)
                 self._checker.refuse([rank])
                 if reply.failure is not None:
                     self.record.failures[rank] = pool.failure(rank, reply.failure)
@@ -159,19 +162,22 @@ class Watch:
         for rank, probe in list(self._probes.items()):
             if (activity := probe.reply) is not None:
                 del self._probes[rank]
-                if isinstance(activity, Activity) and activity.request == self._runs[rank].number:
+                if not isinstance(activity, Activity):
+                    continue
+                if rank not in running:
+                    self._groups.note_traffic(rank, activity.traffic)
+                elif activity.request == self._runs[rank].number:
                     answered.add(rank)
                     self._seen[rank] = (self._seen.get(rank, (None, None))[1], activity)
-                    if rank in running:
-                        self._groups.note_traffic(rank, activity.traffic)
-                        self.record.last_seen[rank] = activity.stack
+                    self._groups.note_traffic(rank, activity.traffic)
+                    self.record.last_seen[rank] = activity.stack
         positions = {rank: self._position(rank, rank in running, rank in answered) for rank in pool.processes}
         self._show(positions, [rank for rank in running if rank in answered])
         self._show_errors()
         self._free(positions, running, now)
-        for rank in running:
-            if rank not in self._probes:
-                self._probes[rank] = pool.send(rank, m.Probe(brief=self._trouble is None))
+        self._free_orphans(answered.intersection(running), now)
+        for rank in {*running, *self._groups.with_threads()}.intersection(pool.alive()) - self._probes.keys():
+            self._probes[rank] = pool.send(rank, m.Probe(brief=self._trouble is None and rank in running))
         hurried = self._trouble is not None and now - self._trouble < 1
         moving = all(rank in answered and self._has_moved(rank) for rank in running)
         period = HURRIED_PERIOD if hurried else PROBE_PERIOD * (2 if moving else 1)
@@ -182,21 +188,30 @@ class Watch:
         return before is not None and before.traffic.issued != now.traffic.issued
 
     def _position(self, rank: int, running: bool, answered: bool) -> Position:
+        position = self._main_position(rank, running, answered)
+        # Nobody should wait on for a thread of a rank that has failed, or of a cell that was stopped.
+        given_up = rank in self.record.failures or self.record.stopped is not None
+        return position.without_free_threads() if given_up else position
+
+    def _main_position(self, rank: int, running: bool, answered: bool) -> Position:
         traffic = self._groups.traffic[rank]
         if rank in self._checker.issued:
             traffic = replace(traffic, issued={**traffic.issued, **self._checker.issued[rank]})
         failure = self.record.failures.get(rank)
         if self._pool.dead([rank]) or rank in self.record.cut or (failure and failure.from_group):
-            return Position("broken", replace(traffic, background=False))
+            return Position("broken", replace(traffic, threads=()))
         if not running:
             return Position("over", traffic)
         if (held := self._checker.waiting(rank)) is not None:
             return Position("waiting", traffic, (held,))
         if not answered:
             return Position("running", traffic)
-        activity = self._seen[rank][1]
-        waiting = activity.pending and (activity.blocked or (activity.in_torch and self._load(rank) < 0.2))
-        return Position("waiting" if waiting else "running", traffic, activity.pending)
+        activity, idle = self._seen[rank][1], self._load(rank) < IDLE
+        if activity.pending and (activity.blocked or (activity.in_torch and idle)):
+            return Position("waiting", traffic, activity.pending)
+        if activity.parked and traffic.threads and None not in traffic.threads:
+            return Position("waiting", traffic, tuple(filter(None, traffic.threads)), self._trouble is not None)
+        return Position("running", traffic, activity.pending, idle and self._trouble is not None)
 
     def _load(self, rank: int) -> float:
         before, now = self._seen[rank]
@@ -237,6 +252,7 @@ class Watch:
         if not suspects and self._all_silent(positions, running):
             suspects = {rank: deadlocks.need(rank, positions[rank].pending[0], positions) for rank in running}
             patience = REMOTE_SILENCE_AFTER if self._pool.launcher.remote else SILENCE_AFTER
+        self._say_who_waits({} if suspects else positions, now)
         previous, self._suspects, stuck = self._suspects, {}, {}
         for rank, need in suspects.items():
             look = (need.wait, positions[rank].traffic.issued, self.record.last_seen.get(rank))
@@ -255,8 +271,27 @@ class Watch:
             elif now - self._unmoved.setdefault(rank, now) > CUT_GRACE:
                 self._pool.kill(rank, "because nothing else would free it")
 
+    def _say_who_waits(self, positions: Mapping[int, Position], now: float) -> None:
+        free = [rank for rank, one in positions.items() if None in one.traffic.threads]
+        stuck = deadlocks.stuck({rank: one.without_free_threads() for rank, one in positions.items()}) if free else {}
+        self._excused = (self._excused or now) if stuck else None
+        if self._excused is not None and now - self._excused > NOTICE_AFTER:
+            self._pool.job.note(error_messages.waiting_for_threads(stuck, free))
+
+    def _free_orphans(self, ranks: set[int], now: float) -> None:
+        """Interrupt a rank that idles for what a thread of its own, which the fault has ended, will never give."""
+        for rank in ranks:
+            latest = self._seen[rank][1]
+            orphaned = latest.thread_failed or (latest.parked and rank in self.record.cut)
+            if self._trouble is None or not orphaned or latest.blocked or self._load(rank) >= IDLE:
+                self._orphaned.pop(rank, None)
+            elif now - self._orphaned.setdefault(rank, now) > NOTICE_AFTER:
+                self._orphaned[rank], self.record.severed = float("inf"), True
+                self.record.cut.setdefault(rank, time.time())
+                self._pool.tell(rank, m.Interrupt(self._runs[rank].number))
+
     def _all_silent(self, positions: Mapping[int, Position], running: list[int]) -> bool:
-        if any(position.traffic.background for position in positions.values()):
+        if any(position.traffic.threads for position in positions.values()):
             return False
         return all(
             positions[rank].state == "waiting"

@@ -241,6 +241,7 @@ class Finished(Message):
 
 class Run(Request[Finished]):
     serial: int  # the same on every rank
+    tally: int  # see Traffic
     task: Source | Invoke | Assign
     preamble: Preamble
     spill_threshold: int

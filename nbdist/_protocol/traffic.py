@@ -64,9 +64,11 @@ class Wait(NamedTuple):
 class Traffic:
     issued: dict[Lane, int] = field(default_factory=dict)
     recent: dict[Lane, dict[int, Call]] = field(default_factory=dict)  # by ordinal
-    sent: dict[Route, int] = field(default_factory=dict)  # in this cell
+    sent: dict[Route, int] = field(default_factory=dict)  # since the tally began
     received: dict[Route, int] = field(default_factory=dict)
     names_used: int = 0
+    tally: int = 0  # sends and receives are counted from nothing again whenever all have been matched
+    threads: tuple[Wait | None, ...] = ()  # what the user's other threads wait for; None is one that may yet act
     background: bool = False  # another thread uses torch.distributed, so counts may still move
 
 
@@ -78,6 +80,8 @@ class Activity:
     pending: tuple[Wait, ...]  # unfinished operations; a blocked rank waits for at least one of them
     blocked: bool  # known to be waiting
     in_torch: bool  # inside torch's native code, which may be waiting or computing
+    parked: bool  # waiting for another thread, with no timeout
+    thread_failed: bool  # in this cell, another thread's operation has raised
     cpu: float  # seconds used so far, without our own threads
     clock: float
     memory: int = 0

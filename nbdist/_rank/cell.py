@@ -47,7 +47,7 @@ class Cells:
         failure = value = profile = None
         pid, committed = os.getpid(), False
         rank_capture.running.set()
-        self.groups.begin_cell()
+        self.groups.counter.begin_cell(run.tally)
         try:
             self.variables.prepare(run.preamble)
             committed = True

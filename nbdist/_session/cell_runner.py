@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections import deque
-from dataclasses import replace
 from itertools import count
 
 from .._base import sources
@@ -11,7 +10,7 @@ from .._base.errors import BadOption, RankCrashed, RankError, TransferError
 from .._collectives.groups import Groups
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .._faults import deadlocks, error_messages
+from .._faults import deadlocks, error_messages, unmatched
 from .._faults.cell_record import CellRecord
 from .._faults.repair import Repairer
 from .._faults.watch import Watch
@@ -20,7 +19,6 @@ from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
-from .._protocol.traffic import Mismatch
 from .._serialize import pickling
 from .._tools.profiles import Profile
 from .._variables import fetch, notebook_objects, shipment
@@ -122,8 +120,11 @@ class CellRunner:
                 sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
             profiled = request.ranks if request.profile else ()
             pool.job.begun.set()
+            tally = self._groups.begin_cell()
             common = (spill.threshold, request.keep, request.check, profiled)
-            runs = {rank: m.Run(serial, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks}
+            runs = {
+                rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
+            }
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options.isolation).run()
         finally:
             packed.discard()
@@ -137,7 +138,9 @@ class CellRunner:
                     assigned = frozenset() if rank in record.failures else _assigned(request, rank)
                     sync.record(rank, record.finished[rank].writes, assigned)
         pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
-        record.mismatch = record.mismatch or self._find_mismatch(record)
+        record.mismatch = record.mismatch or (
+            None if self._repairer.apart else unmatched.find(pool, self._groups, record)
+        )
         if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
             record.discard()
             raise self._fail(record, request, [])
@@ -179,20 +182,6 @@ class CellRunner:
             self.pool.job.note(
                 "The notebook's torch seed does not reach the ranks. To seed them, call torch.manual_seed there."
             )
-
-    def _find_mismatch(self, record: CellRecord) -> Mismatch | None:
-        pool = self.pool
-        if record.stuck or self._repairer.apart:
-            return None
-        traffic = dict(self._groups.traffic)
-        if (mismatch := deadlocks.out_of_step(traffic)) is None:
-            return None
-        if pool.dead() and None in mismatch.calls.values():  # a dead rank's counts are old
-            return None
-        record.severed = True
-        detailed = pool.consult_all(m.Probe(traces=True), 1) if not record.failures else {}
-        traffic |= {rank: replace(traffic[rank], recent=one.traffic.recent) for rank, one in detailed.items()}
-        return deadlocks.out_of_step(traffic) or mismatch
 
     def _fail(self, record: CellRecord, request: CellRequest, aftermath: list[str]) -> BaseException:
         pool = self.pool

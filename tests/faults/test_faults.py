@@ -325,3 +325,31 @@ def test_a_repair_that_cannot_work_restarts_and_says_what_was_lost(world):
 
 def test_a_cell_that_forks_leaves_one_rank(world):
     assert on(world, "import os\npid = os.fork()\npid and os.waitpid(pid, 0)[1]") == [0, 0] and sums_rightly(world)
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_transfer_in_flight_during_a_typo_gives_its_data_or_an_error(world, culprit):
+    start = "big = torch.full([20_000_000], rank + 1.0); work = dist.irecv(big, 0) if rank else dist.isend(big, 1)"
+    finish = "try:\n  got = work.wait() and big.sum().item()\nexcept RuntimeError:\n  got = None\ngot"
+    for _ in range(3):
+        fails(world, nbdist.RankError, f"{start}\nrank == {culprit} and typo\ndist.barrier()")
+        assert set(on(world, finish)) <= {20_000_000, None} and sums_rightly(world)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_in_the_middle_of_a_transfer_spares_the_other_side(world, victim):
+    source = f"""
+        big = torch.full([100_000_000], rank + 1.0)
+        work = dist.irecv(big, 0) if rank else dist.isend(big, 1)
+        if rank == 1:
+            while big[0] != 1: pass
+            os.kill(pids[{victim}], 9)
+        work.wait()
+    """
+    on(world, f"pids = {[one.pid for one in world.status()]}")
+    assert f"rank {1 - victim} are intact" in str(fails(world, nbdist.RankCrashed, source))
+
+
+def test_a_matched_transfer_may_be_awaited_in_a_later_cell(world):
+    on(world, "big = torch.full([50_000_000], rank + 1.0); work = dist.irecv(big, 0) if rank else dist.isend(big, 1)")
+    assert on(world, "work.wait(); big[-1].item()") == [1, 1]
