@@ -41,7 +41,7 @@ def _unlisted() -> list[Any]:
     cycle, which is true of a process group.
     """
     found = [main_namespace()]
-    layer = [*gc.get_objects(), *found]
+    layer = gc.get_objects() + found  # a display would list itself, and so keep the whole heap alive
     while layer:
         untracked = filterfalse(gc.is_tracked, gc.get_referents(*layer))
         layer = list({id(one): one for one in untracked if type(one) in (dict, tuple)}.values())

@@ -40,14 +40,13 @@ def listeners() -> set[Address]:
 
 def received() -> int:
     """Grows while a collective moves, however slow the link. Where that cannot be seen, it always grows."""
-    if sys.platform != "linux":
-        return time.monotonic_ns()
-    total = 0
-    for link in _tcp_sockets():
-        with suppress(OSError):
-            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop)
-            total += int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder)
-    return total
+    with suppress(OSError):
+        if sys.platform == "linux":
+            infos = (
+                one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop) for one in _tcp_sockets()
+            )
+            return sum(int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder) for info in infos)
+    return time.monotonic_ns()
 
 
 def can_reach(request: TryConnect) -> bool:

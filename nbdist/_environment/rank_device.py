@@ -1,6 +1,7 @@
 """Sets up the rank's device, and gives its memory back."""
 
 import gc
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -26,7 +27,9 @@ class Device:
             numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
 
     def resident(self) -> int:
-        return self._process.memory_info().rss
+        with suppress(OSError):  # no descriptor is left
+            return self._process.memory_info().rss
+        return 0
 
     def reserved(self) -> int | None:
         if self.torch.type == "mps":

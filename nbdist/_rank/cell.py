@@ -26,6 +26,7 @@ from .._tools.profiles import Profile
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
 from .interrupts import Interrupts
+from .reserves import Descriptors
 from .shell import RankShell
 
 
@@ -40,6 +41,7 @@ class Cells:
     writer: Writer
     caller: Caller
     device: Device
+    spare: Descriptors
 
     def run(self, run: m.Run) -> m.Finished:
         self.replicas.serial = run.serial
@@ -75,7 +77,11 @@ class Cells:
         found: list[Profile] = []
         spill = self.writer.spill
         with rank_profiler.profiled(self.caller, run.profile, spill.folder, found) if run.profile else nullcontext():
-            result = self._perform(run)
+            self.spare.hold()
+            try:
+                result = self._perform(run)
+            finally:
+                self.spare.release()
         self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
         return rank_fetch.pack({"result": result}, spill) if run.keep else None, profile

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -18,11 +19,14 @@ from .._protocol.channel import Link
 from .._protocol.traffic import Activity
 from .._tools import rank_completion
 from .interrupts import Interrupts
+from .reserves import Descriptors
 
 
 class Control:
-    def __init__(self, link: Link, groups: RankGroups, interrupts: Interrupts, device: Device, remote: bool) -> None:
-        self._remote = remote
+    def __init__(
+        self, link: Link, groups: RankGroups, interrupts: Interrupts, device: Device, spare: Descriptors, remote: bool
+    ) -> None:
+        self._spare, self._remote = spare, remote
         self._link, self._groups, self._interrupts = link, groups, interrupts
         self._device, self._process = device, psutil.Process()
         self._process.cpu_percent()
@@ -35,7 +39,7 @@ class Control:
             m.Pulse.answered_by(self._pulse),
             m.Probe.answered_by(self._probe),
             m.Interrupt.answered_by(self._interrupt),
-            m.Cut.answered_by(self._groups.cut),
+            m.Cut.answered_by(self._cut),
         ]
         self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
         while True:
@@ -47,7 +51,9 @@ class Control:
                 self._link.send(number, m.Failure(type(error).__name__, str(error), "", None, time.time(), ()))
 
     def _pulse(self, _: m.Pulse) -> m.Vitals:
-        cpu, memory = self._process.cpu_percent(), self._device.resident()
+        cpu, memory = 0.0, self._device.resident()
+        with suppress(OSError):  # no descriptor is left
+            cpu = self._process.cpu_percent()
         return m.Vitals(rank_capture.running.is_set(), self.threads, cpu, memory, self._device.reserved())
 
     def _probe(self, probe: m.Probe) -> Activity:
@@ -55,7 +61,12 @@ class Control:
         received = rank_sockets.received() if self._remote and activity.pending else 0
         return replace(activity, memory=self._device.resident(), received=received)
 
+    def _cut(self, request: m.Cut) -> m.Done:
+        self._spare.release()
+        return self._groups.cut(request)
+
     def _interrupt(self, request: m.Interrupt) -> Activity:
+        self._spare.release()
         try:
             return self._probe(m.Probe())
         finally:

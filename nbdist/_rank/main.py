@@ -36,6 +36,7 @@ from .._serialize import rank_workers
 from .._tools.rank_debugger import Console
 from .._variables import rank_fetch
 from .._variables.rank_variables import Variables
+from . import reserves
 from .cell import Cells
 from .control import Control
 from .interrupts import Interrupts
@@ -88,11 +89,18 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     replicas = Replicas(shell.user_ns, device.torch)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device)
-    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device)
+    spare = reserves.Descriptors(boot.world_size)
+    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare)
     rank_frameworks.install(device.torch.type, lambda: replicas.serial)
+    reserves.keep_garbage_from_forks()
     rank_workers.install(shell.user_module)
     control = Control(
-        Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), groups, interrupts, device, boot.remote
+        Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)),
+        groups,
+        interrupts,
+        device,
+        spare,
+        boot.remote,
     )
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()

@@ -1,25 +1,36 @@
-"""What the editor asks about the rank's variables. It runs on the control thread, and evaluates only dotted names."""
+"""What the editor asks about the rank's variables.
 
+Only dotted names are evaluated, but a property may take any time, and the control thread must stay free.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 
+from .._base import helper_thread
 from .._protocol import messages as m
+
+T = TypeVar("T")
+_PATIENCE = 0.4  # seconds; the notebook waits a little longer
 
 
 def complete(request: m.Complete) -> list[str]:
     shell: Any = get_ipython()
     first, *rest = request.name.split(".")
-    with suppress(Exception):
-        return dir(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns)
-    return []
+    return _in_time(lambda: dir(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns), [])
 
 
 def describe(request: m.Describe) -> str:
     shell: Any = get_ipython()
-    with suppress(Exception):
-        if request.name.partition(".")[0] in shell.user_ns:
-            return str(shell.object_inspect_mime(request.name, request.detail)["text/plain"])
-    return ""
+    if request.name.partition(".")[0] not in shell.user_ns:
+        return ""
+    return _in_time(lambda: str(shell.object_inspect_mime(request.name, request.detail)["text/plain"]), "")
+
+
+def _in_time(look: Callable[[], T], otherwise: T) -> T:
+    with suppress(Exception, SystemExit):
+        return helper_thread.start(look).result(_PATIENCE)
+    return otherwise

@@ -353,3 +353,43 @@ def test_a_death_in_the_middle_of_a_transfer_spares_the_other_side(world, victim
 def test_a_matched_transfer_may_be_awaited_in_a_later_cell(world):
     on(world, "big = torch.full([50_000_000], rank + 1.0); work = dist.irecv(big, 0) if rank else dist.isend(big, 1)")
     assert on(world, "work.wait(); big[-1].item()") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ("while True: files.append(open(os.devnull))", nbdist.RankError),
+        ("while rank: files.append(open(os.devnull))\ndist.barrier()", nbdist.RankError),
+        (
+            "with contextlib.suppress(OSError):\n  while True: files.append(open(os.devnull))\nrank or dist.barrier()",
+            nbdist.Deadlock,
+        ),
+    ],
+)
+def test_running_out_of_descriptors_costs_a_rerun(world, source, kind):
+    on(world, "import contextlib, resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400)); files = []")
+    for _ in range(3):
+        error = fails(world, kind, source, timeout=60)
+        assert kind is nbdist.Deadlock or "Too many open files" in str(error)
+    assert on(world, "len(files) > 200")[1] and on(world, "files.clear(); open(os.devnull).read()") == ["", ""]
+
+
+def test_a_worker_that_is_forked_after_faults_collects_no_old_group(world):
+    on(world, "import gc; gc.disable(); collect = lambda _: gc.collect()")
+    on(world, "ring = [dist.new_group()]; ring.append(ring); dist.destroy_process_group(ring[0]); del ring")
+    on(
+        world,
+        "loader = torch.utils.data.DataLoader(range(8), 4, num_workers=1, persistent_workers=True, worker_init_fn=collect)",
+    )
+    for _ in range(3):
+        fails(world, nbdist.RankError, "rank and typo; dist.barrier()")
+        fails(world, nbdist.RankCrashed, "rank and os.abort(); dist.barrier()")
+    assert on(world, "[batch.tolist() for batch in loader], gc.isenabled()", ranks=0, timeout=60) == [
+        ([[0, 1, 2, 3], [4, 5, 6, 7]], False)
+    ]
+
+
+def test_a_repair_keeps_nothing_alive(world):
+    on(world, "import gc, weakref; gc.disable(); box = set(); watch = weakref.ref(box)")
+    fails(world, nbdist.RankError, "rank and typo; dist.barrier()")
+    assert on(world, "del box; watch()") == [None, None]

@@ -81,3 +81,16 @@ def test_auto_and_local(kernel):
     assert kernel.run("%%distributed --ranks 1\nthere").text == "[rank 1] 1"
     kernel.run("%distributed auto off")
     assert kernel.run("'there' in globals()").text == "False"
+
+
+@pytest.mark.parametrize("kind", ["complete", "inspect"])
+def test_a_slow_property_holds_up_no_interrupt_and_no_other_completion(kernel, gate, kind):
+    kernel.run(
+        f"%%distributed\nimport time\nclass Slow:\n  size = property(lambda self: open('{gate}').read())\nslow = Slow()"
+    )
+    kernel.request(kind, "%%distributed\nslow.size.real")
+    assert "size" in str(kernel.request("complete", "%%distributed\nslow.si")["matches"])
+    cell = kernel.start("%%distributed\nprint('asleep'); time.sleep(600)")
+    kernel.wait(lambda: cell.has_sent("asleep"))
+    kernel.manager.interrupt_kernel()
+    assert "All variables are intact" in kernel.finish(cell).traceback
