@@ -192,7 +192,7 @@ def _run(
         else:
             results = results_of(run)
             facts["rank_seconds"] = {rank: pane.seconds for rank, pane in run.transcript.panes.items()}
-            trace = profiles.merge(run.outcome.profiles) if profile else None
+            trace = profiles.merge(run.outcome.profiles) if run.outcome.profiles else None
     facts |= {"seconds": time.monotonic() - began, "error": error and text.summary(error)}
     sweep_files.write(plan.path, facts, results, trace)
     return Record(plan.config, results, error, facts["seconds"], plan.path)

@@ -1,5 +1,6 @@
 """The exceptions that users catch."""
 
+import traceback
 from collections.abc import Mapping
 from functools import partial
 
@@ -19,6 +20,19 @@ def interruption(message: str) -> KeyboardInterrupt:
     stop = KeyboardInterrupt(message)
     stop._render_traceback_ = partial(render, KeyboardInterrupt(message))  # type: ignore[attr-defined]
     return stop
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    links: list[BaseException] = []
+    while error is not None and not any(error is link for link in links):
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links
+
+
+def clear_frames(error: BaseException) -> None:
+    for link in chain(error):
+        traceback.clear_frames(link.__traceback__)
 
 
 class TransferError(Explained):

@@ -57,4 +57,9 @@ def summary(error: BaseException) -> str:
         message = str(error)
     except Exception:
         message = "<str() failed>"
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return f"{type(error).__name__}: {encodable(message)}" if message else type(error).__name__
+
+
+def encodable(text: str) -> str:
+    """Jupyter cannot send a lone surrogate, so it is spelt out."""
+    return text.encode(errors="backslashreplace").decode()

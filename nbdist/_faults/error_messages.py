@@ -52,7 +52,7 @@ def error(
     else:  # only the process group complained
         first = min(record.failures, key=lambda rank: record.failures[rank].time)
         lines = [*_raised({first: record.failures[first]}), *_followers(record, {first: record.failures[first]})]
-    message = "\n".join([*lines, *aftermath])
+    message = text.encodable("\n".join([*lines, *aftermath]))
     if record.stopped is not None and not record.timed_out and record.intrusion is None:
         return interruption(message)
     rebuilt = {rank: _rebuild(failure) for rank, failure in sorted(record.failures.items())}

@@ -6,7 +6,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from .._base import sources, stacks, text
+from .._base import errors, sources, stacks, text
 from .._base.errors import TransferError
 from .._collectives.rank_check import Refused
 from .._compat import torch_text
@@ -22,7 +22,7 @@ class Unloadable(Exception):
 def pack(error: BaseException, spill: Spill) -> m.Failed:
     now = time.time()
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-    chain = _chain(error)
+    chain = errors.chain(error)
     message = text.summary(error).partition(": ")[2]
     frames = traceback.walk_tb(error.__traceback__)
     exception = None
@@ -50,14 +50,6 @@ def _missing_name(error: BaseException, message: str) -> str | None:
     if unpickling := re.match(r"Can't get attribute '(\w+)' on <module '__main__'", message):
         return unpickling[1]
     return getattr(error, "name", None) if isinstance(error, NameError) else None
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and not any(error is link for link in chain):
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
 
 
 def _from_group(error: BaseException) -> bool:

@@ -145,6 +145,8 @@ class Repairer:
 
     def _join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
         pool, folder, epoch = self._pool, self._pool.launcher.folder, next(self._epochs)
+        if self._init_method == "file" and (obstacle := spill.lack_of_room("the process group's store", folder)):
+            raise _Apart(f"nbdist {obstacle}")
         rendezvous = os.path.join(folder, f"store-{epoch}") if self._init_method == "file" else self._host_store()
         self._groups.forget_listeners()
         self._require_all_alive()

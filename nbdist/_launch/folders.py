@@ -4,6 +4,9 @@ import os
 import shutil
 import tempfile
 
+from .._base.errors import RankCrashed
+from .._protocol import spill
+
 SHARED_MEMORY = "/dev/shm"
 
 
@@ -21,7 +24,11 @@ class Folders:
             raise
 
     def _make(self, parent: str | None) -> str:
-        self.paths.append(path := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
+        try:
+            self.paths.append(path := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
+        except OSError as error:
+            obstacle = spill.no_room("a folder", error.filename or "", error)
+            raise RankCrashed(f"the ranks did not start: nbdist {obstacle}") from None
         return path
 
     def remove(self) -> None:

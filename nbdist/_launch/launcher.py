@@ -88,6 +88,7 @@ class Wakeup:
     def __init__(self) -> None:
         self.descriptor, self._sink = os.pipe()
         self._closed = False
+        os.set_blocking(self.descriptor, False)
         os.set_blocking(self._sink, False)
 
     def ring(self) -> None:
@@ -95,8 +96,9 @@ class Wakeup:
             if not self._closed:
                 os.write(self._sink, b".")
 
-    def wait(self) -> None:
-        os.read(self.descriptor, 4096)
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.descriptor, 4096)
 
     def close(self) -> None:
         self._closed = True

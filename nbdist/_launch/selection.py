@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .._environment import process_state
 from .._environment.options import Effect, Options
 from .._environment.placement import Placement
-from .launcher import Launcher, Wakeup, Woken
+from .launcher import Launcher, Wakeup, readable
 from .local import LocalLauncher
 
 if TYPE_CHECKING:
@@ -37,8 +37,11 @@ class LauncherSource:
 
     def wait(self, wakeup: Wakeup) -> None:
         """Until the alarm rings, at most. Workers can join meanwhile."""
-        if self._cluster is None or Woken(wakeup.descriptor) in self._cluster.poll(None, [wakeup.descriptor]):
-            wakeup.wait()
+        if self._cluster is None:
+            readable([wakeup.descriptor], None)
+        else:
+            self._cluster.poll(None, [wakeup.descriptor])
+        wakeup.clear()
 
     def close(self) -> None:
         cluster, self._cluster = self._cluster, None

@@ -60,7 +60,7 @@ def run(given: argparse.Namespace, code: Code) -> None:
         with closing(session) if given.fresh else nullcontext():
             ended = perform()
         _keep(ended, given.o, ranks[0])
-        if given.profile:
+        if ended.outcome.profiles:
             bundle = tables.profile(ended.outcome.profiles, _save_trace(ended))
             (report.update if placed else report.display)(bundle, raw=True)
 
@@ -91,8 +91,14 @@ def _keep(ended: Run, name_of_results: str | None, rank: int) -> None:
 
 
 def _save_trace(ended: Run) -> str:
-    folder = "." if os.access(".", os.W_OK) else None
-    descriptor, path = tempfile.mkstemp(".json", time.strftime("profile-%Y%m%d-%H%M%S-"), folder)
-    with open(descriptor, "w") as file:
-        json.dump(profiles.merge(ended.outcome.profiles), file)
-    return os.path.basename(path) if folder else path
+    """Return a sentence that says where it is."""
+    folder, path = "." if os.access(".", os.W_OK) else tempfile.gettempdir(), None
+    try:
+        descriptor, path = tempfile.mkstemp(".json", time.strftime("profile-%Y%m%d-%H%M%S-"), folder)
+        with open(descriptor, "w") as file:
+            json.dump(profiles.merge(ended.outcome.profiles), file)
+    except OSError as error:
+        if path is not None:
+            os.unlink(path)
+        return f"The trace cannot be written to {os.path.abspath(folder)}: {error.strerror}."
+    return f"Open `{os.path.basename(path) if folder == '.' else path}` in Perfetto."

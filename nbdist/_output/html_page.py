@@ -63,7 +63,7 @@ def note(message: str) -> str:
 
 
 def standalone(html: str) -> str:
-    return f'<div class="nbd"><style>{stylesheet()}</style>{html}</div>'
+    return f'<div class="nbd"><style>{stylesheet()}</style>{text.encodable(html)}</div>'
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

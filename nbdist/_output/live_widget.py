@@ -5,6 +5,7 @@ from typing import Any
 import ipywidgets
 import traitlets
 
+from .._base import text
 from . import html_page
 from .html_page import Block, Page
 from .transcript import Transcript
@@ -78,8 +79,8 @@ def _chunks(body: list[Block]) -> list[str | Block]:
                 chunks.append(block)
                 joinable = False
         elif joinable and not block.heavy:
-            chunks[-1] = f"{chunks[-1]}{block.html}"
+            chunks[-1] = f"{chunks[-1]}{text.encodable(block.html)}"
         else:
-            chunks.append(block.html)
+            chunks.append(text.encodable(block.html))
             joinable = not block.heavy
     return chunks

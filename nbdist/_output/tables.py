@@ -11,7 +11,7 @@ def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequ
     first, *rest = notes
     html = html_page.note(first) + (html_page.table(header, rows) if rows else "") + "".join(map(html_page.note, rest))
     plain = [first, *([html_page.text_table(header, rows)] if rows else []), *rest]
-    return {"text/plain": "\n".join(plain), "text/html": html_page.standalone(html)}
+    return {"text/plain": text.encodable("\n".join(plain)), "text/html": html_page.standalone(html)}
 
 
 def bar(width: float, colour: str) -> str:

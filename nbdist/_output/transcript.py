@@ -102,7 +102,7 @@ class Transcript:
             if isinstance(event, progress.Began):
                 self._begin(event.devices)
             elif isinstance(event, progress.Note):
-                self.notes += [event.text] * (event.text not in self.notes)
+                self.notes += {text.encodable(event.text)}.difference(self.notes)
             elif rank in self.panes:
                 self._apply(rank, self.panes[rank], event)
 
@@ -119,7 +119,7 @@ class Transcript:
             pane.state = event
             pane.seconds = None if event.phase in ("running", "waiting") else self.seconds
         elif isinstance(event, progress.Raised):
-            pane.raised = event.report
+            pane.raised = text.encodable(event.report)
         elif isinstance(event, output.Report):
             self._report(rank, pane, event.values)
         elif isinstance(event, output.Display) and event.update:
@@ -172,7 +172,7 @@ class Transcript:
         self.stepped |= isinstance(step, int | float)
         for name, value in values.items():
             if name != "step" and isinstance(value, int | float):
-                points = self.series.setdefault(name, {}).setdefault(rank, [])
+                points = self.series.setdefault(text.encodable(name), {}).setdefault(rank, [])
                 points.append((step if isinstance(step, int | float) else pane.reported - 1, value))
                 if len(points) > 2 * CHART_POINTS:
                     points[:] = thin(points, CHART_POINTS)

@@ -68,6 +68,7 @@ class NotebookView:
             self._publish({"text/plain": "Running in the background."})
 
     def _publish(self, bundle: dict[str, Any]) -> None:
+        bundle = {kind: text.encodable(one) if isinstance(one, str) else one for kind, one in bundle.items()}
         (self._handle.update if self._displayed else self._handle.display)(bundle, raw=True)
         self._displayed = True
 

@@ -39,6 +39,8 @@ class WidgetMirror:
         self.revision = 0
 
     def hear(self, rank: int, message: Comm) -> None:
+        if not isinstance(message.data.get("state", {}), dict):
+            raise TypeError(f"a widget's state must be a dict, not {message.data['state']!r:.80}")
         with self._lock:
             self.revision += 1
             if message.kind == "comm_open":

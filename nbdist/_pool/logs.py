@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+from .._protocol import spill
+
 TOTAL = 512 << 20  # bytes for one world
 MOST = 64 << 20  # and for one rank
 
@@ -14,6 +16,7 @@ class Logs:
         self._folder, self._half = folder, min(MOST, TOTAL // size) // 2
         self._written: dict[int, int] = {}
         self._lost: set[int] = set()
+        self._gaps: dict[int, str] = {}  # the marks that could not be written yet
 
     def _path(self, rank: int) -> str:
         return os.path.join(self._folder, f"log-{rank}")
@@ -25,14 +28,15 @@ class Logs:
                 self._lost |= {rank} if os.path.exists(f"{path}.old") else set()
                 os.replace(path, f"{path}.old")
                 self._written[rank] = 0
-            with open(path, "ab", buffering=0) as file:
-                self._written[rank] = self._written.get(rank, 0) + file.write(text.encode(errors="replace"))
-        except OSError:  # the disk is full, which must not fail the cell
-            self._lost.add(rank)
+            with open(path, "ab") as file:
+                data = (self._gaps.pop(rank, "") + text).encode(errors="replace")
+                self._written[rank] = self._written.get(rank, 0) + file.write(data)
+        except OSError as error:  # which must not fail the cell
+            self._gaps[rank] = f"\n[... nbdist {spill.no_room('some output', self._folder, error)} ...]\n"
 
     def read(self, rank: int) -> str:
         parts = ["[... some earlier output is no longer kept ...]\n"] * (rank in self._lost)
         for path in (f"{self._path(rank)}.old", self._path(rank)):
             with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace", newline="") as file:
                 parts.append(file.read())
-        return "".join(parts)
+        return "".join(parts) + self._gaps.get(rank, "")

@@ -3,12 +3,14 @@
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, Generic, Protocol, TypeVar
 
+from .._base import text
 from .._launch.launcher import Launcher, News, Said, Wakeup, Woken
 from .._protocol import messages as m
 from .._protocol import output
@@ -54,6 +56,7 @@ class Pool:
         self.processes: Mapping[int, RankProcess] = self._processes
         self.down: frozenset[int] = frozenset()  # dead and reported, but not yet replaced
         self._numbers, self._closing = count(1), False
+        self._news: deque[News] = deque()
         self._pending: dict[int, Pending[Any]] = {}
         self._listeners: dict[type, Callable[[int, int, Any], None]] = {}
         self.listen(m.Prompt, lambda *prompt: self.job.prompts.append(prompt))
@@ -118,19 +121,23 @@ class Pool:
         self.launcher.send(Peer(rank, self.processes[rank].life, role), number, message)
 
     def poll(self, timeout: float | None) -> None:
-        for news in self.launcher.poll(timeout, [self._owner.wakeup.descriptor]):
-            self._take(news)
+        self._news += self.launcher.poll(0 if self._news else timeout, [self._owner.wakeup.descriptor])
+        while self._news:  # should one raise, the others wait for the next poll
+            self._take(self._news.popleft())
         if not self._closing:
             self._owner.between_polls()
 
     def _take(self, news: News) -> None:
         if isinstance(news, Woken):
-            self._owner.wakeup.wait()
+            self._owner.wakeup.clear()
         elif isinstance(news, Said):
             self._receive(*news)
         elif news.rank in self.processes:
             for event in self._processes[news.rank].take(news):
-                self._show(news.rank, event)
+                try:
+                    self._show(news.rank, event)
+                except Exception as error:  # the user's code made the event, and it can hold anything
+                    self.job.note(f"Some output of rank {news.rank} could not be shown ({text.summary(error)}).")
 
     def _show(self, rank: int, event: output.Event) -> None:
         if isinstance(event, output.Comm):
@@ -220,11 +227,13 @@ class Pool:
     def close(self, grace: float) -> None:
         """Ask, wait, kill, and see each process end."""
         self._closing = True
-        for rank in self.alive():
-            self.tell(rank, m.Exit())
-        self.wait(lambda: not self.alive(), grace)
-        self.kill_all("to stop it", 10)
-        self.launcher.close()
+        try:
+            for rank in self.alive():
+                self.tell(rank, m.Exit())
+            self.wait(lambda: not self.alive(), grace)
+            self.kill_all("to stop it", 10)
+        finally:
+            self.launcher.close()
 
     def kill_all(self, why: str, seconds: float) -> None:
         for rank in self.alive():

@@ -235,7 +235,7 @@ class Finished(Message):
     writes: Writes
     traffic: Traffic
     memory: int
-    notes: tuple[str, ...]
+    notes: list[str]
     profile: Parcel | None
 
 

@@ -62,10 +62,7 @@ class Spill:
         try:
             return Parcel(sizes, path=_write(self.folder, buffers))
         except OSError as error:
-            raise TransferError(
-                f"cannot write {text.size(total)} to the temp folder {os.path.dirname(self.folder)}: "
-                f"{error.strerror}. Free some space there, or set TMPDIR before Python starts."
-            ) from None
+            raise TransferError(no_room(text.size(total), self.folder, error)) from None
 
     def place(self, total: int) -> str:
         if self.shared_memory is None:
@@ -109,6 +106,23 @@ class Intake:
     def discard(self) -> None:
         Parcel((), path=self._path).discard()
         self._path = None
+
+
+def no_room(what: str, folder: str, error: OSError) -> str:
+    """`folder` is one of a world's own."""
+    return (
+        f"cannot write {what} to the temp folder {os.path.dirname(folder)}: "
+        f"{error.strerror}. Free some space there, or set TMPDIR before Python starts."
+    )
+
+
+def lack_of_room(what: str, folder: str) -> str | None:
+    """For files that torch writes, which tells neither the cause nor the folder."""
+    try:
+        os.unlink(_write(folder, [memoryview(bytes(1 << 16))]))
+    except OSError as error:
+        return no_room(what, folder, error)
+    return None
 
 
 def remove_all(folders: Iterable[str], pattern: str = "spill-*") -> None:

@@ -47,6 +47,7 @@ class Cells:
         self.replicas.serial = run.serial
         self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
+        notes: list[str] = []
         pid, committed = os.getpid(), False
         rank_capture.running.set()
         self.groups.counter.begin_cell(run.tally)
@@ -57,7 +58,7 @@ class Cells:
                 rank_check.checking(self.caller, self.groups) if run.check else nullcontext(),
                 self.interrupts.allowed(),
             ):
-                value, profile = self._measure(run)
+                value, profile = self._measure(run, notes)
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
@@ -65,7 +66,7 @@ class Cells:
         if os.getpid() != pid:
             os._exit(0)
         self.groups.end_cell()
-        notes = (*self.follower.notes(), *capabilities.new_notes())
+        notes += [*self.follower.notes(), *capabilities.new_notes()]
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
@@ -73,10 +74,11 @@ class Cells:
         rank_capture.end(run.serial)
         return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile)
 
-    def _measure(self, run: m.Run) -> tuple[m.Value | None, Parcel | None]:
+    def _measure(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []
         spill = self.writer.spill
-        with rank_profiler.profiled(self.caller, run.profile, spill.folder, found) if run.profile else nullcontext():
+        profiled = rank_profiler.profiled(self.caller, run.profile, spill.folder, found, notes)
+        with profiled if run.profile else nullcontext():
             self.spare.hold()
             try:
                 result = self._perform(run)

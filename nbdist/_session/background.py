@@ -1,6 +1,7 @@
 """Runs that go on while the caller does: `World.submit`, and `--background` cells. A later cell raises their error."""
 
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from .session import Run, Session
 
 T = TypeVar("T")
 _cells: dict[Future[Any], Session] = {}
-_failures: list[BaseException] = []
+_failures: dict[Session, BaseException] = {}  # not raised yet
 
 
 class Skipped(Explained):
@@ -44,12 +45,13 @@ def submit(
     def begin(runner: CellRunner) -> Outcome:  # on the world's thread, so no queued cell slips past a failure
         if not result.set_running_or_notify_cancel():
             raise interruption("cancelled before it began.")
-        if cell and _failures:
+        if cell and session in _failures:
             raise Skipped("this cell did not run, because an earlier one failed.")
         try:
             return work(runner)
         except Explained as error:  # who interrupts a cell, or stops its ranks, knows that it failed
-            _failures.extend([error] * cell)
+            if cell:
+                _failures[session] = error
             raise
 
     def settle(outcome: Callable[[], Outcome]) -> None:
@@ -68,27 +70,31 @@ def submit(
 
 
 def wait(session: Session | None = None) -> None:
-    """For one session's cells, or for all."""
-    for future, owner in _cells.copy().items():
-        if session in (None, owner):
-            with waiting.passing_interrupts(owner.interrupt) as interrupts:
-                error = future.exception()
+    """For one session's cells, or for all, but only until any has failed."""
+    raise_failure()
+    while awaited := _running(session):
+        with waiting.passing_interrupts(lambda: interrupt(session)) as interrupts:
+            futures.wait(_running() | awaited, return_when=futures.FIRST_COMPLETED)
             if interrupts:
-                raise error or KeyboardInterrupt()
+                futures.wait(awaited)
+                raise next(iter(awaited)).exception() or KeyboardInterrupt()
+        raise_failure()
     raise_failure()
 
 
-def interrupt() -> int:
-    running = [session for future, session in _cells.copy().items() if not future.done()]
-    for session in set(running):
-        session.interrupt()
+def _running(session: Session | None = None) -> dict[Future[Any], Session]:
+    return {future: owner for future, owner in _cells.copy().items() if session in (None, owner) and not future.done()}
+
+
+def interrupt(session: Session | None = None) -> int:
+    running = _running(session)
+    for owner in set(running.values()):
+        owner.interrupt()
     return len(running)
 
 
 def raise_failure() -> None:
-    """Only once the cells behind it have been skipped."""
-    if _failures:
-        for future in _cells.copy():
-            future.exception()
-        error, _failures[:] = _failures[0], []
-        raise error.with_traceback(None)
+    """Only once the cells behind it have been skipped. Other worlds' cells run on."""
+    for session in list(_failures)[:1]:
+        futures.wait(_running(session))
+        raise _failures.pop(session).with_traceback(None)

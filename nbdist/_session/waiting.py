@@ -1,6 +1,7 @@
 """Waits for a world's thread, painting its view and passing interrupts on."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -64,20 +65,30 @@ class Watched(Generic[T]):
         pause = _PERIOD
         while not wait([future], pause).done:
             began = time.monotonic()
-            self._view.paint(urgent=bool(self._job.prompts))
+            try:
+                self._view.paint(urgent=bool(self._job.prompts))
+            except Exception as trouble:  # which must not stop the ranks
+                self._job.note(_unshown(trouble))
             self._prompter.serve(self.interrupt)
             pause = max(_PERIOD, 5 * (time.monotonic() - began))  # the world's thread needs the GIL to drain the ranks
         error = None if self._attended else future.exception()
         self.transcript.end(None if error is None else text.summary(error))
-        self._view.finish()
+        try:
+            self._view.finish()
+        except Exception as trouble:
+            print(_unshown(trouble), file=sys.stderr)
         try:
             return future.result()
         finally:
             del future, error  # the error holds this frame
 
 
+def _unshown(error: Exception) -> str:
+    return f"The output could not be drawn ({text.summary(error)}). To see its text, run `%distributed log`."
+
+
 @contextmanager
-def passing_interrupts(interrupt: Callable[[], None]) -> Iterator[list[None]]:
+def passing_interrupts(interrupt: Callable[[], object]) -> Iterator[list[None]]:
     """Turn each Ctrl-C into a call, and yield a list that grows with them."""
     count: list[None] = []
 

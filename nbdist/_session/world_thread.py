@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from .._base import errors, text
 from .._environment.options import Options
 from .._environment.placement import Placement
 from .._launch.launcher import Wakeup
@@ -24,6 +26,7 @@ from .._protocol.output import Comm
 from .cell_runner import CellRunner
 
 T = TypeVar("T")
+_Work = tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]
 _EXIT_GRACE = 2.0  # for the ranks' atexit handlers
 _open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
@@ -37,11 +40,11 @@ class WorldThread:
         self.has_run = False
         self.wakeup, self._launchers = Wakeup(), LauncherSource(placement)
         self._lock = threading.RLock()  # a signal handler takes it too
-        self._queue: deque[tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]] = deque()
+        self._queue: deque[_Work] = deque()
         self._asides: deque[tuple[Callable[[CellRunner], Any], Future[Any]]] = deque()
-        self._current: Job | None = None
+        self._current: _Work | None = None
         self._doomed: Job | None = None
-        self._closing = False
+        self._closing, self._end = False, "was closed"
         self._thread = threading.Thread(target=self._serve, name="nbdist-world", daemon=True)
         self._thread.start()
         _open.add(self)
@@ -84,14 +87,14 @@ class WorldThread:
     def interrupt(self, job: Job | None = None) -> None:
         """One job, or the running one and all that wait."""
         with self._lock:
-            for one in [job] if job else [*filter(None, [self._current]), *(queued for queued, _, _ in self._queue)]:
+            for one in [job] if job else [work[0] for work in (self._current, *self._queue) if work]:
                 one.interrupt()
             self.wakeup.ring()
 
     def abandon(self) -> None:
         """End the ranks, even in the middle of a cell. The next work starts new ones."""
         with self._lock:
-            self._doomed = self._current
+            self._doomed = self._current[0] if self._current else None
             for queued, _, _ in self._queue:
                 queued.interrupt()
         self.submit(Job(), None)
@@ -106,33 +109,47 @@ class WorldThread:
         self._thread.join()
 
     def _serve(self) -> None:
-        while True:
-            with self._lock:
-                if self._closing:
-                    break
-                queued = self._queue.popleft() if self._queue else None
-                self._current = queued and queued[0]
-            if queued:
-                self._work(*queued)
-                queued = None
-            elif self.runner is not None:
-                self.runner.pool.poll(None)
-            else:
-                self.between_polls()
-                self._launchers.wait(self.wakeup)
-        self._stop_ranks()
-        self._launchers.close()
+        """However this ends, nobody is left waiting."""
+        try:
+            while self._step():
+                pass
+        except BaseException as error:
+            self._end = f"was closed after an error in nbdist ({text.summary(error)})"
+            print(f"The world {self._end}.", traceback.format_exc(), sep="\n", file=sys.stderr)
+        with ExitStack() as steps:  # each is taken, last first, whatever the others raise
+            for step in (self._fail_all, self._launchers.close, self._stop_ranks, self.close_soon):
+                steps.callback(step)
+
+    def _step(self) -> bool:
         with self._lock:
-            for future in [queued[2] for queued in self._queue] + [aside[1] for aside in self._asides]:
-                if future.set_running_or_notify_cancel():
-                    future.set_exception(RuntimeError("the world was closed"))
+            if self._closing:
+                return False
+            self._current = self._queue.popleft() if self._queue else None
+        if self._current is not None:
+            self._work(*self._current)
+        elif self.runner is None:
+            self.between_polls()
+            self._launchers.wait(self.wakeup)
+        else:
+            try:
+                self.runner.pool.poll(None)
+            except Exception as error:  # one bad message is not worth the ranks' variables
+                self.job.note(f"nbdist met an error while the ranks were idle ({text.summary(error)}).")
+                self.runner.pool.poll(0)
+        return True
+
+    def _fail_all(self) -> None:
+        with self._lock:
+            for future in [work[-1] for work in (self._current, *self._queue) if work] + [
+                one[1] for one in self._asides
+            ]:
+                with suppress(InvalidStateError):
+                    future.set_exception(RuntimeError(f"the world {self._end}"))
             self._queue.clear()
             self._current = None
             self.wakeup.close()
 
     def _work(self, job: Job, work: Callable[[CellRunner], Any] | None, future: Future[Any]) -> None:
-        if not future.set_running_or_notify_cancel():
-            return
         try:
             if work is None:
                 self._stop_ranks()
@@ -141,7 +158,10 @@ class WorldThread:
                 job.check()
                 result = work(self._ready(job))
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # or it would pin the notebook's values
+            errors.clear_frames(error)  # or it would pin the notebook's values
+            if self.runner is not None and self.runner.pool.occupied() and not self._is_unwanted():
+                job.note("nbdist lost track of the ranks, and had to end them. The next cell starts new ones.")
+                self._stop_ranks()
             self._rest()
             future.set_exception(error)
         else:
@@ -165,12 +185,16 @@ class WorldThread:
         return self.runner
 
     def _rest(self) -> None:
-        self._current, self.job = None, Job(self.runner.keep_for_later) if self.runner else Job()
+        self.job = Job(self.runner.keep_for_later) if self.runner else Job()
         if self.runner is not None and not self.runner.usable:
             self._stop_ranks()
+        self._current = None
+
+    def _is_unwanted(self) -> bool:
+        return self._current is not None and (self._closing or self._current[0] is self._doomed)
 
     def between_polls(self) -> None:
-        if self._current is not None and (self._closing or self._current is self._doomed):
+        if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
         if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()

@@ -36,7 +36,7 @@ def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, s
     return bundle([verdict, *more], header, rows[:_MOST_ROWS])
 
 
-def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str]:
+def profile(by_rank: Mapping[int, profiles.Profile], trace: str) -> dict[str, str]:
     slowest, longest = profiles.straggler(by_rank), max(one.seconds for one in by_rank.values())
     verdict = "No rank stands out as a straggler." if slowest is None else f"Rank {slowest} is the straggler."
     bars, lines = "", []
@@ -49,7 +49,7 @@ def profile(by_rank: Mapping[int, profiles.Profile], path: str) -> dict[str, str
     rows = [
         [name, f"{1000 * spent:.2f} ms", f"{calls:.0f}"] for name, spent, calls in profiles.top_operators(by_rank, 8)
     ]
-    notes = ["The top operators, for one rank on average:", f"Open `{path}` in Perfetto."]
+    notes = ["The top operators, for one rank on average:", trace]
     rest = bundle(notes, ["operator", "self time", "calls"], rows)
     html = html_page.standalone(html_page.note(verdict) + bars) + rest["text/html"]
     return {"text/plain": "\n".join([verdict, *lines, rest["text/plain"]]), "text/html": html}

@@ -198,3 +198,19 @@ def test_a_headless_run_and_its_export_hold_everything(tmp_path):
     nbformat.validate(notebook)
     page, _ = HTMLExporter(exclude_input=True).from_notebook_node(notebook)
     assert all(part in page for part in ("printed 1", "data:image/png", 'class="nbd-chart"', "the failure"))
+
+
+@pytest.mark.parametrize("options", ["", "--view widget", "--view text"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "nbdist.report(**{odd: 1})",
+        "display({'text/plain': odd, 'text/html': odd}, raw=True)",
+        "import ipywidgets; ipywidgets.Label(odd)",
+        "raise ValueError(odd)",
+    ],
+)
+def test_a_lone_surrogate_is_shown(kernel, source, options):
+    cell = kernel.finish(kernel.start(f"%%distributed {options}\nodd = 'lo' + chr(0xD800) + 'ss'\n{source}"))
+    assert bool(cell.error) == source.startswith("raise")
+    assert re.search(r"lo(\\ud800|\?)ss", cell.traceback if cell.error else cell.text)

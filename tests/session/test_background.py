@@ -49,3 +49,13 @@ def test_submit_queues_with_the_arguments_of_the_moment(world, gate):
     with pytest.raises(nbdist.RankError, match="ZeroDivisionError"):
         failing.result()
     assert on(world, "'ran' in globals()") == [False, False]
+
+
+@pytest.mark.parametrize("then", ["%distributed wait", "%%distributed -n 1\n1", "%%distributed -n 2\n1"])
+def test_a_failure_is_raised_at_once_and_another_world_runs_on(kernel, gate, then):
+    kernel.run(f"%%distributed -n 1 --background\nopened = open('{gate}').read()")
+    kernel.run("%%distributed --background\nqueued = opened * 2")
+    kernel.run("%%distributed -n 2 --background\n1 / 0")
+    assert "ZeroDivisionError" in kernel.fail(then).traceback
+    gate.write_text("x")
+    assert kernel.ranks("queued", "-n 1") == ["xx"]

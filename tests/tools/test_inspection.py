@@ -55,3 +55,12 @@ def test_the_profile_finds_a_planted_straggler(kernel):
     assert len(spans[0]) == 3 and all(
         max(s for s, _ in one) <= min(e for _, e in one) for one in zip(*spans, strict=True)
     )
+
+
+def test_the_profile_takes_any_name(kernel):
+    names = ['say "hi"', 'a", "pid": 1, "b', "tab\there", "é"]
+    cell = kernel.run(
+        f"%%distributed --profile\nfor name in {names}:\n  with torch.profiler.record_function(name): pass"
+    )
+    path = kernel.folder / re.search(r"profile-\S*json", cell.text)[0]
+    assert {event["name"] for event in json.loads(path.read_text())["traceEvents"]} >= set(names[:2])
