@@ -22,7 +22,7 @@ from .._output import tables, views
 from .._session import shared
 from .._session.requests import function
 from .._tools import profiles
-from .._variables.scan import lasting_fingerprints
+from .._variables import lasting
 from . import sweep_files
 from .results import Results, results_of
 
@@ -104,7 +104,7 @@ def sweep(
     place = Path(folder).expanduser().absolute()
     plans = [_Plan.of(config, {"n": n, **options}, place) for config in configs]
     place.mkdir(parents=True, exist_ok=True)
-    fingerprints = lasting_fingerprints(fn)
+    fingerprints = lasting.of(fn)
     done = _load(plans, fingerprints)
     before, bar = shared.all_open(), _Progress(len(plans))
     try:
@@ -153,7 +153,7 @@ class _Plan:
         return cls(config, argument, options, identity, sweep_files.path_of(folder, *identity.values()))
 
 
-def _load(plans: list[_Plan], fingerprints: dict[str, str]) -> dict[Path, Record]:
+def _load(plans: list[_Plan], fingerprints: lasting.Lasting) -> dict[Path, Record]:
     done, changed = {}, set()
     for plan in plans:
         try:
@@ -163,7 +163,7 @@ def _load(plans: list[_Plan], fingerprints: dict[str, str]) -> dict[Path, Record
             continue
         if results is not None:
             done[plan.path] = Record(plan.config, results, None, facts["seconds"], plan.path)
-            changed |= {name for name, _ in fingerprints.items() ^ facts["prints"].items()}
+            changed |= fingerprints.differing(facts)
     if changed:
         message = f"{text.names(changed)} changed since some records were made, and those are kept."
         warnings.warn(f"{message} To run them again, use another folder.", stacklevel=3)
@@ -174,12 +174,12 @@ def _run(
     fn: Callable[[Any], Any],
     plan: _Plan,
     choice: shared.Choice,
-    fingerprints: dict[str, str],
+    fingerprints: lasting.Lasting,
     limit: float | None,
     profile: bool,
 ) -> Record:
     results = error = trace = None
-    facts: dict[str, Any] = plan.identity | {"prints": fingerprints}
+    facts: dict[str, Any] = plan.identity | {"prints": fingerprints.prints, "layouts": fingerprints.layouts}
     with shared.borrowed(choice) as session:
         began = time.monotonic()
         try:

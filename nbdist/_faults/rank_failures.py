@@ -1,7 +1,6 @@
 """Describes an exception with the user's frames and none of ours."""
 
 import re
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -21,7 +20,6 @@ class Unloadable(Exception):
 
 def pack(error: BaseException, spill: Spill) -> m.Failed:
     now = time.time()
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     chain = errors.chain(error)
     message = text.summary(error).partition(": ")[2]
     frames = traceback.walk_tb(error.__traceback__)

@@ -93,11 +93,5 @@ def _checksum(tensors: Iterable[Any]) -> int:
     for tensor in tensors:
         if tensor is not None and tensor.is_sparse:
             tensor = tensor.detach().coalesce().values()
-        if tensor is None or not memory.is_array(tensor):
-            sums.append(0)
-        elif tensor.device.type == "cpu":
-            sums.append(memory.digest(tensor))
-        else:  # copying a large model to the CPU would take seconds
-            raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-            sums.append(hash((int(raw.sum()), int(raw[::3].sum()), int(raw[::7].sum()))))
+        sums.append(memory.checksum(tensor) if memory.is_array(tensor) else 0)
     return hash(tuple(sums))

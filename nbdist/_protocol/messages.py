@@ -109,11 +109,6 @@ class Done(Message):
 # Variables
 
 
-class Fingerprint(NamedTuple):
-    frame: int
-    state: int
-
-
 class Follow(Request[Done]):
     state: ProcessState
 
@@ -153,7 +148,11 @@ class Stage(Request[Staged]):
 
     parcel: Parcel
     needs: frozenset[int]
-    fingerprints: dict[int, Fingerprint]  # of large arrays, so that the rank need not read them
+    digests: dict[int, int]  # of large arrays, so that the rank need not read them
+
+
+class Unstage(Request[Done]):
+    """No Run will commit the shipment."""
 
 
 class Try(Request[Done]):
@@ -216,7 +215,9 @@ class Preamble(Message):
     hide: tuple[str, ...] = ()
     release: tuple[int, ...] = ()
     imports: tuple[str, ...] = ()
-    watch: tuple[str, ...] = ()  # afterwards, say which of these were changed in place
+    contested: tuple[str, ...] = ()  # the notebook's value is newer, unless the cell assigns these
+    aside: tuple[str, ...] = ()  # the cell may assign these, and does not read them
+    watch: tuple[int, ...] = ()  # afterwards, say which of these objects were changed in place
     holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
 
 
@@ -224,7 +225,7 @@ class Writes(Message):
     bound: dict[str, str | None]  # with the import path of the new value, if it has one
     atoms: frozenset[str]  # those bound to a number, a string or the like
     deleted: tuple[str, ...]
-    edited: tuple[str, ...]  # in place
+    edited: frozenset[int]  # see Preamble.watch
     stranded: frozenset[int] = frozenset()  # see Preamble.holders
 
 

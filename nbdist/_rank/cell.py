@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import sys
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,6 +63,7 @@ class Cells:
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+            sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
             failure = rank_failures.pack(error, self.writer.spill)
         if os.getpid() != pid:
             os._exit(0)

@@ -117,6 +117,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     ]
     whole = [
         m.Follow.answered_by(lambda request: follower.follow(request.state)),
+        m.Unstage.answered_by(variables.unstage),
         m.Run.answered_by(cells.run),
         m.HostStore.answered_by(groups.host_store),
         m.Listen.answered_by(groups.listen),

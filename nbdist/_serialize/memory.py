@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +18,9 @@ from .._compat import torch_values
 
 # From this many bytes an array is mapped instead of copied, and hashed only when it must be.
 LARGE = 1 << 20
+_memory_at: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
 def is_tensor(value: object) -> bool:
@@ -39,8 +46,10 @@ class Layout(NamedTuple):
     def of(cls, array: Any) -> Layout:
         if is_tensor(array):
             width = array.element_size()
-            strides = tuple(step * width for step in array.stride())
-            return cls(str(array.device), array.data_ptr(), tuple(array.shape), strides, width)
+            strides = tuple([step * width for step in array.stride()])
+            return cls(
+                "cpu" if array.is_cpu else str(array.device), array.data_ptr(), tuple(array.shape), strides, width
+            )
         return cls("cpu", array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
 
     @property
@@ -79,14 +88,24 @@ class Layout(NamedTuple):
             return True
 
     def _phantom(self) -> Any:
-        return _view(self.address, self.shape, self.strides, f"|V{self.itemsize}")
+        import numpy as np
+
+        interface = {"data": (self.address, True), "shape": self.shape, "strides": self.strides}
+        return np.asarray(
+            SimpleNamespace(__array_interface__=interface | {"version": 3, "typestr": f"|V{self.itemsize}"})
+        )
 
 
-def _view(address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str) -> Any:
-    import numpy as np
+def extent(array: Any) -> tuple[int, int]:
+    if is_tensor(array) and array.is_contiguous():
+        return array.data_ptr(), array.data_ptr() + array.nbytes
+    return Layout.of(array).extent
 
-    interface = {"version": 3, "data": (address, True), "shape": shape, "strides": strides, "typestr": dtype}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+def strides(array: Any) -> tuple[int, ...]:
+    """Those that decide which element lies where."""
+    steps = array.stride() if is_tensor(array) else array.strides
+    return tuple([step for step, length in zip(steps, array.shape, strict=True) if length > 1])
 
 
 def clusters(layouts: Sequence[Layout]) -> list[list[int]]:
@@ -110,7 +129,7 @@ def read(array: Any, device: str, start: int, end: int) -> memoryview:
     if start == end:
         return memoryview(b"")
     if device == "cpu":
-        return memoryview(_view(start, (end - start,), None, "|u1"))
+        return _memory_at(start, end - start, 0x100)  # PyBUF_READ
     storage = array.untyped_storage()
     return memoryview(bytes_of(storage)[start - storage.data_ptr() : end - storage.data_ptr()].cpu().numpy())
 
@@ -127,23 +146,49 @@ def compact(array: Any) -> Any:
 
 
 def digest(array: Any) -> int:
-    layout = Layout.of(array)
-    start, end = layout.extent
-    if end - start > layout.nbytes:
+    start, end = extent(array)
+    if end - start > array.nbytes:
         return digest(compact(array))
-    return xxhash.xxh3_128_intdigest(read(array, layout.device, start, end))
+    on_cpu = not is_tensor(array) or array.is_cpu
+    return xxhash.xxh3_128_intdigest(read(array, "cpu" if on_cpu else str(array.device), start, end))
 
 
-def sample(array: Any) -> int:
-    """A cheap stand-in for `digest`: a few hundred elements, and a tensor's count of in-place operations."""
-    per_dimension = max(2, round(256 ** (1 / max(1, sum(length > 1 for length in array.shape)))))
-    picked = array[tuple(slice(None, None, max(1, length // per_dimension)) for length in array.shape)]
-    return digest(compact(picked)) + (torch_values.version(array) if is_tensor(array) else 0)
+def checksum(array: Any) -> int:
+    """A `digest` that leaves a device's tensor on it, since copying a large model to the CPU would take seconds."""
+    return digest(array) if not is_tensor(array) or array.is_cpu else sums_of(array)
 
 
-def is_backed(array: Any, layout: Layout) -> bool:
+def sums_of(tensor: Any) -> int:
+    """Of the rows and the columns of its bytes, laid out as a matrix of whole words. That needs no copy."""
+    raw, torch = tensor.detach().contiguous().view(-1), sys.modules["torch"]
+    raw, row = raw.view(torch.uint8), 8 * 1021  # an odd count of words, so that flipping every sign shows
+    start = min(-raw.storage_offset() % 8, len(raw))
+    end = start + (len(raw) - start) // row * row
+    parts = [raw[:start], raw[end:]]
+    if end > start:
+        words = raw[start:end].view(torch.int64).view(-1, row // 8)
+        parts += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
+    return digest(torch.cat(parts).cpu())
+
+
+def is_unwritten(layout: Layout) -> bool:
+    """Whether these are still the pages of a file that was mapped copy-on-write. Only Linux tells."""
+    import numpy as np
+
+    start, end = layout.extent
+    first, last = start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE
+    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        entries = np.empty(last + 1 - first, np.uint64)
+        if layout.device == "cpu" and os.preadv(pagemap.fileno(), [entries.data], 8 * first) == entries.nbytes:
+            kinds = entries >> np.uint64(61)  # the bits are: present, swapped, a file's
+            return bool(((kinds == 0) | (kinds == 0b101)).all())
+    return False
+
+
+def is_backed(tensor: Any) -> bool:
     """False for a tensor whose storage was freed under it, as FSDP does."""
-    if not is_tensor(array) or not layout.nbytes:
+    if not (count := tensor.numel()):
         return True
-    storage = array.untyped_storage()
-    return bool(layout.extent[1] <= storage.data_ptr() + storage.nbytes())
+    if not tensor.is_contiguous():
+        count = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool((tensor.storage_offset() + count) * tensor.element_size() <= tensor.untyped_storage().nbytes())

@@ -11,9 +11,9 @@ def resolved(array: Any) -> Any:
     """`array`, or a copy if its memory does not hold its values as they read."""
     if not memory.is_tensor(array):
         return array
-    if not memory.is_backed(array, memory.Layout.of(array)):
+    if not memory.is_backed(array):
         raise pickle.PicklingError("this tensor's storage has been freed")
-    return array.resolve_conj().resolve_neg()
+    return array.resolve_conj().resolve_neg() if array.is_conj() or array.is_neg() else array
 
 
 def reduce_array(array: Any, bare: object) -> tuple[Any, ...]:

@@ -131,7 +131,7 @@ class CellRunner:
         with notebook_objects.lock:
             for rank in request.ranks:
                 if rank not in record.finished:
-                    self.ledger.record(rank, _presumed(request, record), frozenset(), request.namespace)
+                    sync.record(rank, _presumed(request, record), frozenset())
                 elif not record.finished[rank].committed:
                     self.ledger.distrust(rank)
                 else:
@@ -164,7 +164,7 @@ class CellRunner:
         needed = needs.need(packed.definitions)
         needs.complete()
         self._note_surprises(request, needs.names.keys() & RANK_NAMES)
-        sync = Sync(self.ledger, self.pool, needs, spill)
+        sync = Sync(self.ledger, self.pool, needs, spill, _stores(request))
         return sync, sync.prepare(needed)
 
     def _note_surprises(self, request: CellRequest, rank_names: set[str]) -> None:
@@ -208,10 +208,14 @@ def _assigned(request: CellRequest, rank: int) -> frozenset[str]:
     return request.task.cell.assigned if isinstance(request.task, Code) else frozenset()
 
 
+def _stores(request: CellRequest) -> frozenset[str]:
+    return request.task.cell.stores if isinstance(request.task, Code) else frozenset()
+
+
 def _presumed(request: CellRequest, record: CellRecord) -> m.Writes:
     """What a rank may have written before it died in this cell: what the code assigns, and what the others wrote."""
     others = [finished.writes for finished in record.finished.values()]
-    bound: dict[str, str | None] = dict.fromkeys(request.task.cell.stores if isinstance(request.task, Code) else ())
+    bound: dict[str, str | None] = dict.fromkeys(_stores(request))
     for writes in others:
         bound |= writes.bound
-    return m.Writes(bound, frozenset(), (), tuple({name for writes in others for name in writes.edited}))
+    return m.Writes(bound, frozenset(), (), frozenset().union(*(writes.edited for writes in others)))

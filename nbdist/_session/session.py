@@ -97,6 +97,8 @@ class Session:
             except RankError as error:
                 self.failed_rank = error.rank
                 raise
+            finally:
+                request.namespace.values.clear()  # an error's traceback holds the request
             if request.remember and isinstance(request.task, Code) and request.task.python.strip():
                 self.history.append(
                     replace(request, namespace=Namespace(), keep=False, pull=(), timeout=None, profile=False)

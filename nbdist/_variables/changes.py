@@ -10,6 +10,7 @@ from .ledger import Twin
 class Updates(NamedTuple):
     patched: frozenset[int]  # get a new state, in place
     replaced: frozenset[int]  # cannot be patched, so whatever holds them gets a new object
+    moved: frozenset[int]  # patched tensors that have other memory now
 
 
 def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Twin]) -> set[int]:
@@ -25,6 +26,11 @@ def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Tw
             ):
                 found.add(token)
     return found
+
+
+def has_moved(sent: Node, now: Node) -> bool:
+    """As after `tensor.data = other`."""
+    return sent.extent != now.extent and sent.fingerprint != now.fingerprint
 
 
 def _superseded(children: Iterable[int], since: int, twins: Mapping[int, Twin]) -> bool:
@@ -66,4 +72,5 @@ def updates(due: set[int], reframed: frozenset[int], nodes: Mapping[int, Node], 
             else:
                 replaced.add(parent)
                 pending.append(parent)
-    return Updates(frozenset(patched - replaced), frozenset(replaced))
+    moved = frozenset(token for token in due - replaced if has_moved(twins[token].node, nodes[token]))
+    return Updates(frozenset(patched - replaced), frozenset(replaced), moved)

@@ -10,23 +10,28 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .._compat import moved
-from .._protocol.messages import Fingerprint
 from .._serialize import definitions, memory
 from . import object_state
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 
 
+class Fingerprint(NamedTuple):
+    frame: int
+    state: int
+
+
 class Node(NamedTuple):
     fingerprint: Fingerprint
     in_frame: tuple[int, ...]  # the tokens of the objects that it holds
     in_state: tuple[int, ...]
+    extent: tuple[int, int] | None = None  # of an array's memory
 
 
 class Fingerprinter:
-    """`token_of` names each object that has an identity of its own; `digest` hashes an array's elements."""
+    """`token_of` names each object that has an identity of its own; `digest` describes an array's elements."""
 
-    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], int] = memory.digest) -> None:
+    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], object]) -> None:
         self._token_of, self._digest = token_of, digest
         self._children: list[int] = []
         self._open: set[int] = set()
@@ -38,11 +43,12 @@ class Fingerprinter:
                 state, in_state = self._hash(items, items)
                 return Node(Fingerprint(1, state), (), in_state)
             parts, twin = self._take_apart(value, value)
+            extent = memory.extent(value) if parts.state and type(parts.state[0]) is object_state.Contents else None
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
         except Exception:  # it cannot be pickled either, and that will name the cause
             return Node(Fingerprint(0, 0), (), ())
-        return Node(Fingerprint(frame, state), in_frame, in_state)
+        return Node(Fingerprint(frame, state), in_frame, in_state, extent)
 
     def roots(self, value: Any) -> tuple[int, ...]:
         """The tokens of `value` itself or, if it is a tuple, of what it holds."""

@@ -40,6 +40,7 @@ class Twin:
     synced: int
     replaced: int = 0  # when it last became another object there
     held: bool = True
+    edited: bool = False  # by the rank
     diverged: bool = False  # a change of the notebook's was turned down
 
 
@@ -47,6 +48,7 @@ class Twin:
 class Holdings:
     slots: dict[str, Slot] = field(default_factory=dict)
     twins: dict[int, Twin] = field(default_factory=dict)
+    lost: set[int] = field(default_factory=set)  # the objects that a dead forerunner had changed
     to_hide: set[str] = field(default_factory=set)
     deaths_seen: int = 0
 
@@ -136,6 +138,15 @@ class Ledger:
                 hidden.add(name)
         return tuple(hidden)
 
+    def contested(self, rank: int) -> list[str]:
+        """The names under which the rank keeps an object of its own, although the notebook has assigned them since."""
+        slots = self.ranks[rank].slots.items()
+        return [
+            name
+            for name, slot in slots
+            if slot.origin is Origin.OWN and not slot.hidden and self.is_outdated(name, slot)
+        ]
+
     def take_released(self, rank: int) -> tuple[int, ...]:
         """The objects that have died in the notebook."""
         holdings = self.ranks[rank]
@@ -164,9 +175,6 @@ class Ledger:
                 slot = Slot(Origin.OWN, self.now, inert=path is not None or name in writes.atoms)
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
-        for name in writes.edited:
-            if name in slots and slots[name].origin is Origin.COPY:
-                slots[name].origin = Origin.EDITED
         return own
 
     def distrust(self, rank: int) -> None:
@@ -180,6 +188,7 @@ class Ledger:
     def lose(self, rank: int) -> list[str]:
         """Start a rank over, and return the names that it had written."""
         old, self.ranks[rank], self.imported[rank] = self.ranks[rank], Holdings(), set()
+        self.ranks[rank].lost = old.lost | {token for token, twin in old.twins.items() if twin.edited}
         for name, slot in old.slots.items():
             if slot.origin is not Origin.COPY and not self.is_outdated(name, slot):
                 self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)

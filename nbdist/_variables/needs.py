@@ -9,7 +9,8 @@ from typing import Any
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._serialize import definitions, memory
-from .ledger import RANK_NAMES, Ledger, Origin
+from . import changes
+from .ledger import RANK_NAMES, Ledger, Origin, Slot, Twin
 from .notebook_objects import Namespace, known_objects
 from .scan import Scan
 
@@ -72,7 +73,19 @@ class Needs:
             if actions != {Action.KEEP}:
                 if name not in self.variables:
                     self.variables[name] = self._value(name, self.scan.roots(self.namespace.values[name]))
+                    self._withhold_if_lost(self.variables[name])
                 pending += [(other, known) for other in self._follow(self.variables[name]) - known]
+
+    def _withhold_if_lost(self, value: Value) -> None:
+        """Under any name, and through any view, the notebook's copy is older than what a dead rank had made of it."""
+        for rank in self.ranks:
+            lost = self._ledger.ranks[rank].lost
+            if not lost or value.label in self.pushed or self.action(rank, value.label) is not Action.SEND:
+                continue
+            if not lost.isdisjoint(value.tokens) or _sharing_memory(value.tokens, lost):
+                slot = Slot(Origin.LOST, self._ledger.now, hidden=True)
+                self._ledger.set_slot(rank, value.label, slot, self.namespace)
+                self._ledger.ranks[rank].to_hide.add(value.label)
 
     def need(self, values: Iterable[Any]) -> tuple[int, ...]:
         """Functions and classes that a call refers to. Return their tokens."""
@@ -161,17 +174,26 @@ class Needs:
 
     def _find_neighbours(self) -> None:
         holdings = [self._ledger.ranks[rank].twins for rank in self.ranks]
-        arrays = [token for token in self.covered if memory.is_array(self.scan.objects[token])]
-        new = [token for token in arrays if not all(token in one and one[token].held for one in holdings)]
-        sent = [token for token in set().union(*holdings) if memory.is_array(known_objects.get(token))] if new else []
-        tokens = [*new, *sent]
-        layouts = [memory.Layout.of(known_objects.get(token)) for token in tokens] if sent else []
-        for cluster in memory.clusters(layouts):
-            if min(cluster) < len(new):
-                self.neighbours |= {tokens[index] for index in cluster if index >= len(new)}
+
+        def is_placed(token: int, twin: Twin | None) -> bool:
+            return twin is not None and twin.held and not changes.has_moved(twin.node, self.scan.nodes[token])
+
+        arrays = [token for token in self.covered if self.scan.nodes[token].extent]
+        if new := [token for token in arrays if not all(is_placed(token, one.get(token)) for one in holdings)]:
+            self.neighbours |= _sharing_memory(new, set().union(*holdings))
         self._reach(self.neighbours, frozenset())
 
     def imports(self) -> set[str]:
         """`import a.b` binds only `a`, so the ranks are told which submodules the cell may use."""
         values = [self.namespace.values[name] for name in self.variables]
         return set(definitions.submodules(values, self.attributes))
+
+
+def _sharing_memory(tokens: Iterable[int], others: Iterable[int]) -> set[int]:
+    """Those of the `others` that are arrays in the same memory as one of the `tokens`."""
+    theirs = [token for token in others if memory.is_array(known_objects.get(token))]
+    ours = [token for token in tokens if memory.is_array(known_objects.get(token))] if theirs else []
+    clusters = (
+        memory.clusters([memory.Layout.of(known_objects.get(token)) for token in (*theirs, *ours)]) if ours else []
+    )
+    return {theirs[index] for one in clusters if max(one) >= len(theirs) for index in one if index < len(theirs)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -44,8 +45,12 @@ class _Atom:
 
 
 def identity(value: object) -> object:
-    """Equal for one object, and never for two."""
-    return _Atom(id(value), value) if type(value) in ATOMS else token_of(value)
+    """Equal for one object, and never for two. It keeps only a small value alive."""
+    return _Atom(id(value), value) if _is_small_atom(value) else token_of(value)
+
+
+def _is_small_atom(value: object) -> bool:
+    return type(value) in ATOMS and sys.getsizeof(value) < 4096
 
 
 def sweep() -> None:
@@ -66,7 +71,7 @@ def note_assignments(names: Iterable[str]) -> None:
 
 def note_pulled(name: str, value: object, source: object, *, atoms: bool = True) -> None:
     """If the notebook binds `name` to `value`, it keeps a copy of the ranks' work, and assigns nothing new."""
-    if not atoms and type(value) in ATOMS:  # `step = 0` may well be meant, though 0 was pulled
+    if not atoms and _is_small_atom(value):  # `step = 0` may well be meant, though 0 was pulled
         return
     with lock:
         known = _pulled.get(name, {}).items()

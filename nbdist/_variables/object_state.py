@@ -29,6 +29,8 @@ class Contents(NamedTuple):
     """The elements of an array, apart from the array's identity."""
 
     array: Any
+    # In a patch: how the notebook's array lies in the memory that it had when last sent. None if it has left that.
+    layout: memory.Layout | None = None
 
 
 def take_apart(value: Any) -> Parts:
@@ -111,13 +113,25 @@ def set_state(target: Any, state: tuple[Any, ...]) -> None:
             if name not in old or old[name] is not item:
                 setattr(target, name, item)
     elif memory.is_array(target):
-        _set_array_state(target, state[0].array, *state[1:])
+        _set_array_state(target, *state)
     elif state:
         _set_reduced_state(target, *state)
 
 
-def _set_array_state(target: Any, source: Any, requires_grad: bool = False, attributes: Any = ()) -> None:
-    if (target.shape, target.dtype) == (source.shape, source.dtype):
+def set_layout(target: Any, state: tuple[Any, ...]) -> None:
+    """Follow the likes of `t_()` over the same memory, so that other views of it keep their values."""
+    if memory.is_tensor(target) and state and type(state[0]) is Contents and (wanted := state[0].layout) is not None:
+        (start, end), (first, last) = memory.extent(target), wanted.extent
+        if end - start == last - first and target.dtype == state[0].array.dtype:
+            target.data = target.detach().as_strided(wanted.shape, [step // wanted.itemsize for step in wanted.strides])
+
+
+def _set_array_state(target: Any, contents: Contents, requires_grad: bool = False, attributes: Any = ()) -> None:
+    source = contents.array
+    if (contents.layout or not memory.is_tensor(target)) and (target.shape, target.dtype) == (
+        source.shape,
+        source.dtype,
+    ):
         arrays.overwrite(target, source)
     else:
         target.requires_grad_(False).data = source.detach().to(target.device)

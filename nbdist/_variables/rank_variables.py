@@ -3,14 +3,12 @@
 from typing import Any
 
 from .._protocol import messages as m
-from .._protocol.messages import Fingerprint
-from .._serialize import arrays, definitions, memory, pickling
+from .._serialize import arrays, definitions, pickling
 from . import object_state, rank_references
-from .fingerprint import ATOMS, Fingerprinter
+from .fingerprint import ATOMS
+from .rank_changes import Changes
 from .tokens import TokenTable
 
-# Noticing a change in place only serves later messages, so it looks at no more objects than this for each name.
-_WATCH_LIMIT = 2000
 _LIGHT = ATOMS | {tuple}
 
 
@@ -18,34 +16,20 @@ class Variables:
     def __init__(self, namespace: dict[str, Any], device: str) -> None:
         self._namespace, self._device = namespace, device
         self._table = TokenTable()
-        self._fingerprints: dict[int, Fingerprint] = {}  # each object as it arrived
-        self._glimpses: dict[int, Fingerprint] = {}  # the same for large arrays, by sampling
+        self._changes = Changes(self._table)
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
         self._replaced = TokenTable()  # the forerunners of what arrived for this cell
-        self._staged: tuple[Any, arrays.Unpacker, dict[int, Fingerprint]] | None = None
+        self._staged: tuple[Any, arrays.Unpacker, dict[int, int]] | None = None
         self._before: dict[str, int] = {}
         self._held: list[object] = []
         self._in_use: Any = None
-        self._fingerprinter = Fingerprinter(self._token)
-        self._glimpser = Fingerprinter(self._token, lambda a: (memory.sample if _is_large(a) else memory.digest)(a))
-
-    def _token(self, value: object) -> int:
-        tokens = self._table.tokens(value)
-        return tokens[0] if tokens else -id(value)
+        self._aside: dict[str, Any] = {}
 
     def trace(self, request: m.Trace) -> m.Traced:
         return rank_references.trace(request, self._namespace, self._table)
 
     def compare(self, request: m.Compare) -> m.Compared:
-        changed, reframed = set(), set()
-        for token in request.tokens:
-            if (value := self._table.get(token)) is not None:
-                now, then = self._fingerprinter.node(value).fingerprint, self._fingerprints[token]
-                if now != then:
-                    changed.add(token)
-                if now.frame != then.frame:
-                    reframed.add(token)
-        return m.Compared(frozenset(changed), frozenset(reframed), self._dropped())
+        return m.Compared(*self._changes.among(request.tokens), self._dropped())
 
     def stage(self, request: m.Stage) -> m.Staged:
         self._staged = None
@@ -54,11 +38,15 @@ class Variables:
             return m.Staged(self._dropped() + gone, ok=False)
         loader = pickling.Loader(request.parcel, device=self._device, resolve=needed.__getitem__)
         try:
-            self._staged = loader.load(), loader.unpacker, request.fingerprints
+            self._staged = loader.load(), loader.unpacker, request.digests
         except arrays.Moved as moved:
             self._table.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
         return m.Staged([], ok=True)
+
+    def unstage(self, _: m.Unstage) -> m.Done:
+        self._staged = None
+        return m.Done()
 
     def attempt(self, request: m.Try) -> m.Done:
         pickling.Loader(request.parcel, device=self._device).load()
@@ -78,20 +66,25 @@ class Variables:
                 self._forget(token)
             definitions.import_all(preamble.imports)
         finally:
-            self._mark()
+            self._mark(preamble)
 
-    def _mark(self) -> None:
+    def _mark(self, preamble: m.Preamble) -> None:
         """Note each name's value, to recognise it after the cell.
 
-        Holding one keeps a new object from taking its id, but also keeps the cell from freeing it. So only what
-        may be the notebook's is held: the ranks' own value, replaced by another, is still their own.
+        Holding one keeps a new object from taking its id, but also keeps the cell from freeing it. So a value is
+        held only where a missed assignment would let the notebook's win. One that is set aside shows even the
+        assignment of the same object.
         """
+        self._aside = {name: self._namespace.pop(name) for name in preamble.aside if name in self._namespace}
         values, known = list(self._namespace.values()), self._table.addresses()
         self._before = dict(zip(self._namespace, map(id, values), strict=False))
         self._held = [value for value in values if type(value) in _LIGHT or id(value) in known]
+        self._held += map(self._namespace.get, preamble.contested)
 
-    def _commit(self, shipment: Any, unpacker: arrays.Unpacker, fingerprints: dict[int, Fingerprint]) -> None:
+    def _commit(self, shipment: Any, unpacker: arrays.Unpacker, digests: dict[int, int]) -> None:
         values, patches, self._in_use, arrivals = shipment
+        for _, target, state in patches:
+            object_state.set_layout(target, state)
         unpacker.reseat()
         for _, target, state in patches:
             object_state.set_state(target, state)
@@ -103,10 +96,8 @@ class Variables:
                 self._replaced.add(token, old)
                 self._parked.pop(token, None)
             self._table.add(token, value)
-        for token, value, *_ in (*arrivals, *patches):
-            self._fingerprints[token] = fingerprints.get(token) or self._fingerprinter.node(value).fingerprint
-            if memory.is_array(value) and _is_large(value):
-                self._glimpses[token] = self._glimpser.node(value).fingerprint
+        self._changes.forget(token for token, _ in arrivals)
+        self._changes.start_from([(token, value) for token, value, *_ in (*arrivals, *patches)], digests)
 
     def _unbind(self, name: str) -> None:
         value = self._namespace.pop(name, None)
@@ -116,10 +107,12 @@ class Variables:
     def account(self, preamble: m.Preamble) -> m.Writes:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
-        self._before, self._held, self._in_use = {}, [], None
+        self._namespace.update({name: value for name, value in self._aside.items() if name not in bound})
+        self._before, self._held, self._in_use, self._aside = {}, [], None, {}
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
+        edited, _ = self._changes.among(preamble.watch)
+        self._changes.sweep()
         self._table.sweep()
-        edited = tuple(name for name in preamble.watch if name not in bound and self._was_edited(name))
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         paths = {name: definitions.import_path(value) for name, value in bound.items()}
         return m.Writes(paths, atoms, deleted, edited, stranded)
@@ -139,20 +132,6 @@ class Variables:
         mark = self._before.get
         return [name for name, value in list(self._namespace.items()) if mark(name) != id(value)]
 
-    def _was_edited(self, name: str) -> bool:
-        value = self._namespace.get(name)
-        pending = [] if type(value) in ATOMS else list(self._fingerprinter.roots(value))
-        seen = set(pending)
-        for token in pending:
-            if (value := self._table.get(token)) is None or len(seen) > _WATCH_LIMIT:
-                continue
-            node = self._glimpser.node(value)
-            if node.fingerprint != self._glimpses.get(token, self._fingerprints[token]):
-                return True
-            pending += (fresh := {*node.in_frame, *node.in_state} - seen)
-            seen |= fresh
-        return False
-
     def _dropped(self) -> list[int]:
         dropped = [token for token in self._table.take_dropped() if self._table.get(token) is None]
         for token in dropped:
@@ -160,9 +139,5 @@ class Variables:
         return dropped
 
     def _forget(self, token: int) -> None:
-        for table in (self._fingerprints, self._glimpses, self._parked):
-            table.pop(token, None)
-
-
-def _is_large(array: Any) -> bool:
-    return bool(array.nbytes >= memory.LARGE)
+        self._changes.forget([token])
+        self._parked.pop(token, None)

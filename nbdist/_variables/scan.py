@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-import xxhash
-
 from .._serialize import definitions, global_names, memory
 from .fingerprint import Fingerprinter, Node
-from .notebook_objects import cached_digest, token_of, visible
+from .notebook_objects import cached_digest, token_of
 
 
 class TooLarge(BaseException):
@@ -21,6 +19,7 @@ class Scan:
     def __init__(self, quiet: bool, budget: float = float("inf")) -> None:
         self.nodes: dict[int, Node] = {}
         self.objects: dict[int, Any] = {}
+        self.digests: dict[int, int] = {}  # of the arrays among them, by id
         self._graphs: dict[tuple[int, ...], tuple[set[int], set[int]]] = {}
         self._quiet, self._budget = quiet, budget
 
@@ -38,9 +37,10 @@ class Scan:
         self.objects[token := token_of(value)] = value
         return token
 
-    def _digest(self, array: Any) -> int:
+    def _digest(self, array: Any) -> object:
         self._spend(array.nbytes)
-        return cached_digest(array) if self._quiet else memory.digest(array)
+        digest = self.digests[id(array)] = cached_digest(array) if self._quiet else memory.digest(array)
+        return digest, memory.strides(array)
 
     def roots(self, value: object) -> tuple[int, ...]:
         return self._fingerprinter().roots(value)
@@ -77,30 +77,3 @@ class Scan:
             value = self.objects[token]
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
                 yield global_names.of_code(value.__code__)
-
-
-def lasting_fingerprints(function: Any) -> dict[str, str]:
-    """Fingerprints of a function and of each notebook value that it reads, the same in every process."""
-    namespace, fingerprints = visible(), {}
-    # An importable function is otherwise known by its name alone.
-    pending = [("fn", (function, getattr(function, "__code__", None)))]
-    for name, root in pending:
-        found: list[Any] = []
-        numbers: dict[int, int] = {}
-
-        def number(value: object, found: list[Any] = found, numbers: dict[int, int] = numbers) -> int:
-            if id(value) not in numbers:
-                numbers[id(value)] = len(found)
-                found.append(value)
-            return numbers[id(value)]
-
-        fingerprinter = Fingerprinter(number)
-        parts = [fingerprinter.node([root]).fingerprint]
-        for value in found:  # grows meanwhile
-            parts.append(fingerprinter.node(value).fingerprint)
-            if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
-                names = global_names.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
-                pending += [(other, namespace[other]) for other in sorted(names)]
-        stored = ", ".join(f"Print(frame={frame}, state={state})" for frame, state in parts)  # as in sweep record 1
-        fingerprints[name] = xxhash.xxh3_64_hexdigest(f"[{stored}]".encode())
-    return fingerprints

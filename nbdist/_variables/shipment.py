@@ -54,30 +54,29 @@ def pack(
     shipper = _Shipper(scan, order.held)
     # An object's parts are patched before it, for a __setstate__ that looks into them.
     due = [(token, scan.objects[token]) for token in sorted(order.updates.patched, reverse=True)]
-    patches = [(token, value, _state(value)) for token, value in due]
+    patches = [(token, value, _state(value, token in order.updates.moved)) for token, value in due]
     unnamed = [scan.objects[token] for token in order.unnamed]
     arrivals = Later(partial(list, shipper.arrivals.items()))
     shipper.dump(({name: values[name] for name in sorted(order.names)}, patches, unnamed, arrivals))
-    earlier = {token: scan.objects[token] for token in neighbours & order.held}
-    fingerprints = {
-        token: scan.nodes[token].fingerprint
-        for token, value in shipper.arrivals.items()
-        if memory.is_array(value) and value.nbytes >= memory.LARGE and _arrives_alike(value, scan, token)
+    earlier = {token: scan.objects[token] for token in neighbours & order.held - order.updates.moved}
+    large = {
+        token: one for token, one in shipper.arrivals.items() if memory.is_array(one) and one.nbytes >= memory.LARGE
     }
-    return m.Stage(shipper.pack(spill, earlier), frozenset(shipper.needs | earlier.keys()), fingerprints), set(
-        shipper.arrivals
-    )
+    digests = {
+        t: scan.digests[id(one)] for t, one in large.items() if id(one) in scan.digests and memory.Layout.of(one).dense
+    }
+    stage = m.Stage(shipper.pack(spill, earlier), frozenset(shipper.needs | earlier.keys()), digests)
+    return stage, set(shipper.arrivals)
 
 
-def _arrives_alike(array: Any, scan: Scan, token: int) -> bool:
-    return memory.Layout.of(array).dense and not scan.nodes[token].in_state and not scan.nodes[token].in_frame
-
-
-def _state(value: object) -> tuple[Any, ...]:
+def _state(value: Any, moved: bool) -> tuple[Any, ...]:
     state = object_state.take_apart(value).state
-    if memory.is_array(value):  # a copy, or it would be pickled as a reference to itself
-        return (object_state.Contents(memory.compact(state[0].array)), *state[1:])
-    return state
+    if not memory.is_array(value):
+        return state
+    # Another object, or it would be pickled as a reference to itself.
+    if moved and memory.is_tensor(value):
+        return (object_state.Contents(state[0].array.detach().requires_grad_(value.requires_grad)), *state[1:])
+    return (object_state.Contents(memory.compact(state[0].array), memory.Layout.of(value)), *state[1:])
 
 
 def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> TransferError:

@@ -28,7 +28,9 @@ _SHADOW_BUDGET = 2 << 20
 
 
 class Sync:
-    def __init__(self, ledger: Ledger, pool: Pool, needs: Needs, spill: Spill) -> None:
+    def __init__(self, ledger: Ledger, pool: Pool, needs: Needs, spill: Spill, stores: frozenset[str]) -> None:
+        """`stores` are the names that the cell's own code may assign."""
+        self._unread_stores = stores - needs.names.keys()
         self._ledger, self._pool, self.needs, self._spill = ledger, pool, needs, spill
         self._ranks, self._namespace = needs.ranks, needs.namespace
         self._digests: dict[str, int | None] = {}
@@ -65,6 +67,8 @@ class Sync:
         for rank in self._ranks:
             answer, twins = answers.get(rank, m.Compared(frozenset(), frozenset(), [])), self._ledger.ranks[rank].twins
             self._note_dropped(rank, answer.dropped)
+            for token in asked[rank]:
+                twins[token].edited = token in answer.changed
             clashing = [value for value, tokens in suspects[rank] if not answer.changed.isdisjoint(tokens)]
             for value in clashing + self._shadowed(rank):
                 ranks, tokens = conflicts.setdefault(value.label, (set(), set()))
@@ -78,16 +82,17 @@ class Sync:
 
     def _shadowed(self, rank: int) -> list[Value]:
         """The variables that the rank has rebound, and that the notebook has since changed in place."""
-        found = []
-        for name in self.needs.names:
-            slot = self._ledger.ranks[rank].slots.get(name)
-            if slot is None or slot.shadow is None or self.needs.action(rank, name) is not Action.KEEP:
-                continue
-            comparable = name in self._namespace.values and not self._ledger.is_pulled(name)
-            if comparable and self._digest(name) != slot.shadow:
-                roots = self.needs.scan.roots(self._namespace.values[name])
-                found.append(Value(name, roots, self.needs.scan.graph(roots)[0]))
-        return found
+        kept = [name for name in self.needs.names if self.needs.action(rank, name) is Action.KEEP]
+        roots = {
+            name: self.needs.scan.roots(self._namespace.values[name]) for name in kept if self._is_shadowed(rank, name)
+        }
+        return [Value(name, own, self.needs.scan.graph(own)[0]) for name, own in roots.items()]
+
+    def _is_shadowed(self, rank: int, name: str) -> bool:
+        slot = self._ledger.ranks[rank].slots.get(name)
+        if slot is None or slot.shadow is None or name not in self._namespace.values or self._ledger.is_pulled(name):
+            return False
+        return self._digest(name) != slot.shadow
 
     def _digest(self, name: str, scan: Scan | None = None) -> int | None:
         if name not in self._digests:
@@ -156,6 +161,8 @@ class Sync:
         finally:
             for stage, _ in packed.values():
                 stage.parcel.discard()
+        if self._pool.job.interrupts or len(successes(answers)) < sum(map(bool, orders.values())):
+            self._pool.ask(dict.fromkeys(successes(answers), m.Unstage()))
         if self._pool.dead():
             raise Died
         for rank, staged in successes(answers).items():
@@ -226,13 +233,19 @@ class Sync:
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
             ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
         hide = ledger.take_hidden(rank)
-        labels = {value.label for value in self.needs.values(rank)} & holdings.slots.keys()
-        watch = [name for name in labels if (slot := holdings.slots[name]).origin is Origin.COPY and not slot.inert]
+        visible = set().union(*(value.tokens for value in self.needs.values(rank)))
+        watch = tuple(
+            token for token in visible if (twin := holdings.twins.get(token)) and twin.held and not twin.edited
+        )
+        holdings.lost -= arrivals
+        contested = ledger.contested(rank)
+        aside = [name for name in self._unread_stores if name in contested or self._is_shadowed(rank, name)]
         imports = self.needs.imports() - ledger.imported[rank]
         ledger.imported[rank] |= imports
         slots = holdings.slots.items() if order.updates.replaced else ()
         holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
-        return m.Preamble(bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), tuple(watch), holders)
+        opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)))
+        return m.Preamble(*opening, tuple(contested), tuple(aside), watch, holders)
 
     def _enter_unsent(self, rank: int, tokens: set[int]) -> None:
         """Should the notebook change one of these, what holds it must be sent again."""
@@ -242,7 +255,13 @@ class Sync:
 
     def record(self, rank: int, writes: m.Writes, assigned: frozenset[str]) -> None:
         self._note_stranded({self._ledger.labels.get(token, "a value") for token in writes.stranded})
-        slots = self._ledger.ranks[rank].slots
+        slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
+        for token in writes.edited & twins.keys():
+            twins[token].edited = True
+        for value in self.needs.values(rank):
+            if (slot := slots.get(value.label)) is not None and slot.origin is Origin.COPY and not slot.inert:
+                edited = any(token in twins and twins[token].edited for token in value.tokens)
+                slot.origin = Origin.EDITED if edited else Origin.COPY
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_pulled(name):

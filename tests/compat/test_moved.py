@@ -4,7 +4,7 @@ from pathlib import Path
 
 from support import run_script
 
-from nbdist._variables.scan import lasting_fingerprints
+from nbdist._variables import lasting
 
 
 def test_its_pickles_open_in_a_new_process(tmp_path):
@@ -22,4 +22,4 @@ def test_its_sweeps_find_their_values_unchanged(main):
     main("import nbdist; sparse, columns = torch.eye(2).to_sparse(), np.asfortranarray(np.arange(6).reshape(2, 3))")
     main("plain = {'a': [torch.arange(4)], 'r': nbdist.report}\ndef f(): return sparse, columns, plain")
     stored = {"columns": "fc07c3df443b4c76", "plain": "6c203655292febc8", "sparse": "2e24b1c3312183c1"}
-    assert lasting_fingerprints(main["f"]).items() >= stored.items()
+    assert lasting.of(main["f"]).prints.items() >= stored.items()

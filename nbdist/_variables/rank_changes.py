@@ -1,0 +1,78 @@
+"""Notices which of the notebook's objects a rank has changed in place."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+from typing import Any
+
+from .._serialize import memory
+from .fingerprint import Fingerprinter, Node
+from .tokens import TokenTable
+
+
+class Changes:
+    def __init__(self, twins: TokenTable) -> None:
+        self._twins = twins
+        # What unpickling made that has no twin, such as a list that `__setstate__` copied. It counts with its holder.
+        self._parts, self._part_tokens = TokenTable(), count(-1, -1)
+        self._arrived: dict[int, Node] = {}
+        self._mapped: dict[int, tuple[memory.Layout, int]] = {}  # large arrays, with their digests as they arrived
+        self._fingerprinter = Fingerprinter(self._token, self._digest)
+
+    def _token(self, value: object) -> int:
+        tokens = self._twins.tokens(value) or self._parts.tokens(value)
+        return tokens[0] if tokens else 0
+
+    def _digest(self, array: Any) -> object:
+        layout, digest = self._mapped.get(self._token(array), (None, 0))
+        if layout is None or layout != memory.Layout.of(array) or not memory.is_unwritten(layout):
+            digest = memory.checksum(array)
+        return digest, memory.strides(array)
+
+    def start_from(self, objects: Iterable[tuple[int, Any]], digests: Mapping[int, int]) -> None:
+        """Take these objects as they are now for unchanged."""
+        pending, seen = list(objects), set[int]()
+
+        def token_of(value: object) -> int:
+            if not (token := self._token(value)):
+                self._parts.add(token := next(self._part_tokens), value)
+            if token < 0 and token not in seen:
+                seen.add(token)
+                pending.append((token, value))
+            return token
+
+        self._mapped |= {token: (memory.Layout.of(self._twins.get(token)), digest) for token, digest in digests.items()}
+        fingerprinter = Fingerprinter(token_of, self._digest)
+        for token, value in pending:
+            self._arrived[token] = fingerprinter.node(value)
+
+    def among(self, tokens: Iterable[int]) -> tuple[frozenset[int], frozenset[int]]:
+        """Those that have changed, and of them, those whose frame has."""
+        changed, reframed = set(), set()
+        for token in tokens:
+            if (value := self._twins.get(token)) is not None:
+                now, then = self._fingerprinter.node(value), self._arrived[token]
+                if now.fingerprint != then.fingerprint or self._has_changed_part(then.in_state):
+                    changed.add(token)
+                if now.fingerprint.frame != then.fingerprint.frame or self._has_changed_part(then.in_frame):
+                    changed.add(token)
+                    reframed.add(token)
+        return frozenset(changed), frozenset(reframed)
+
+    def _has_changed_part(self, children: tuple[int, ...]) -> bool:
+        pending, seen = [child for child in children if child < 0], set()
+        for token in pending:
+            if token not in seen and (part := self._parts.get(token)) is not None:
+                seen.add(token)
+                if self._fingerprinter.node(part).fingerprint != (then := self._arrived[token]).fingerprint:
+                    return True
+                pending += [child for child in (*then.in_frame, *then.in_state) if child < 0]
+        return False
+
+    def forget(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            self._arrived.pop(token, None)
+            self._mapped.pop(token, None)
+
+    def sweep(self) -> None:
+        self._parts.sweep()
+        self.forget(self._parts.take_dropped())
