@@ -38,20 +38,6 @@ while True:
     seconds = timed(globals()[asked[0]])
     if dist.get_rank() == 0: print(seconds, flush=True)
 """
-# The least that the architecture allows: a thread passes the cell over ZeroMQ to four processes, which only run it.
-_BARE = """
-import subprocess, sys, zmq
-from concurrent.futures import ThreadPoolExecutor
-hub, thread = zmq.Context().socket(zmq.ROUTER), ThreadPoolExecutor(1)
-hub.bind('ipc://bare')
-echo = "import zmq; s = zmq.Context().socket(zmq.DEALER); s.connect('ipc://bare')\\nwhile True: s.send(b''); exec(s.recv())"
-children = [subprocess.Popen([sys.executable, '-c', echo]) for _ in range(4)]
-peers = [hub.recv_multipart()[0] for _ in children]
-def relay(cell):
-    for peer in peers: hub.send_multipart([peer, cell.encode()])
-    for peer in peers: hub.recv_multipart()
-get_ipython().register_magic_function(lambda line, cell: thread.submit(relay, cell).result(), 'cell', 'bare')
-"""
 
 
 def interleaved(bench, sources, count=100):
@@ -82,8 +68,6 @@ def shared_work(name):
 
 def floors():
     with kernel() as bench:
-        bench.run(_BARE)
-        yield from zip(("bare plain", "bare"), interleaved(bench, ["x = 1", "%%bare\nx = 1"]), strict=True)
         yield "import torch", bench.seconds("import torch")
         bench.run(f"made = torch.ones({COUNT}, dtype=torch.float64)")
         for _ in range(3):

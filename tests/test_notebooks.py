@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,3 +37,15 @@ def test_a_notebook_is_saved_with_a_picture_and_no_path(name):
     assert all(cell.execution_count or "skip-execution" in cell.metadata.tags for cell in cells)
     outputs = str([cell.outputs for cell in cells])
     assert "image/" in outputs and not re.search(r"site-packages|(?<![\w+/])/(home|root|tmp|Users|work)/", outputs)
+
+
+def test_what_the_lessons_write_in_a_clone_fails_no_check(tmp_path):
+    for name in ("pyproject.toml", ".gitignore"):
+        shutil.copy(FOLDER.parent / name, tmp_path)
+    (tmp_path / "notebooks/runs").mkdir(parents=True)
+    for name in ("train.py", "profile-1.json", "runs/1.zip"):
+        (tmp_path / "notebooks" / name).write_text("import os,sys")
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    for check in (["check"], ["format", "--check"]):
+        subprocess.run([sys.executable, "-m", "ruff", *check, "."], cwd=tmp_path, check=True)
+    assert not subprocess.check_output(["git", "status", "--short", "notebooks"], cwd=tmp_path)
