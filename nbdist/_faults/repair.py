@@ -100,6 +100,7 @@ class Repairer:
         inventories = self._ask(pool.alive(), m.Inspect())
         if broken := next((one.broken for one in inventories.values() if one.broken), None):
             raise _Failed(broken)
+        doubts = self._settle_edits(pool.dead())
         if rebuild := rebuild or bool(pool.dead()):
             groups = merge_groups(self._startup.default_group(), [one.groups for one in inventories.values()])
             for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
@@ -117,7 +118,19 @@ class Repairer:
         kept = {rank: one for rank, one in inventories.items() if rank not in lost}
         advice = replicas.reset(kept, self._ask, rebuild, len(pool.processes))
         self._require_all_alive()
-        return advice
+        return doubts + advice
+
+    def _settle_edits(self, dead: list[int]) -> list[str]:
+        """What the dead had no time to check counts as changed if the survivors changed it."""
+        unchecked = frozenset[int]().union(*(self._ledger.ranks[rank].unchecked for rank in dead))
+        for answer in self._ask(self._pool.alive(), m.Compare(unchecked)).values() if unchecked else ():
+            for rank in dead:
+                self._ledger.note_edits(rank, m.Edits(answer.changed, complete=False))
+        if names := set[str]().union(*map(self._ledger.in_doubt, dead)):
+            return [
+                f"The notebook will send {text.names(names)} again, without any edit that only {text.who(dead)} made."
+            ]
+        return []
 
     def _cut(self) -> None:
         self._pool.consult_all(self._groups.cut(), 5)

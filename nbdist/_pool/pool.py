@@ -153,7 +153,7 @@ class Pool:
         if isinstance(message, m.Hello):
             process.pid, process.host, process.gpu = message.pid, message.host, message.gpu
             process.connected.add(peer.role)
-        elif isinstance(message, m.Request | m.Listeners):
+        elif isinstance(message, m.Request | m.Listeners | m.Edits):
             self._listeners[type(message)](peer.rank, number, message)
         elif (pending := self._pending.pop(number, None)) is not None:
             pending.reply = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message

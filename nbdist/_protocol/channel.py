@@ -71,6 +71,9 @@ class Link:
     def send(self, number: int, message: object) -> None:
         self._socket.send(pickle.dumps((number, message), 5))
 
+    def poll(self, seconds: float) -> bool:
+        return bool(self._socket.poll(1000 * seconds))
+
     def receive(self) -> tuple[int, Any]:
         number, message = pickle.loads(self._socket.recv())
         return number, message

@@ -5,7 +5,7 @@ thread answers even while the main one is stuck. The `LAUNCHER` on its machine a
 Output travels apart from all these: see `output`.
 
     a cell:    [Follow]  [Trace]*  [Compare]  [Stage]  Run  [Fetch]
-    meanwhile: Probe, Pulse, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners
+    meanwhile: Probe, Pulse, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners, Edits
     a start:   Hello from the rank,  [HostStore,  Listen,  TryConnect],  Join
     a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset]
 
@@ -221,11 +221,18 @@ class Preamble(Message):
     holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
 
 
+class Edits(Message):
+    """Which of the watched objects were changed in place. An idle rank sends the rest unasked."""
+
+    changed: frozenset[int]
+    complete: bool
+
+
 class Writes(Message):
     bound: dict[str, str | None]  # with the import path of the new value, if it has one
     atoms: frozenset[str]  # those bound to a number, a string or the like
     deleted: tuple[str, ...]
-    edited: frozenset[int]  # see Preamble.watch
+    edits: Edits
     stranded: frozenset[int] = frozenset()  # see Preamble.holders
 
 

@@ -130,6 +130,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     handlers = dict([*whole, *((kind, interrupts.allowed()(handler)) for kind, handler in interruptible)])
     link.send(0, m.Hello(os.getpid(), socket.gethostname(), device.address))
     while True:
+        variables.use_idle_time(link)
         number, request = link.receive()
         if isinstance(request, m.Exit):
             return _leave(shell.user_module)

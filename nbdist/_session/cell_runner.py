@@ -41,6 +41,7 @@ class CellRunner:
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
+        pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
         pool.wait_for_nodes()
         self._repairer = Repairer(pool, self._groups, self.ledger, self.startup)
         self._repairer.start()
@@ -131,7 +132,7 @@ class CellRunner:
         with notebook_objects.lock:
             for rank in request.ranks:
                 if rank not in record.finished:
-                    sync.record(rank, _presumed(request, record), frozenset())
+                    sync.record(rank, _presumed(request, record), frozenset(), finished=False)
                 elif not record.finished[rank].committed:
                     self.ledger.distrust(rank)
                 else:
@@ -218,4 +219,6 @@ def _presumed(request: CellRequest, record: CellRecord) -> m.Writes:
     bound: dict[str, str | None] = dict.fromkeys(_stores(request))
     for writes in others:
         bound |= writes.bound
-    return m.Writes(bound, frozenset(), (), frozenset().union(*(writes.edited for writes in others)))
+    edits = [writes.edits for writes in others]
+    changed = frozenset[int]().union(*(one.changed for one in edits))
+    return m.Writes(bound, frozenset(), (), m.Edits(changed, all(one.complete for one in edits)))

@@ -25,6 +25,7 @@ class Node(NamedTuple):
     fingerprint: Fingerprint
     in_frame: tuple[int, ...]  # the tokens of the objects that it holds
     in_state: tuple[int, ...]
+    length: int = 0  # of its state's longest part
     extent: tuple[int, int] | None = None  # of an array's memory
 
 
@@ -41,14 +42,15 @@ class Fingerprinter:
             if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
                 items = (*value, *value.values()) if type(value) is dict else tuple(value)
                 state, in_state = self._hash(items, items)
-                return Node(Fingerprint(1, state), (), in_state)
+                return Node(Fingerprint(1, state), (), in_state, len(items))
             parts, twin = self._take_apart(value, value)
+            length = max([len(part) for part in parts.state if type(part) is tuple], default=0)
             extent = memory.extent(value) if parts.state and type(parts.state[0]) is object_state.Contents else None
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
         except Exception:  # it cannot be pickled either, and that will name the cause
             return Node(Fingerprint(0, 0), (), ())
-        return Node(Fingerprint(frame, state), in_frame, in_state, extent)
+        return Node(Fingerprint(frame, state), in_frame, in_state, length, extent)
 
     def roots(self, value: Any) -> tuple[int, ...]:
         """The tokens of `value` itself or, if it is a tuple, of what it holds."""

@@ -1,6 +1,6 @@
 """What each rank holds, and whose assignment to each name came last."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -30,6 +30,7 @@ class Slot:
     inert: bool = False  # an atom or an import, which leads to nothing else
     hidden: bool = False  # out of date, and so taken from the rank's namespace
     shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
+    tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
 
 
 @dataclass(slots=True)
@@ -49,6 +50,7 @@ class Holdings:
     slots: dict[str, Slot] = field(default_factory=dict)
     twins: dict[int, Twin] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)  # the objects that a dead forerunner had changed
+    unchecked: set[int] = field(default_factory=set)  # the objects that it may have changed, and has not said yet
     to_hide: set[str] = field(default_factory=set)
     deaths_seen: int = 0
 
@@ -176,6 +178,21 @@ class Ledger:
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
         return own
+
+    def note_edits(self, rank: int, edits: m.Edits) -> None:
+        holdings = self.ranks[rank]
+        for token in edits.changed & holdings.twins.keys():
+            holdings.twins[token].edited = True
+        for slot in holdings.slots.values() if edits.changed else ():
+            if slot.origin is Origin.COPY and not edits.changed.isdisjoint(slot.tokens):
+                slot.origin = Origin.EDITED
+        if edits.complete:
+            holdings.unchecked.clear()
+
+    def in_doubt(self, rank: int) -> set[str]:
+        """The notebook's values that the rank may have changed, and had no time to check."""
+        slots, unchecked = self.ranks[rank].slots.items(), self.ranks[rank].unchecked
+        return {name for name, slot in slots if slot.origin is Origin.COPY and not unchecked.isdisjoint(slot.tokens)}
 
     def distrust(self, rank: int) -> None:
         """A shipment took effect only in part, so whatever came from the notebook is sent anew."""

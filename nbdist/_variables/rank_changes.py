@@ -1,12 +1,19 @@
-"""Notices which of the notebook's objects a rank has changed in place."""
+"""Notices which of the notebook's objects a rank has changed in place.
+
+A cell waits for that only if it is quick. The rest is checked while the rank idles.
+"""
 
 from collections.abc import Iterable, Mapping
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
+from .._protocol import messages as m
 from .._serialize import memory
 from .fingerprint import Fingerprinter, Node
 from .tokens import TokenTable
+
+# In the time that a small list takes.
+_QUICK, _GLANCE = 12_000, 400
 
 
 class Changes:
@@ -16,6 +23,8 @@ class Changes:
         self._parts, self._part_tokens = TokenTable(), count(-1, -1)
         self._arrived: dict[int, Node] = {}
         self._mapped: dict[int, tuple[memory.Layout, int]] = {}  # large arrays, with their digests as they arrived
+        self._costs: dict[int, int] = {}
+        self.unchecked: dict[int, None] = {}
         self._fingerprinter = Fingerprinter(self._token, self._digest)
 
     def _token(self, value: object) -> int:
@@ -43,7 +52,26 @@ class Changes:
         self._mapped |= {token: (memory.Layout.of(self._twins.get(token)), digest) for token, digest in digests.items()}
         fingerprinter = Fingerprinter(token_of, self._digest)
         for token, value in pending:
-            self._arrived[token] = fingerprinter.node(value)
+            node = self._arrived[token] = fingerprinter.node(value)
+            self._costs[token] = (
+                1 + node.length // 8 + (3 + (node.extent[1] - node.extent[0]) // 50_000 if node.extent else 0)
+            )
+
+    def after_cell(self, visible: Iterable[int]) -> m.Edits:
+        """Where all would take long, a glance still finds the likes of a model that was trained."""
+        self.unchecked |= dict.fromkeys(visible)
+        costs = [self._costs.get(token, 0) for token in self.unchecked]
+        if sum(costs) <= _QUICK:
+            return self.check(list(self.unchecked))
+        cheap = (token for token, cost in zip(self.unchecked, costs, strict=True) if cost <= _GLANCE)
+        return self.check(list(islice(cheap, 50)))
+
+    def check(self, tokens: Iterable[int]) -> m.Edits:
+        changed: set[int] = set()
+        for token in tokens:
+            changed |= self.among([token])[0]
+            del self.unchecked[token]
+        return m.Edits(frozenset(changed), complete=not self.unchecked)
 
     def among(self, tokens: Iterable[int]) -> tuple[frozenset[int], frozenset[int]]:
         """Those that have changed, and of them, those whose frame has."""
@@ -72,6 +100,7 @@ class Changes:
         for token in tokens:
             self._arrived.pop(token, None)
             self._mapped.pop(token, None)
+            self._costs.pop(token, None)
 
     def sweep(self) -> None:
         self._parts.sweep()

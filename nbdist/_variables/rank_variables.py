@@ -1,14 +1,17 @@
 """The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
 
+from itertools import takewhile
 from typing import Any
 
 from .._protocol import messages as m
+from .._protocol.channel import Link
 from .._serialize import arrays, definitions, pickling
 from . import object_state, rank_references
 from .fingerprint import ATOMS
 from .rank_changes import Changes
 from .tokens import TokenTable
 
+_THINKING = 0.3  # seconds without a request, from which the user is taken to have paused
 _LIGHT = ATOMS | {tuple}
 
 
@@ -107,15 +110,22 @@ class Variables:
     def account(self, preamble: m.Preamble) -> m.Writes:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
+        replaced = deleted or bound.keys() & (self._before.keys() | self._aside.keys())
         self._namespace.update({name: value for name, value in self._aside.items() if name not in bound})
         self._before, self._held, self._in_use, self._aside = {}, [], None, {}
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
-        edited, _ = self._changes.among(preamble.watch)
-        self._changes.sweep()
-        self._table.sweep()
+        edits = self._changes.after_cell(preamble.watch)
+        if replaced or preamble.commit or preamble.release:  # it takes time for each object
+            self._changes.sweep()
+            self._table.sweep()
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         paths = {name: definitions.import_path(value) for name, value in bound.items()}
-        return m.Writes(paths, atoms, deleted, edited, stranded)
+        return m.Writes(paths, atoms, deleted, edits, stranded)
+
+    def use_idle_time(self, link: Link) -> None:
+        """Until the next request, at most."""
+        if self._changes.unchecked and not link.poll(_THINKING):
+            link.send(0, self._changes.check(takewhile(lambda _: not link.poll(0), list(self._changes.unchecked))))
 
     def _find_stranded(self, holders: tuple[str, ...]) -> frozenset[int]:
         old, self._replaced = self._replaced, TokenTable()

@@ -33,6 +33,8 @@ class Sync:
         self._unread_stores = stores - needs.names.keys()
         self._ledger, self._pool, self.needs, self._spill = ledger, pool, needs, spill
         self._ranks, self._namespace = needs.ranks, needs.namespace
+        self._visible: dict[int, set[int]] = {}
+        self._watched: dict[int, tuple[int, ...]] = {}
         self._digests: dict[str, int | None] = {}
 
     def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
@@ -233,10 +235,11 @@ class Sync:
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
             ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
         hide = ledger.take_hidden(rank)
-        visible = set().union(*(value.tokens for value in self.needs.values(rank)))
+        visible = self._visible[rank] = set().union(*(value.tokens for value in self.needs.values(rank)))
         watch = tuple(
             token for token in visible if (twin := holdings.twins.get(token)) and twin.held and not twin.edited
         )
+        self._watched[rank] = watch
         holdings.lost -= arrivals
         contested = ledger.contested(rank)
         aside = [name for name in self._unread_stores if name in contested or self._is_shadowed(rank, name)]
@@ -253,15 +256,16 @@ class Sync:
         for token in tokens - twins.keys():
             twins[token] = Twin(self.needs.scan.nodes[token], self._ledger.now, held=False)
 
-    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str]) -> None:
+    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str], finished: bool = True) -> None:
         self._note_stranded({self._ledger.labels.get(token, "a value") for token in writes.stranded})
-        slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
-        for token in writes.edited & twins.keys():
-            twins[token].edited = True
+        holdings = self._ledger.ranks[rank]
+        slots, edited = holdings.slots, self._visible[rank].difference(self._watched[rank])
         for value in self.needs.values(rank):
-            if (slot := slots.get(value.label)) is not None and slot.origin is Origin.COPY and not slot.inert:
-                edited = any(token in twins and twins[token].edited for token in value.tokens)
-                slot.origin = Origin.EDITED if edited else Origin.COPY
+            if (slot := slots.get(value.label)) is not None and not slot.inert:
+                slot.tokens = value.tokens if value.label in self.needs.variables else slot.tokens | value.tokens
+        holdings.unchecked.update(self._watched[rank] if not writes.edits.complete else ())
+        known = {token for token in edited if token in holdings.twins and holdings.twins[token].edited}
+        self._ledger.note_edits(rank, m.Edits(writes.edits.changed | known, writes.edits.complete and finished))
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_pulled(name):

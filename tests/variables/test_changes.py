@@ -5,7 +5,7 @@ import contextlib
 import psutil
 import pytest
 import torch
-from support import on
+from support import on, until
 
 import nbdist
 from nbdist._serialize import memory
@@ -92,7 +92,7 @@ COPYING = "class C:\n  def __setstate__(self, state): self.rows = [list(row) for
     ("made", "edit", "read"),
     [
         ("v = [[i] for i in range(5000)]", "v[2500][0] = -1", "v"),
-        ("v = [torch.zeros(1) for i in range(3000)]", "v[1500].data += 1", "v"),
+        ("v = [torch.zeros(1) for i in range(2200)]", "v[1500].data += 1", "v"),
         ("v = np.zeros((5000, 100))", "v[2501, 51] = 1", "v"),
         ("v = torch.zeros(5000, 100)", "v.numpy()[2501, 51] = 1", "v"),
         ("v = nn.Embedding(5000, 100)", "v.weight.data[2501, 51] = 1", "v"),
@@ -172,3 +172,24 @@ def test_failed_cells_leave_no_copy_of_what_they_were_sent(kernel, fault):
         assert kernel.value("[watch() is None for watch in watches]") == [True] * 4
     finally:
         kernel.run("gc.enable()")
+
+
+MANY = "v = [{'a': i} for i in range(20_000)] + [torch.zeros(1) for _ in range(4000)]"
+
+
+@pytest.mark.parametrize(("editors", "pause"), [(None, False), (1, True), (1, False)])
+def test_an_edit_to_a_value_that_takes_long_to_check_is_lost_or_named(main, world, editors, pause):
+    main(MANY)
+    on(world, "len(v)")
+    if not pause:
+        on(world, "import nbdist._variables.rank_variables as it; it._THINKING = 600")
+    on(world, "v[10_000]['a'] = -1", ranks=editors)
+    until(lambda: not pause or not world._session._thread.runner.ledger.ranks[1].unchecked)
+    with pytest.raises(nbdist.RankCrashed) as caught:
+        on(world, "import os; rank and os.abort()")
+    if editors == 1 and not pause:
+        assert "send `v` again, without any edit that only rank 1 made" in str(caught.value)
+        assert on(world, "v[10_000]") == [{"a": 10_000}] * 2
+    else:
+        with pytest.raises(nbdist.RankError, match="`v` was lost"):
+            on(world, "len(v)")
