@@ -1,12 +1,9 @@
 """What Accelerate and Lightning need in order to join the ranks' group."""
 
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
 from functools import wraps
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from .capabilities import Capability
@@ -19,39 +16,14 @@ _RESETTING = Capability(
 )
 
 
-class _AfterImport:
-    """Calls a function with a module, once the user's code has imported it."""
-
-    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
-        self._hooks = hooks
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if (hook := self._hooks.pop(name, None)) is None:
-            return None
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._hooks[name] = hook
-        if spec is not None and (loader := spec.loader) is not None:
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                hook(module)
-
-            loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-
-def install(device: str, cell: Callable[[], int]) -> None:
-    """`cell` gives the serial of the running cell."""
+def hooks(device: str, cell: Callable[[], int]) -> dict[str, Callable[[Any], None]]:
+    """What to call with each module once it is imported. `cell` gives the serial of the running cell."""
     if device == "cpu":
         # Without the first, Accelerate runs undistributed and says nothing. Its own "cpu:0" breaks torch.load.
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
-    hooks: dict[str, Callable[[Any], None]] = {f"{name}.accelerators.cpu": _count_ranks for name in _LIGHTNING}
-    hooks["accelerate.state"] = lambda module: _mend_accelerate(module, device, cell)
-    sys.meta_path.insert(0, _AfterImport(hooks))
+    found: dict[str, Callable[[Any], None]] = {f"{name}.accelerators.cpu": _count_ranks for name in _LIGHTNING}
+    return found | {"accelerate.state": lambda module: _mend_accelerate(module, device, cell)}
 
 
 def _count_ranks(module: Any) -> None:

@@ -156,3 +156,8 @@ def reset_fsdp(root: Any, clear_gradients: bool) -> None:
     root.reset_iter_state()
     if clear_gradients:
         root.zero_grad()
+
+
+def number_hooks_apart() -> None:
+    """Or a hook of the rank's could take the number, and so the place, of one that came from the notebook."""
+    torch.utils.hooks.RemovableHandle.next_id += 1 << 40

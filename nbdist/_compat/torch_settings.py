@@ -1,42 +1,85 @@
-"""The process-wide settings of torch that the ranks follow."""
+"""The process-wide settings of torch, each as a way to read it and a way to write it."""
 
+import importlib
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
-Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]
+CONFIGS = ["torch._dynamo.config", "torch._inductor.config", "torch._functorch.config", "torch.compiler.config"]
+CONFIGS += ["torch.fx.experimental._config"]
+_MATMUL = ["allow_tf32", "allow_fp16_accumulation", "fp32_precision"]
+_MATMUL += ["allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"]
 
 
-def accessors() -> dict[str, Accessors]:
-    """How to read and write each setting. There are none until torch is imported."""
-    return _settings_of(torch) if hasattr(torch := sys.modules.get("torch"), "compile") else {}
+def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 @cache
-def _settings_of(torch: Any) -> dict[str, Accessors]:
-    def flag(owner: Any, name: str) -> Accessors:
-        return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
-
-    def matmul_precision() -> str | None:
-        try:
-            return str(torch.get_float32_matmul_precision())
-        except RuntimeError:  # it was set backend by backend, which the flags below carry
-            return None
-
-    backends = torch.backends
+def accessors() -> Accessors:
+    """In the order in which to write them: an old TF32 flag also sets the new ones, which may then differ from it."""
+    torch: Any = importlib.import_module("torch")
     determinism = torch.are_deterministic_algorithms_enabled, torch.is_deterministic_algorithms_warn_only_enabled
-    settings = {
+    found: Accessors = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "matmul": (matmul_precision, lambda value: value and torch.set_float32_matmul_precision(value)),
+        "device": (
+            lambda: torch.get_default_device().type,
+            lambda kind: torch.set_default_device(None if kind == "cpu" else kind),
+        ),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomaly": (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda value: torch.set_anomaly_enabled(*value),
+        ),
         "deterministic": (
             lambda: tuple(read() for read in determinism),
             lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         ),
-        "cudnn.deterministic": flag(backends.cudnn, "deterministic"),
-        "cudnn.benchmark": flag(backends.cudnn, "benchmark"),
+        "fill": _flag(torch.utils.deterministic, "fill_uninitialized_memory"),
+        "warn": (torch.is_warn_always_enabled, torch.set_warn_always),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     }
-    owners = {"all": backends, "cuda": backends.cuda.matmul, "conv": getattr(backends.cudnn, "conv", None)}
-    if hasattr(backends, "fp32_precision"):
-        settings |= {f"{name}.fp32_precision": flag(owner, "fp32_precision") for name, owner in owners.items()}
-    return settings
+    printing = getattr(getattr(torch, "_tensor_str", None), "PRINT_OPTS", None)
+    found |= {f"print.{name}": _flag(printing, name) for name in getattr(printing, "__annotations__", ())}
+    flags = {f"{path}.{name}": _flag(owner, name) for path, owner, name in _backend_flags(torch.backends)}
+    found |= dict(sorted(flags.items(), key=lambda item: (item[0].endswith("fp32_precision"), item[0].count("."))))
+    cuda, mha = torch.backends.cuda, torch.backends.mha
+    for name in (name.removesuffix("_enabled") for name in dir(cuda) if name.endswith("_sdp_enabled")):
+        found[name] = (getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}"))
+    found |= {name: (getattr(cuda, name),) * 2 for name in ("preferred_linalg_library", "preferred_blas_library")}
+    found["sdp reduction"] = (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp)
+    found["fastpath"] = (mha.get_fastpath_enabled, mha.set_fastpath_enabled)
+    return found
+
+
+def _backend_flags(backends: Any) -> Iterator[tuple[str, Any, str]]:
+    """Most are properties of a module's class. Those that one object serves by `__getattr__` cannot be listed."""
+    yield from (("torch.backends.cuda.matmul", backends.cuda.matmul, name) for name in _MATMUL)
+    for path, module in list(sys.modules.items()):
+        if path.startswith("torch.backends") and path.count(".") <= 3:
+            for name, item in vars(type(module)).items():
+                if hasattr(item, "__set__") and not name.startswith(("_", "supported")) and "quantized" not in path:
+                    yield path, module, name
+                elif type(item).__name__ == "_FP32Precision":
+                    yield f"{path}.{name}", item, "fp32_precision"
+    yield "torch.backends.quantized", backends.quantized, "engine"
+
+
+def overrides(config: Any) -> dict[str, Any]:
+    """What the user has set in a compiler's config. Some versions of torch keep that for each thread."""
+    unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
+    found = {}
+    for name, entry in config._config.items():
+        value = entry.user_override
+        if (
+            value := value.get() if type(value).__name__ == "ContextVar" else value
+        ) is not unset and value != entry.default:
+            found[name] = value
+    return found
+
+
+def set_override(config: Any, name: str, *value: object) -> None:
+    """With no value, the default is back."""
+    setattr(config, name, *value or [config._config[name].default])

@@ -29,6 +29,25 @@ def version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", time.monotonic_ns())
 
 
+def attributes(tensor: Any) -> tuple[tuple[str, Any], ...]:
+    """Without the mark that running compiled code leaves, which is no change."""
+    return tuple([pair for pair in vars(tensor).items() if pair[0] != "_dynamo_static_input_type"])
+
+
+def extras(tensor: Any, grad: bool = True) -> tuple[tuple[str, Any], ...]:
+    """The gradient and the tables of hooks that it has. A hook's handle holds that very table."""
+    if not tensor.requires_grad:
+        return ()
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks", *(["grad"] if grad and tensor.is_leaf else []))
+    return tuple([(name, item) for name in names if (item := getattr(tensor, name)) is not None])
+
+
+def set_extras(tensor: Any, given: tuple[tuple[str, Any], ...]) -> None:
+    for name, item in given:
+        if getattr(tensor, name) is not item:
+            setattr(tensor, name, item.to(tensor.device) if name == "grad" else item)
+
+
 def as_leaf(cls: type, tensor: Any, requires_grad: bool) -> Any:
     return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
 
@@ -39,11 +58,15 @@ def coo_parts(tensor: Any) -> tuple[Any, ...]:
 
 
 def unwrap(value: Any) -> Any:
-    """What DDP, torch.compile or an asynchronous collective wraps; anything else as it is."""
+    """What DDP, torch.compile, Accelerate or an asynchronous collective wraps; anything else as it is."""
     if _is(value, "torch.nn.parallel.distributed", "DistributedDataParallel"):
         return value.module
     if _is(value, "torch._dynamo.eval_frame", "OptimizedModule"):
         return value._orig_mod
+    if _is(value, "accelerate.optimizer", "AcceleratedOptimizer"):
+        return value.optimizer
+    if _is(value, "accelerate.scheduler", "AcceleratedScheduler"):
+        return value.scheduler
     if _is(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return value.trigger_wait()
     if type(value) is FunctionType and value.__globals__.get("__name__", "").startswith("torch._dynamo"):

@@ -8,7 +8,7 @@ from functools import cache
 import psutil
 
 from .._base.stacks import LIBRARIES
-from .._compat import ipython, torch_settings
+from .._compat import ipython
 from .._protocol.messages import ProcessState
 
 _OWN_LIBRARIES = "\0"  # in a path that travels, stands for those of the machine where it arrives
@@ -54,8 +54,7 @@ def capture(overrides: Mapping[str, str], threads: int, timeout: float, remote: 
         directory = os.getcwd()
     except OSError:
         directory = None
-    settings = {name: read() for name, (read, _) in torch_settings.accessors().items()}
-    return ProcessState(environ | dict(overrides), path, directory, ipython.autoreload(), settings, threads, timeout)
+    return ProcessState(environ | dict(overrides), path, directory, ipython.autoreload(), threads, timeout, {})
 
 
 def over_this_process(state: ProcessState) -> ProcessState:

@@ -12,10 +12,11 @@ import threadpoolctl
 import torch
 
 from .._base import stacks
-from .._compat import ipython, rank_groups, torch_settings
+from .._compat import ipython, rank_groups
 from .._protocol import messages as m
 from .._protocol.messages import ProcessState
 from . import process_state
+from .rank_settings import Settings
 
 
 @cache
@@ -32,17 +33,20 @@ class StateFollower:
         self._modules = set(sys.modules)
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
-        defaults = {name: read() for name, (read, _) in torch_settings.accessors().items()}
-        self._last = first._replace(directory=None, autoreload=None, torch=defaults, threads=0)
+        self._settings = Settings(self.note)
+        self._last = first._replace(directory=None, autoreload=None, threads=0)
         self.follow(first)
+
+    def note(self, text: str) -> None:
+        """It shows with the next cell that ends."""
+        self._notes.append(text)
 
     @property
     def timeout(self) -> float:
         return self._last.timeout
 
     def follow(self, new: ProcessState) -> m.Done:
-        old = self._last
-        self._last = new._replace(torch=old.torch | new.torch)
+        old, self._last = self._last, new
         for name in old.environ.keys() - new.environ.keys() - self._fixed:
             os.environ.pop(name, None)
         os.environ.update({k: v for k, v in new.environ.items() - old.environ.items() if k not in self._fixed})
@@ -53,10 +57,7 @@ class StateFollower:
                 os.chdir(str(new.directory))
             except OSError:
                 where = f"The ranks on {socket.gethostname()} cannot enter {new.directory}"
-                self._notes = [f"{where}, so relative paths there mean other files than in the notebook."]
-        for name, (read, write) in torch_settings.accessors().items():
-            if name in new.torch and new.torch[name] not in (old.torch[name], read()):
-                write(new.torch[name])
+                self._notes.append(f"{where}, so relative paths there mean other files than in the notebook.")
         if new.threads != old.threads:
             os.environ["OMP_NUM_THREADS"] = str(new.threads)
             torch.set_num_threads(new.threads)
@@ -66,11 +67,12 @@ class StateFollower:
         if new.autoreload != old.autoreload:
             ipython.set_autoreload(new.autoreload)
         importlib.invalidate_caches()
+        self._settings.follow(new.settings)
         return m.Done()
 
     def notes(self) -> tuple[str, ...]:
         """What could not be followed, such as a module of the user's whose file changed after it was loaded."""
-        notes, self._notes = self._notes, []
+        notes, self._notes[:] = self._notes.copy(), []
         for name, (path, loaded, spec) in list(self._sources.items()):
             if (changed := _modified(path)) != loaded:
                 current = getattr(sys.modules.get(name), "__spec__", None)

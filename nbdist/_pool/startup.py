@@ -68,8 +68,9 @@ class Startup:
             setting = (seat.device, where.numa, environ, self._states[rank], self.spill(), pool.launcher.remote)
             pool.start(m.Boot(rank, where.size, next(_lives), pool.marker, *setting))
 
-    def follow(self, ranks: tuple[int, ...]) -> None:
-        if behind := {rank: now for rank, now in self._states_of(ranks).items() if self._states[rank] != now}:
+    def follow(self, ranks: tuple[int, ...], settings: dict[str, bytes]) -> None:
+        wanted = {rank: state._replace(settings=settings) for rank, state in self._states_of(ranks).items()}
+        if behind := {rank: now for rank, now in wanted.items() if self._states[rank] != now}:
             self._pool.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
             self._states |= behind
 

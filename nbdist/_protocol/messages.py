@@ -56,9 +56,9 @@ class ProcessState(NamedTuple):
     path: tuple[str, ...]
     directory: str | None
     autoreload: Autoreload | None
-    torch: dict[str, Any]
     threads: int
     timeout: float
+    settings: dict[str, bytes]
 
 
 class Boot(Message):
@@ -215,6 +215,7 @@ class Preamble(Message):
     hide: tuple[str, ...] = ()
     release: tuple[int, ...] = ()
     imports: tuple[str, ...] = ()
+    extensions: tuple[tuple[str, str], ...] = ()  # once it has the first package, it imports the second
     contested: tuple[str, ...] = ()  # the notebook's value is newer, unless the cell assigns these
     aside: tuple[str, ...] = ()  # the cell may assign these, and does not read them
     watch: tuple[int, ...] = ()  # afterwards, say which of these objects were changed in place

@@ -12,6 +12,7 @@ from .._base import sources, text
 from .._collectives import rank_check
 from .._collectives.rank_process_groups import RankGroups
 from .._compat import capabilities
+from .._environment import warning_filters
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import StateFollower
 from .._faults import rank_failures
@@ -88,7 +89,8 @@ class Cells:
                 self.spare.release()
         self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
-        return rank_fetch.pack({"result": result}, spill) if run.keep else None, profile
+        with warning_filters.muted():
+            return rank_fetch.pack({"result": result}, spill) if run.keep else None, profile
 
     def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None

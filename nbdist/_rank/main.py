@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import ModuleType
 from typing import Any
 
@@ -20,11 +20,12 @@ import zmq
 
 import nbdist
 
+from .._base import after_import
 from .._collectives import rank_mps, rank_sockets
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks
+from .._compat import python, rank_frameworks, rank_models
 from .._compat.rank_groups import import_compiler
-from .._environment import rank_process_state
+from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
 from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
@@ -88,10 +89,12 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     interrupts, groups = Interrupts(), RankGroups(boot, lambda: follower.timeout)
     replicas = Replicas(shell.user_ns, device.torch)
     shell.console = Console(caller := Caller(link))
-    variables = Variables(shell.user_ns, boot.device)
+    variables = Variables(shell.user_ns, boot.device, follower.note)
     spare = reserves.Descriptors(boot.world_size)
     cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare)
-    rank_frameworks.install(device.torch.type, lambda: replicas.serial)
+    for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.serial).items():
+        after_import.call(module, "joining", hook)
+    rank_models.number_hooks_apart()
     reserves.keep_garbage_from_forks()
     rank_workers.install(shell.user_module)
     control = Control(
@@ -138,7 +141,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
             continue
         interrupts.request = number
         try:
-            reply = handlers[type(request)](request)
+            with nullcontext() if isinstance(request, m.Run | m.ToWidget | m.Follow) else warning_filters.muted():
+                reply = handlers[type(request)](request)
         except BaseException as error:
             reply = rank_failures.pack(error, writer.spill)
         control.threads = torch.get_num_threads()

@@ -14,14 +14,14 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
 from .._base import sources
-from .._compat import cloudpickles
+from .._compat import cloudpickles, library_recipes, recipes
 from . import global_names
 
 _NOTEBOOK = "notebook:"
@@ -31,6 +31,7 @@ _CLASS_CACHES = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__ann
 
 _by_key: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+displaced: dict[str, Any] = {}  # on a rank, what the notebook's patches have replaced
 _unfilled: WeakSet[Any] = WeakSet()
 
 
@@ -156,16 +157,25 @@ class Reducer:
         kind = type(value)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if kind is BuiltinFunctionType and type(home := value.__self__) is ModuleType:
+            module = value.__module__ or home.__name__
+            if getattr(sys.modules.get(module), value.__name__, value) is not value:  # a patch has taken its place
+                return _displaced, (module, value.__name__)
         if kind is CellType:
             return _make_cell, (), cell_contents(value), None, None, set_cell
         if kind is FunctionType and is_definition(value):
             self.met.append(value)
-            return self._function(value)
+            return recipes.of(value) or self._function(value)
         reduced = reduce_cache(value) or by_cloudpickle(value)
         if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced)):
             self.met.append(value)
             key = self._key(value)
-            filling = (recipe.fill, recipe.state, self._homeward and not key.startswith(_NOTEBOOK))
+            filling = (
+                recipe.fill,
+                recipe.state,
+                library_recipes.members_states(value),
+                self._homeward and not key.startswith(_NOTEBOOK),
+            )
             return _make_class, (key, recipe.make, recipe.arguments), filling, None, None, _fill_class
         return reduced
 
@@ -195,6 +205,10 @@ class Reducer:
             name = sources.label(filename)
             self._sources[filename] = (filename, name, "".join(linecache.getlines(filename))) if name else None
         return self._sources[filename]
+
+
+def _displaced(module: str, name: str) -> Any:
+    return displaced.get(f"{module}.{name}") or getattr(importlib.import_module(module), name)
 
 
 def _make_cell() -> CellType:
@@ -234,7 +248,8 @@ def _make_class(key: str, make: Callable[..., type], arguments: tuple[Any, ...])
 
 
 def _fill_class(cls: type, parts: tuple[Any, ...]) -> None:
-    fill, state, refill = parts
+    fill, state, members, refill = parts
     if refill or cls in _unfilled:
         fill(cls, state)
+        library_recipes.set_members_states(cls, members)
         _unfilled.discard(cls)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .._compat import torch_values
+from . import mapped_files
 
 # From this many bytes an array is mapped instead of copied, and hashed only when it must be.
 LARGE = 1 << 20
@@ -29,10 +30,22 @@ def is_tensor(value: object) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    """Whether `value` is a tensor or an ndarray that is nothing more than its memory."""
+    """Whether `value` is a tensor or an ndarray that is nothing more than its own memory."""
     if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return not value.dtype.hasobject
-    return is_tensor(value) and torch_values.is_plain_tensor(value)
+        return not value.dtype.hasobject and backing(value) is None
+    return is_tensor(value) and torch_values.is_plain_tensor(value) and backing(value) is None
+
+
+def backing(value: Any) -> mapped_files.Backing | None:
+    """The file that holds just what this array does, if it is a plain one."""
+    if is_tensor(value):
+        plain = type(value).__name__ == "Tensor" and not value.requires_grad and torch_values.is_plain_tensor(value)
+        return mapped_files.of_tensor(value) if plain else None
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or value.base is None or not value.size:
+        return None
+    found = mapped_files.of_ndarray(value)
+    return None if found and found.mode == "c" and not is_unwritten(Layout.of(value)) else found
 
 
 class Layout(NamedTuple):

@@ -11,7 +11,7 @@ import cloudpickle
 
 from .._compat import torch_values
 from .._protocol.spill import Parcel, Spill
-from . import arrays, definitions, memory, tensors
+from . import arrays, definitions, mapped_files, memory, remaking, tensors
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. `homeward` is true on a rank, where wrappers are taken off and shards are set aside."""
 
     def __init__(self, *, homeward: bool = False) -> None:
+        mapped_files.refresh()
         self._stream = io.BytesIO()
         self._homeward = homeward
         self._reducer = definitions.Reducer(homeward)
@@ -52,7 +53,14 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
                 return _same, (inner,)
             if torch_values.is_dtensor(value):
                 self.sharded.append(value)
-                return _shard, (len(self.sharded) - 1,)
+                return (
+                    _shard,
+                    (len(self.sharded) - 1,),
+                    torch_values.extras(value) or None,
+                    None,
+                    None,
+                    torch_values.set_extras,
+                )
             if (plain := torch_values.unsharded_module(value)) is not None:
                 return object.__new__, (plain[0],), plain[1]
         if memory.is_array(value):
@@ -62,7 +70,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
             return _array, (value.index,)
         if tensors.is_sparse(value):
             return tensors.reduce_sparse(value)
-        return self._reducer.reduce(value, super().reducer_override)
+        return remaking.recipe(value, self._homeward) or self._reducer.reduce(value, super().reducer_override)
 
     def pack(self, spill: Spill, earlier: Mapping[int, Any] | None = None) -> Parcel:
         """Finish after `dump`. `earlier` holds, by token, the arrays of which the receiver has copies."""

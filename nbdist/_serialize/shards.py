@@ -57,7 +57,9 @@ def _paths(values: Mapping[str, Any]) -> dict[int, str]:
             pending.append((path, inner))
         elif (plain := torch_values.unsharded_module(value)) is not None:
             pending += [(f"{path}.{name}", item) for name, item in plain[1].items()]
-        elif not memory.is_tensor(value):
+        elif memory.is_tensor(value):
+            pending += [(f"{path}.{name}", item) for name, item in torch_values.extras(value)]
+        else:
             pending += [(path + label, item) for label, item in unpicklable.parts(value)]
     return paths
 

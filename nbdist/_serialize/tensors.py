@@ -1,4 +1,4 @@
-"""What a tensor or an array is beyond its memory: class, `requires_grad`, attributes, sparsity."""
+"""What a tensor or an array is beyond its memory: class, `requires_grad`, gradient, hooks, attributes, sparsity."""
 
 import pickle
 from typing import Any
@@ -19,7 +19,7 @@ def resolved(array: Any) -> Any:
 def reduce_array(array: Any, bare: object) -> tuple[Any, ...]:
     """`bare` unpickles as a plain array over the right memory."""
     if memory.is_tensor(array):
-        return _tensor, (bare, type(array), array.requires_grad), vars(array) or None, None, None, _set_attributes
+        return _tensor, (bare, type(array), array.requires_grad), state_of(array), None, None, set_state
     return _ndarray, (bare, array.flags.writeable)
 
 
@@ -28,8 +28,14 @@ def _tensor(bare: Any, cls: type, requires_grad: bool) -> Any:
     return bare.requires_grad_(requires_grad) if plain else torch_values.as_leaf(cls, bare, requires_grad)
 
 
-def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
+def state_of(tensor: Any) -> tuple[Any, ...] | None:
+    extras = torch_values.extras(tensor)
+    return (vars(tensor), extras) if extras or vars(tensor) else None
+
+
+def set_state(tensor: Any, state: tuple[Any, ...]) -> None:
+    vars(tensor).update(state[0])
+    torch_values.set_extras(tensor, state[1])
 
 
 def _ndarray(bare: Any, writeable: bool) -> Any:

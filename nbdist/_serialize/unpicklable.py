@@ -39,7 +39,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     if isinstance(value, dict):
         found += [(f"[{_key(key, index)}]", item) for index, (key, item) in enumerate(value.items())]
-        found += [(" (a key)", key) for key in value if not isinstance(key, str | int)]
+        found += [(f" (key {index})", key) for index, key in enumerate(value) if not isinstance(key, str | int)]
     elif isinstance(value, list | tuple | deque):
         found += [(f"[{index}]", item) for index, item in enumerate(value)]
     elif isinstance(value, set | frozenset):
@@ -123,9 +123,3 @@ def explain(found: tuple[str, str, str] | None, error: str, *, verb: str, to: st
     variable, part, reason = found
     culprit = "it" if part == variable else f"`{part}`"
     return f"`{variable}` cannot travel to {to}: {culprit} cannot be {verb} ({text.shorten(reason, 1000)})."
-
-
-def why_not(values: Iterable[tuple[str, Any]], error: Exception, *, homeward: bool) -> str:
-    """For values whose pickling raised `error`."""
-    explorer, to = Explorer(values, homeward=homeward), "the notebook" if homeward else "the ranks"
-    return explain(locate(explorer.labels, explorer.try_dump), text.summary(error), verb="pickled", to=to)

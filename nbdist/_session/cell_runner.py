@@ -21,7 +21,7 @@ from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling
 from .._tools.profiles import Profile
-from .._variables import fetch, notebook_objects, shipment
+from .._variables import fetch, notebook_objects, places, shipment
 from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
 from .._variables.sync import Sync
@@ -112,7 +112,7 @@ class CellRunner:
     def _execute(self, request: CellRequest) -> CellRecord:
         """Raises the cell's error, if it has one."""
         pool, spill, serial = self.pool, self.startup.spill(), next(_serials)
-        self.startup.follow(request.ranks)
+        self.startup.follow(request.ranks, request.namespace.settings)
         packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
             with notebook_objects.lock:
@@ -154,7 +154,8 @@ class CellRunner:
             notebook_objects.sweep()
         self.ledger.observe(request.namespace)
         needs = Needs(self.ledger, self.pool, request.ranks, request.namespace, request.push)
-        reads = dict.fromkeys(request.push, frozenset[str]())
+        patched = [name for name in request.namespace.values if name.startswith(places.PREFIX)]
+        reads = dict.fromkeys((*request.push, *patched), frozenset[str]())
         assigned: frozenset[str] = frozenset()
         if isinstance(request.task, Code):
             reads, assigned = request.task.cell.reads | reads, request.task.cell.assigned

@@ -32,7 +32,8 @@ class Node(NamedTuple):
 class Fingerprinter:
     """`token_of` names each object that has an identity of its own; `digest` describes an array's elements."""
 
-    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], object]) -> None:
+    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], object], gradients: bool = True) -> None:
+        self._gradients = gradients
         self._token_of, self._digest = token_of, digest
         self._children: list[int] = []
         self._open: set[int] = set()
@@ -63,8 +64,8 @@ class Fingerprinter:
 
     def _take_apart(self, value: Any, twin: Any) -> tuple[object_state.Parts, object_state.Parts]:
         # What __getstate__ or __reduce__ makes anew on each call has no identity to track. A second call shows it.
-        parts = object_state.take_apart(value)
-        return parts, object_state.take_apart(twin) if parts.computed or twin is not value else parts
+        parts = object_state.take_apart(value, self._gradients)
+        return parts, object_state.take_apart(twin, self._gradients) if parts.computed or twin is not value else parts
 
     def _describe(self, value: Any, twin: Any) -> Any:
         kind = type(value)

@@ -70,7 +70,7 @@ class Ledger:
     def __init__(self, size: int) -> None:
         self.ranks = [Holdings() for _ in range(size)]
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
-        self.imported: list[set[str]] = [set() for _ in range(size)]
+        self.imported: list[set[object]] = [set() for _ in range(size)]
         self.now = 0
         self.source = object()  # marks the copies that were pulled from these ranks
         self._bindings: dict[str, _Binding] = {}

@@ -13,7 +13,9 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from .._compat import torch_values
+from .._environment import settings
 from .._serialize import definitions, memory
+from . import patches
 from .fingerprint import ATOMS
 from .tokens import TokenTable
 
@@ -109,10 +111,12 @@ class Namespace:
     values: dict[str, Any] = field(default_factory=dict)
     assignments: Counter[str] = field(default_factory=Counter)
     quiet: bool = False
+    settings: dict[str, bytes] = field(default_factory=dict)
+    imports: tuple[tuple[str, str], ...] = ()  # see `patches.imports`
 
     @classmethod
     def capture(cls) -> Namespace:
-        return cls(visible(), _assignments.copy(), _quiet)
+        return cls(visible() | patches.variables(), _assignments.copy(), _quiet, settings.capture(), patches.imports())
 
 
 def visible() -> dict[str, Any]:

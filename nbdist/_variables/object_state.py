@@ -11,11 +11,12 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import CellType, CodeType, DynamicClassAttribute, FunctionType
 from typing import Any, NamedTuple
 
-from .._compat import cloudpickles
-from .._serialize import arrays, definitions, memory, tensors
+from .._compat import cloudpickles, library_recipes, recipes, torch_values
+from .._serialize import arrays, definitions, memory, remaking, tensors
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, bytearray)
+_MEMBERS = "__members__"
 _BLANK_MAKERS = (copyreg.__newobj__, copyreg.__newobj_ex__)  # type: ignore[attr-defined]
 
 
@@ -33,7 +34,7 @@ class Contents(NamedTuple):
     layout: memory.Layout | None = None
 
 
-def take_apart(value: Any) -> Parts:
+def take_apart(value: Any, gradients: bool = True) -> Parts:
     kind = type(value)
     if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
         frame = (kind, getattr(value, "default_factory", None), getattr(value, "maxlen", None))
@@ -45,18 +46,22 @@ def take_apart(value: Any) -> Parts:
         return Parts(frame, (bytes(value) if kind is bytearray else tuple(value), (), attributes))
     if kind is CellType:
         return Parts((), definitions.cell_contents(value))
-    if kind is FunctionType:
+    if kind is FunctionType and recipes.of(value) is None:
         state = definitions.function_state(value, value.__globals__ is definitions.main_namespace())
         return Parts(value.__closure__ or (), (tuple(state), tuple(state.values())))
     if issubclass(kind, type):
         attributes = tuple(definitions.class_attributes(value).items())
         if issubclass(value, enum.Enum):
             attributes = tuple((name, item) for name, item in attributes if not _is_enum_machinery(name, item))
+            attributes += ((_MEMBERS, members),) if (members := library_recipes.members_states(value)) else ()
         return Parts((kind, value.__bases__), attributes)
     if memory.is_array(value):
         contents = Contents(tensors.resolved(value))
         if memory.is_tensor(value):
-            return Parts((kind,), (contents, value.requires_grad, tuple(vars(value).items())))
+            return Parts(
+                (kind,),
+                (contents, value.requires_grad, torch_values.attributes(value), *torch_values.extras(value, gradients)),
+            )
         return Parts((kind, value.shape, str(value.dtype)), (contents,))
     return _take_apart_reduced(value)
 
@@ -72,19 +77,22 @@ def _take_apart_reduced(value: Any) -> Parts:
     if tensors.is_sparse(value):
         return Parts(tensors.reduce_sparse(value), (), computed=True)
     reducer = cloudpickles.reducer_for(kind) if kind is not CodeType else None
-    reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+    recipe = remaking.recipe(value)
+    reduced = recipe or (reducer(value) if reducer else value.__reduce_ex__(5))
     if isinstance(reduced, str):
         return Parts((reduced,), ())
     make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    if recipe and setter and state is not None:
+        return Parts((make, arguments), (setter, tuple(state), tuple(state.values())), True)
     # The instance's dict is no object of its own: unpickling copies it.
     fields = (True, tuple(state), tuple(state.values())) if type(state) is dict else (False, (), state)
     parts = (*fields, None if items is None else tuple(items), None if pairs is None else tuple(pairs))
-    computed = reducer is not None or any(
+    computed = bool(recipe or reducer) or any(
         getattr(kind, name, None) is not getattr(object, name, None)
         for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
     )
     # A __setstate__ written in C may ignore a second call, as pybind11's does.
-    if setter or not isinstance(getattr(kind, "__setstate__", take_apart), FunctionType):
+    if setter or (recipe and state is None) or not isinstance(getattr(kind, "__setstate__", take_apart), FunctionType):
         return Parts((make, arguments, parts), (), True)
     return Parts((make, arguments), (make in _BLANK_MAKERS, *parts), computed or type(state) is tuple)
 
@@ -92,6 +100,8 @@ def _take_apart_reduced(value: Any) -> Parts:
 def set_state(target: Any, state: tuple[Any, ...]) -> None:
     """Give `target` a state that `dissect` took from its twin."""
     kind = type(target)
+    if not state and kind is not CellType and not issubclass(kind, type):
+        return
     if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
         first, second, attributes = state
         target.clear()
@@ -106,6 +116,7 @@ def set_state(target: Any, state: tuple[Any, ...]) -> None:
         definitions.set_function_state(target, dict(zip(*state, strict=True)))
     elif issubclass(kind, type):
         old, new = dict(take_apart(target).state), dict(state)
+        library_recipes.set_members_states(target, new.pop(_MEMBERS, ()))
         for name in old.keys() - new.keys():
             if not name.startswith("__"):
                 delattr(target, name)
@@ -114,7 +125,9 @@ def set_state(target: Any, state: tuple[Any, ...]) -> None:
                 setattr(target, name, item)
     elif memory.is_array(target):
         _set_array_state(target, *state)
-    elif state:
+    elif len(state) == 3:
+        state[0](target, dict(zip(*state[1:], strict=True)))
+    else:
         _set_reduced_state(target, *state)
 
 
@@ -126,7 +139,9 @@ def set_layout(target: Any, state: tuple[Any, ...]) -> None:
             target.data = target.detach().as_strided(wanted.shape, [step // wanted.itemsize for step in wanted.strides])
 
 
-def _set_array_state(target: Any, contents: Contents, requires_grad: bool = False, attributes: Any = ()) -> None:
+def _set_array_state(
+    target: Any, contents: Contents, requires_grad: bool = False, attributes: Any = (), *extras: Any
+) -> None:
     source = contents.array
     if (contents.layout or not memory.is_tensor(target)) and (target.shape, target.dtype) == (
         source.shape,
@@ -138,6 +153,7 @@ def _set_array_state(target: Any, contents: Contents, requires_grad: bool = Fals
     if memory.is_tensor(target):
         target.requires_grad_(requires_grad)
         _replace_attributes(target, attributes)
+        torch_values.set_extras(target, extras)
 
 
 def _set_reduced_state(target: Any, blank: bool, is_dict: bool, keys: Any, state: Any, items: Any, pairs: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._compat import ipython
 from .._serialize import global_names
-from . import notebook_objects
+from . import notebook_objects, patches
 from .fingerprint import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
@@ -60,6 +60,8 @@ class Tracker:
     def pre_run_cell(self, info: Any) -> None:
         self._unexplained = False
         notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
+        if not quiet:
+            patches.before_cell(info.raw_cell or "")
         self._runs, self._began = notebook_objects.runs, time.monotonic()
         watched = notebook_objects.runs and not quiet
         self._before = {name: id(value) for name, value in notebook_objects.visible().items()} if watched else None
@@ -73,6 +75,7 @@ class Tracker:
         before, self._before = self._before, None
         if result is None or _ONLY_DISTRIBUTED.match(result.info.raw_cell):
             return
+        patches.notice()
         assigned: frozenset[str] = frozenset()
         if result.success and result.info.store_history:
             assigned = self._remember(

@@ -25,7 +25,8 @@ class Changes:
         self._mapped: dict[int, tuple[memory.Layout, int]] = {}  # large arrays, with their digests as they arrived
         self._costs: dict[int, int] = {}
         self.unchecked: dict[int, None] = {}
-        self._fingerprinter = Fingerprinter(self._token, self._digest)
+        # A backward pass is no change to the notebook's weights.
+        self._fingerprinter = Fingerprinter(self._token, self._digest, gradients=False)
 
     def _token(self, value: object) -> int:
         tokens = self._twins.tokens(value) or self._parts.tokens(value)
@@ -50,7 +51,7 @@ class Changes:
             return token
 
         self._mapped |= {token: (memory.Layout.of(self._twins.get(token)), digest) for token, digest in digests.items()}
-        fingerprinter = Fingerprinter(token_of, self._digest)
+        fingerprinter = Fingerprinter(token_of, self._digest, gradients=False)
         for token, value in pending:
             node = self._arrived[token] = fingerprinter.node(value)
             self._costs[token] = (

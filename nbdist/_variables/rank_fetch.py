@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .._base import text
 from .._base.errors import TransferError
 from .._protocol import messages as m
 from .._protocol.spill import Parcel, Spill
@@ -14,7 +15,9 @@ def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) 
     try:
         dumper.dump(dict(values))
     except Exception as error:
-        return m.Value(error=unpicklable.why_not(values.items(), error, homeward=True))
+        explorer = unpicklable.Explorer(values.items(), homeward=True)
+        found = unpicklable.locate(explorer.labels, explorer.try_dump)
+        return m.Value(error=unpicklable.explain(found, text.summary(error), verb="pickled", to="the notebook"))
     pieces = None
     try:
         if dumper.sharded:

@@ -1,12 +1,13 @@
 """The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
 
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
 from .._protocol import messages as m
 from .._protocol.channel import Link
-from .._serialize import arrays, definitions, pickling
-from . import object_state, rank_references
+from .._serialize import arrays, definitions, memory, pickling
+from . import object_state, rank_patches, rank_references
 from .fingerprint import ATOMS
 from .rank_changes import Changes
 from .tokens import TokenTable
@@ -16,7 +17,8 @@ _LIGHT = ATOMS | {tuple}
 
 
 class Variables:
-    def __init__(self, namespace: dict[str, Any], device: str) -> None:
+    def __init__(self, namespace: dict[str, Any], device: str, note: Callable[[str], None]) -> None:
+        self._patches = rank_patches.Patches(note)
         self._namespace, self._device = namespace, device
         self._table = TokenTable()
         self._changes = Changes(self._table)
@@ -68,6 +70,9 @@ class Variables:
                 self._table.remove(token)
                 self._forget(token)
             definitions.import_all(preamble.imports)
+            rank_patches.import_with(preamble.extensions)
+            if preamble.commit or preamble.hide:
+                self._patches.follow(self._namespace)
         finally:
             self._mark(preamble)
 
@@ -88,6 +93,8 @@ class Variables:
         values, patches, self._in_use, arrivals = shipment
         for _, target, state in patches:
             object_state.set_layout(target, state)
+            if memory.is_tensor(target) and target.is_leaf and self._table.tokens(target.grad):
+                target.grad = None  # it was the notebook's, and the patch brings whatever that has now
         unpacker.reseat()
         for _, target, state in patches:
             object_state.set_state(target, state)

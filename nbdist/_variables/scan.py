@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from .._serialize import definitions, global_names, memory
+from .._serialize import definitions, global_names, mapped_files, memory
 from .fingerprint import Fingerprinter, Node
 from .notebook_objects import cached_digest, token_of
 
@@ -17,6 +17,7 @@ class Scan:
     """The notebook's objects that one cell can reach, each fingerprinted once."""
 
     def __init__(self, quiet: bool, budget: float = float("inf")) -> None:
+        mapped_files.refresh()
         self.nodes: dict[int, Node] = {}
         self.objects: dict[int, Any] = {}
         self.digests: dict[int, int] = {}  # of the arrays among them, by id

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from .._base import text
 from .._base.errors import TransferError
+from .._compat.recipes import MadeForOneProcess
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import memory, unpicklable
 from .._serialize.pickling import Dumper, Later
-from . import object_state
+from . import notebook_code, object_state, places
 from .changes import Updates
 from .scan import Scan
 
@@ -80,16 +82,30 @@ def _state(value: Any, moved: bool) -> tuple[Any, ...]:
 
 
 def cannot_pickle(values: Iterable[tuple[str, Any]], error: Exception) -> TransferError:
-    return (
-        error if isinstance(error, TransferError) else TransferError(unpicklable.why_not(values, error, homeward=False))
-    )
+    if isinstance(error, TransferError):
+        return error
+    explorer = unpicklable.Explorer(((places.label(name), one) for name, one in values), homeward=False)
+    found = unpicklable.locate(explorer.labels, explorer.try_dump)
+    if found and found[2].startswith(MadeForOneProcess.__name__):
+        line = notebook_code.assignment_of(found[0])
+        return TransferError(
+            f"`{found[0]}` was made in the notebook, and takes itself for the only process, so it would run "
+            "undistributed. The cell did not run.\n"
+            + (
+                f"Move this line into the cell:\n  {text.shorten(line, 600)}"
+                if line
+                else "Make it on the ranks instead."
+            )
+        )
+    why = unpicklable.explain(found, text.summary(error), verb="pickled", to="the ranks")
+    return TransferError(f"{why}\nTo have each rank make its own, make it in a `%%distributed --everywhere` cell.")
 
 
 def cannot_unpickle(
     values: Iterable[tuple[str, Any]], error: str, pool: Pool, rank: int, spill: Spill
 ) -> TransferError:
     """Find the part at fault by having the rank try smaller and smaller ones."""
-    explorer = unpicklable.Explorer(values, homeward=False)
+    explorer = unpicklable.Explorer(((places.label(name), one) for name, one in values), homeward=False)
 
     def trial(path: tuple[int, ...], start: int, stop: int) -> str | None:
         pool.job.check()

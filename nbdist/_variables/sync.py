@@ -244,10 +244,11 @@ class Sync:
         contested = ledger.contested(rank)
         aside = [name for name in self._unread_stores if name in contested or self._is_shadowed(rank, name)]
         imports = self.needs.imports() - ledger.imported[rank]
-        ledger.imported[rank] |= imports
+        extensions = tuple(pair for pair in self._namespace.imports if pair not in ledger.imported[rank])
+        ledger.imported[rank] |= {*imports, *extensions}
         slots = holdings.slots.items() if order.updates.replaced else ()
         holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
-        opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)))
+        opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), extensions)
         return m.Preamble(*opening, tuple(contested), tuple(aside), watch, holders)
 
     def _enter_unsent(self, rank: int, tokens: set[int]) -> None:

@@ -1,0 +1,126 @@
+"""Recipes for the objects of other libraries that belong to a process, or that wrap a definition."""
+
+import enum
+import functools
+import importlib
+import pkgutil
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from .recipes import MadeForOneProcess, Recipe, for_instances_of, in_place, set_attributes
+
+_ENUM_MACHINERY = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
+_FOUND_AT_SETUP = {"distributed_state", "_n_gpu", "_setup_devices", "__cached__setup_devices"}
+_LOCK = type(threading.RLock())
+
+
+@for_instances_of("builtins.module")
+def _module_like(module: Any, homeward: bool) -> Recipe | None:
+    return None if type(module) is ModuleType else (pkgutil.resolve_name, (module.__name__,))
+
+
+@for_instances_of("_io._IOBase")
+def _standard_stream(stream: Any, homeward: bool) -> Recipe | None:
+    names = [name for name in ("stdout", "stderr") if any(stream is getattr(sys, one) for one in (name, f"__{name}__"))]
+    return (getattr, (sys, names[0])) if names else None
+
+
+@for_instances_of("builtins.function")
+def _dispatching(function: Any, homeward: bool) -> Recipe | None:
+    if function.__code__.co_filename != functools.__file__ or "registry" not in vars(function):
+        return None
+    return (_dispatcher, (tuple(function.registry.items()),)) if function.__module__ == "__main__" else None
+
+
+def _dispatcher(overloads: tuple[tuple[type, Any], ...]) -> Any:
+    function = functools.singledispatch(dict(overloads)[object])
+    for kind, overload in overloads:
+        function.register(kind, overload)
+    return function
+
+
+def member_state(member: Any) -> dict[str, Any]:
+    return {name: item for name, item in vars(member).items() if name not in _ENUM_MACHINERY}
+
+
+def members_states(cls: type) -> tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]:
+    """What an enum's `__init__` or `__new__` gave its members, which its pickle leaves out."""
+    members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
+    return tuple((name, tuple(state.items())) for name, member in members if (state := member_state(member)))
+
+
+def set_members_states(cls: Any, states: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]) -> None:
+    for name, state in states:
+        vars(cls[name]).update(state)
+
+
+# Loggers and consoles
+
+
+@for_instances_of("logging.Handler", "rich.console.Console")
+def _with_locks(owner: Any, homeward: bool) -> Recipe:
+    """A file is opened again at the first record, to append."""
+    state = {name: _Fresh.of(item) for name, item in vars(owner).items()}
+    if "baseFilename" in state:
+        state |= {"stream": None, "mode": "a"}
+    return in_place(object.__new__, (type(owner),), state, set_attributes)
+
+
+class _Fresh(tuple[Any, ...]):
+    """Unpickles as a new lock, or as new thread-local state."""
+
+    @classmethod
+    def of(cls, item: Any) -> Any:
+        if type(item) is _LOCK:
+            return cls((threading.RLock, ()))
+        if isinstance(item, threading.local) and hasattr(item, "theme_stack"):
+            return cls((type(item), (item.theme_stack,)))
+        return item
+
+    def __reduce__(self) -> Recipe:
+        return tuple(self)
+
+
+@for_instances_of("loguru._logger.Core")
+def _loguru(core: Any, homeward: bool) -> Recipe | None:
+    if homeward or core is not sys.modules["loguru"].logger._core:
+        return None
+    return in_place(pkgutil.resolve_name, ("loguru:logger._core",), core.__getstate__(), type(core).__setstate__)
+
+
+@for_instances_of("loguru._file_sink.FileSink")
+def _loguru_file(sink: Any, homeward: bool) -> Recipe:
+    closed = {"_file": None, "_file_path": None, "_kwargs": sink._kwargs | {"mode": "a"}}
+    return in_place(object.__new__, (type(sink),), vars(sink) | closed, set_attributes)
+
+
+# What noted that it is the only process
+
+
+@for_instances_of("transformers.training_args.TrainingArguments")
+def _training_arguments(arguments: Any, homeward: bool) -> Recipe:
+    state = {name: item for name, item in vars(arguments).items() if name not in _FOUND_AT_SETUP}
+    return in_place(object.__new__, (type(arguments),), state, _set_arguments)
+
+
+def _set_arguments(arguments: Any, state: dict[str, Any]) -> None:
+    found = {name: item for name, item in vars(arguments).items() if name in _FOUND_AT_SETUP}
+    set_attributes(arguments, {"distributed_state": None} | found | state)
+    if importlib.import_module("torch.distributed").is_initialized():
+        _ = arguments.device  # which finds the process group
+
+
+@for_instances_of(
+    *(f"accelerate.state.{name}" for name in ("PartialState", "AcceleratorState", "GradientState")),
+    *(f"{name}.trainer.trainer.Trainer" for name in ("lightning.pytorch", "pytorch_lightning")),
+    *(f"{name}.strategies.strategy.Strategy" for name in ("lightning.fabric", "lightning_fabric")),
+    "accelerate.accelerator.Accelerator",
+    "accelerate.optimizer.AcceleratedOptimizer",
+    "transformers.trainer.Trainer",
+)
+def _made_for_one_process(value: Any, homeward: bool) -> Recipe | None:
+    if not homeward:
+        raise MadeForOneProcess(f"this {type(value).__name__} takes itself for the only process")
+    return None

@@ -1,0 +1,58 @@
+"""How to make an object again where plain pickling would drop part of it, or copy what belongs to a process.
+
+A recipe is what `__reduce__` returns. One with a setter has a dict for its state, and the setter can be called again
+to change the object in place. `torch_recipes` and `library_recipes` fill the table.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+Recipe = tuple[Any, ...]
+Writer = Callable[[Any, bool], Recipe | None]  # from the object, and whether it goes to the notebook
+
+_writers: dict[str, list[Writer]] = {}
+_by_type: WeakKeyDictionary[type, list[Writer]] = WeakKeyDictionary()
+
+
+class MadeForOneProcess(pickle.PicklingError):
+    """The object noted, when it was made, that it is the only process."""
+
+
+def for_instances_of(*classes: str) -> Callable[[Writer], Writer]:
+    """The classes are named, so that nothing has to be imported."""
+
+    def register(writer: Writer) -> Writer:
+        for name in classes:
+            _writers.setdefault(name, []).append(writer)
+        return writer
+
+    return register
+
+
+def writers(kind: type) -> list[Writer]:
+    if (found := _by_type.get(kind)) is None:
+        names = [f"{cls.__module__}.{cls.__qualname__}" for cls in kind.__mro__]
+        found = _by_type[kind] = [writer for name in names for writer in _writers.get(name, ())]
+    return found
+
+
+def of(value: object, homeward: bool = False) -> Recipe | None:
+    for writer in writers(type(value)):
+        if (recipe := writer(value, homeward)) is not None:
+            return recipe
+    return None
+
+
+def in_place(make: Callable[..., Any], arguments: tuple[Any, ...], state: dict[str, Any], setter: Any) -> Recipe:
+    return make, arguments, state, None, None, setter
+
+
+def set_attributes(target: Any, state: dict[str, Any]) -> None:
+    vars(target).clear()
+    vars(target).update(state)
+
+
+def closed_over(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
