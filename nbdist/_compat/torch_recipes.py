@@ -84,7 +84,10 @@ def _set_script(script: Any, state: dict[str, Any]) -> None:
 def _module(module: Any, homeward: bool) -> Recipe | None:
     own, kind = vars(module), type(module)
     parametrized = bool(own.get("_modules", {}).get("parametrizations")) and kind.__name__.startswith("Parametrized")
-    compiled, prepared = own.get("_compiled_call_impl"), homeward and "_is_accelerate_prepared" in own
+    compiled, prepared = (
+        own.get("_compiled_call_impl"),
+        homeward and own.keys() & {"_is_accelerate_prepared", "_original_forward"},
+    )
     if not (parametrized or compiled or prepared):
         return None
     kind = kind.__bases__[0] if parametrized else kind

@@ -32,6 +32,9 @@ class Replicas:
             self._made[where] += 1
             self._keys[ddp] = (*where, self._made[where])
 
+    def ddp_models(self) -> list[Any]:
+        return list(self._keys)
+
     def _live(self) -> dict[tuple[Any, ...], Any]:
         known = rank_groups.by_name().values()
         return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}

@@ -75,7 +75,7 @@ def shown_ranks(value: str) -> tuple[int, ...] | str:
 
 
 def _names(value: str) -> list[str]:
-    return [name.strip() for name in value.rstrip(", ").split(",")]
+    return [name.strip() for name in re.split(r",(?![^\[]*\])", value.rstrip(", "))]
 
 
 def _number(kind: Callable[[str], Any], what: str) -> Callable[[str], Any]:
@@ -126,10 +126,11 @@ def cell_parser() -> Parser:
     add("--ranks", type=ranks, metavar="0,2-3", help="run on these ranks only")
     add("-o", metavar="NAME", help="keep each rank's last expression in the notebook, as Results")
     add_names = partial(add, type=_names, action="extend", default=[], metavar="a,b")
-    add_names("--pull", help="afterwards, copy these variables from the lowest rank that ran")
+    add_names("--pull", help="afterwards, copy these from the lowest rank that ran; w=model.weight takes a part")
     add_names("--push", help="send the notebook's values, even over newer ones on the ranks")
     add("--timeout", type=_seconds, metavar="S", help="stop the cell after S seconds")
     add("--fresh", action="store_true", help="run on new ranks that end with the cell")
+    add("--everywhere", action="store_true", help="run in the notebook too, and on each rank that starts later")
     add("--background", action="store_true", help="return at once, and keep updating the output; later cells queue")
     add("--profile", action="store_true", help="profile the cell on every rank, and write one merged trace")
     add("--check", action="store_true", help="verify that the ranks agree on each collective before it runs")

@@ -2,13 +2,13 @@
 
 import ast
 import re
-import sys
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from .._serialize import global_names
-from .._session import requests, shared
+from .._session import requests
+from . import hints
 
 AUTOMATIC = "# auto"  # the option line of a cell that had none
 _CELL_MAGIC = re.compile(r"get_ipython\(\)\.run_cell_magic(\('(?:distributed|local)', .*\))\s*")
@@ -20,7 +20,11 @@ class Router:
     def __init__(self, shell: Any) -> None:
         self.auto = False
         self._shell, self._depth = shell, 0
-        self._hooks: dict[str, Any] = {"pre_execute": self._enter, "post_execute": self._leave, "post_run_cell": _hint}
+        self._hooks: dict[str, Any] = {
+            "pre_execute": self._enter,
+            "post_execute": self._leave,
+            "post_run_cell": hints.after_cell,
+        }
         shell.input_transformers_post.append(self._route)
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
@@ -57,11 +61,3 @@ class Router:
             requests.code(python, "the cell", display=True)
             return [f"get_ipython().run_cell_magic('distributed', {AUTOMATIC!r}, {python!r})\n"]
         return lines
-
-
-def _hint(result: Any) -> None:
-    """For a cell that ran in the notebook, and needed a variable of the ranks."""
-    error = getattr(result, "error_in_exec", None)
-    if isinstance(error, NameError) and (session := shared.current()) and session.holds(name := str(error.name)):
-        advice = f"Use it in a %%distributed cell, or add --pull {name} to one."
-        print(f"`{name}` is on the ranks. {advice}", file=sys.stderr)

@@ -11,7 +11,7 @@ from .._base import text
 from .._base.errors import BadOption
 from .._environment.option_checks import rank_list
 from .._output import tables, views
-from .._session import background, requests, shared, status
+from .._session import background, everywhere, requests, shared, status
 from .._session.session import Session
 from .._tools import export
 from .._tools.tables import comparison
@@ -33,6 +33,10 @@ def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None
             export.Distributed(one.task.label, one.task.python, one.time, one.ranks, one.gives, one.push)
             for one in session.history
             if isinstance(one.task, requests.Code)
+        ]
+        whole = tuple(range(session.size))
+        ran += [
+            export.Distributed(one.code.label, one.code.python, one.time, whole, (), ()) for one in everywhere.cells
         ]
         problems = export.write(session.placement, ran, tracker.cells, given.file, given.force)
         _say(f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems))

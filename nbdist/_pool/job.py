@@ -21,8 +21,7 @@ class Job:
             self.sink(None, progress.Note(text))
 
     def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
-        if phase not in ("running", "waiting"):
-            self.over.add(rank)
+        (self.over.discard if phase in ("running", "waiting") else self.over.add)(rank)
         self.sink(rank, progress.State(phase, detail, memory))
 
     def interrupt(self) -> None:

@@ -129,6 +129,7 @@ class Trace(Request[Traced]):
 class Compared(Message):
     changed: frozenset[int]
     reframed: frozenset[int]
+    agreed: frozenset[int]  # changed, but to just what the notebook has
     dropped: list[int]
 
 
@@ -136,6 +137,7 @@ class Compare(Request[Compared]):
     """Which of these objects did the rank change?"""
 
     tokens: frozenset[int]
+    notebooks: dict[int, tuple[int, int]] = field(default_factory=dict)  # the fingerprints of those that it changed
 
 
 class Staged(Message):
@@ -174,8 +176,21 @@ class Value(Message):
 
 
 class Fetch(Request[Value]):
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # or parts, as in `model.head.weight`
     shards_only: bool = False
+
+
+class Digest(Request[dict[str, int]]):
+    """A hash of each of these values that the rank has, alike on ranks whose values are."""
+
+    names: tuple[str, ...]
+    loose_models: bool = False  # only of the weights of models that nothing keeps in step
+
+
+class FindParallel(Request[list[str]]):
+    """Under which of these names is there a parallel model, optimizer or scheduler with such an outline?"""
+
+    outlines: dict[str, object]
 
 
 class ListParts(Request[list[str]]):

@@ -26,6 +26,7 @@ from .._serialize import pickling
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
 from .._variables import rank_fetch
+from .._variables.rank_parallel import ParallelModels
 from .._variables.rank_variables import Variables
 from .interrupts import Interrupts
 from .reserves import Descriptors
@@ -44,6 +45,7 @@ class Cells:
     caller: Caller
     device: Device
     spare: Descriptors
+    models: ParallelModels
 
     def run(self, run: m.Run) -> m.Finished:
         self.replicas.serial = run.serial
@@ -103,7 +105,7 @@ class Cells:
                 if inspect.iscoroutine(result):
                     result = asyncio.run(result)
         else:
-            self.shell.user_ns.update(self._load(task))
+            self.models.assign(self._load(task))
         return result
 
     def _load(self, task: m.Invoke | m.Assign) -> Any:

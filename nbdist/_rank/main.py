@@ -36,6 +36,7 @@ from .._protocol.output import Writer
 from .._serialize import rank_workers
 from .._tools.rank_debugger import Console
 from .._variables import rank_fetch
+from .._variables.rank_parallel import ParallelModels
 from .._variables.rank_variables import Variables
 from . import reserves
 from .cell import Cells
@@ -91,7 +92,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device, follower.note)
     spare = reserves.Descriptors(boot.world_size)
-    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare)
+    models = ParallelModels(shell.user_ns, replicas.ddp_models)
+    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare, models)
     for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.serial).items():
         after_import.call(module, "joining", hook)
     rank_models.number_hooks_apart()
@@ -112,6 +114,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Trace.answered_by(variables.trace),
         m.Compare.answered_by(variables.compare),
         m.Stage.answered_by(variables.stage),
+        m.FindParallel.answered_by(models.find),
+        m.Digest.answered_by(models.digest),
         m.Try.answered_by(variables.attempt),
         m.ToWidget.answered_by(rank_widgets.deliver),
         m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import xxhash
 
 from .._compat import torch_values
 from .._protocol.spill import Parcel, Spill
@@ -71,6 +72,13 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         if tensors.is_sparse(value):
             return tensors.reduce_sparse(value)
         return remaking.recipe(value, self._homeward) or self._reducer.reduce(value, super().reducer_override)
+
+    def digest(self) -> int:
+        """After `dump`. Shards do not count, since they are put together."""
+        hasher = xxhash.xxh3_64(self._stream.getbuffer())
+        for buffer in self._raw:
+            hasher.update(buffer.raw())
+        return hash((hasher.intdigest(), *map(memory.checksum, self._arrays)))
 
     def pack(self, spill: Spill, earlier: Mapping[int, Any] | None = None) -> Parcel:
         """Finish after `dump`. `earlier` holds, by token, the arrays of which the receiver has copies."""

@@ -3,9 +3,11 @@
 import gc
 import sys
 from collections import deque
-from itertools import count
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count, product
 
-from .._base import sources
+from .._base import sources, text
 from .._base.errors import BadOption, RankCrashed, RankError, TransferError
 from .._collectives.groups import Groups
 from .._environment.options import Options
@@ -21,11 +23,12 @@ from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling
 from .._tools.profiles import Profile
-from .._variables import fetch, notebook_objects, places, shipment
+from .._variables import fetch, notebook_objects, parallel, parts, places, shipment
 from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
 from .._variables.sync import Sync
-from . import tasks
+from . import everywhere, tasks
+from .notes import Notes
 from .requests import CellRequest, Code, Outcome, Values
 
 _serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
@@ -36,11 +39,11 @@ class CellRunner:
         self.pool, self.startup = pool, Startup(pool, where, options)
         self.usable = True
         self._late: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
-        self._noted: set[object] = set()
         self.ledger, self._groups = Ledger(where.size), Groups(pool, where.size)
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
+        self._notes = Notes(pool, self.startup, self.ledger)
         pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
         pool.wait_for_nodes()
         self._repairer = Repairer(pool, self._groups, self.ledger, self.startup)
@@ -62,13 +65,15 @@ class CellRunner:
                 raise Died
             if self._repairer.apart:
                 self._reunite(request.ranks)
-            record, moment = self._execute(request), "after the cell ran"
+            self._catch_up(request)
+            record, moment = self._execute(self._load_pushed(request), pool.job.begun.set), "after the cell ran"
             outcome = Outcome(
                 self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
             )
             outcome.profiles = {r: self._profile(r, one.profile) for r, one in record.finished.items() if one.profile}
             if request.pull:
                 outcome.pulled = fetch.variables(pool, request.pull, request.pull_from)
+                self._notes.on_pulled(request)
             for name in set(request.pull) & set(request.gives):
                 self.ledger.disown(name)
             return outcome
@@ -81,6 +86,37 @@ class CellRunner:
             if record is not None:
                 record.discard()
         raise self._fail(CellRecord(request.ranks), request, [f"That happened {moment}."])
+
+    def _catch_up(self, request: CellRequest) -> None:
+        """Run the `--everywhere` cells on the ranks that have started since."""
+        for setup in list(everywhere.cells):
+            if not (behind := [r for r in request.ranks if setup.number not in self.ledger.ranks[r].setups]):
+                continue
+            # Where other ranks have gone on from its values, those are no better than any other stale one.
+            lost = [(r, name) for r in behind for name in setup.made if self.ledger.is_lost(r, name)]
+            self.pool.job.note(
+                f"{text.who(behind).capitalize()} first ran {setup.code.label}, which is `--everywhere`."
+            )
+            code = replace(setup.code, display=False)
+            self._execute(
+                CellRequest(code, tuple(behind), request.namespace, timeout=request.timeout, setup=setup.number)
+            )
+            for rank, name in product(behind, everywhere.superseded(setup, request.namespace.values)):
+                self.ledger.withdraw(rank, name, lost=False)
+            for rank, name in lost:
+                self.ledger.withdraw(rank, name, lost=True)
+
+    def _load_pushed(self, request: CellRequest) -> CellRequest:
+        """A push onto a parallel model loads the values into it. Return what is left to do."""
+        values = request.namespace.values
+        if outlines := {name: outline for name in request.push if (outline := parallel.outline(values[name]))}:
+            answers = self.pool.ask_all(dict.fromkeys(request.ranks, m.FindParallel(outlines))).values()
+            if names := tuple(set[str]().union(*answers)):
+                pushed = {name: values[name] for name in names}
+                task = Values(dict.fromkeys(request.ranks, pushed))
+                self._execute(CellRequest(task, request.ranks, request.namespace, leave=names))
+                return replace(request, push=tuple(name for name in request.push if name not in names))
+        return request
 
     def _reunite(self, ranks: tuple[int, ...]) -> None:
         """The world has no process group. A cell for some ranks can do without one, to rescue their variables."""
@@ -109,7 +145,7 @@ class CellRunner:
         profile: Profile = pickling.take(parcel)
         return profile._replace(origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
 
-    def _execute(self, request: CellRequest) -> CellRecord:
+    def _execute(self, request: CellRequest, on_sent: Callable[[], None] = lambda: None) -> CellRecord:
         """Raises the cell's error, if it has one."""
         pool, spill, serial = self.pool, self.startup.spill(), next(_serials)
         self.startup.follow(request.ranks, request.namespace.settings)
@@ -120,7 +156,10 @@ class CellRunner:
             if isinstance(request.task, Code):
                 sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
             profiled = request.ranks if request.profile else ()
-            pool.job.begun.set()
+            on_sent()
+            for rank in request.ranks:
+                pool.job.set_state(rank, "running")
+                self.ledger.ranks[rank].setups |= {request.setup or 0}
             tally = self._groups.begin_cell()
             common = (spill.threshold, request.keep, request.check, profiled)
             runs = {
@@ -138,6 +177,8 @@ class CellRunner:
                 else:
                     assigned = frozenset() if rank in record.failures else _assigned(request, rank)
                     sync.record(rank, record.finished[rank].writes, assigned)
+                    if request.setup:
+                        self.ledger.mark_as_set_up(rank, _stores(request) | set(request.leave))
         pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
         record.mismatch = record.mismatch or (
             None if self._repairer.apart else unmatched.find(pool, self._groups, record)
@@ -145,6 +186,7 @@ class CellRunner:
         if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
             record.discard()
             raise self._fail(record, request, [])
+        self._notes.on_loose_models(request, {value.label for value in sync.needs.values(request.ranks[0])})
         return record
 
     def _send_variables(
@@ -154,36 +196,20 @@ class CellRunner:
             notebook_objects.sweep()
         self.ledger.observe(request.namespace)
         needs = Needs(self.ledger, self.pool, request.ranks, request.namespace, request.push)
+        (sync := Sync(self.ledger, self.pool, needs, spill)).leave_to_ranks(request.leave)
         patched = [name for name in request.namespace.values if name.startswith(places.PREFIX)]
-        reads = dict.fromkeys((*request.push, *patched), frozenset[str]())
-        assigned: frozenset[str] = frozenset()
+        reads, assigned = dict.fromkeys((*request.push, *patched), frozenset[str]()), frozenset[str]()
         if isinstance(request.task, Code):
             reads, assigned = request.task.cell.reads | reads, request.task.cell.assigned
             needs.attributes |= request.task.cell.attributes
-        # What is pulled must be current too, but what the ranks made is never overwritten on its way home.
-        pulled = {name for name in set(request.pull) - assigned if not self.ledger.is_written(name, request.pull_from)}
-        needs.read(dict.fromkeys(pulled, frozenset[str]()) | reads)
+        needs.read(reads)
         needed = needs.need(packed.definitions)
+        # What is pulled must be current too, but what the ranks made is never overwritten on its way home.
+        pulled = {parts.split(part)[0] for part in request.pull} - assigned - needs.names.keys()
+        needs.read({name: frozenset() for name in pulled if not self.ledger.is_written(name, request.pull_from)})
         needs.complete()
-        self._note_surprises(request, needs.names.keys() & RANK_NAMES)
-        sync = Sync(self.ledger, self.pool, needs, spill, _stores(request))
-        return sync, sync.prepare(needed)
-
-    def _note_surprises(self, request: CellRequest, rank_names: set[str]) -> None:
-        """Say once what the notebook has, and the ranks do not take from it."""
-        values, rank = request.namespace.values, request.ranks[0]
-        seat, size = self.startup.seats[rank], self.startup.placement.size
-        own = {"rank": rank, "local_rank": seat.local_rank, "world_size": size, "device": seat.device}
-        for name in sorted((rank_names & values.keys()) - self._noted):
-            if str(values[name]) != str(own[name]) or (name.endswith("rank") and self.startup.placement.size > 1):
-                self._noted.add(name)
-                self.pool.job.note(f"The notebook's `{name}` is not sent: each rank has its own.")
-        seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)()
-        if seed < 1 << 32 and "seed" not in self._noted:  # a seed from the system has 64 bits
-            self._noted.add("seed")
-            self.pool.job.note(
-                "The notebook's torch seed does not reach the ranks. To seed them, call torch.manual_seed there."
-            )
+        self._notes.on_what_stays_behind(request, needs.names.keys() & RANK_NAMES)
+        return sync, sync.prepare(needed, _stores(request), pulled)
 
     def _fail(self, record: CellRecord, request: CellRequest, aftermath: list[str]) -> BaseException:
         pool = self.pool

@@ -40,11 +40,13 @@ class CellRequest:
     namespace: Namespace = field(default_factory=Namespace.capture)
     keep: bool = False
     push: tuple[str, ...] = ()
-    pull: tuple[str, ...] = ()
+    pull: tuple[str, ...] = ()  # variables, or parts of them
     pull_from: tuple[int, ...] = ()
     timeout: float | None = None
     check: bool = False
     profile: bool = False
+    leave: tuple[str, ...] = ()  # the ranks' values of these stand for the notebook's, however new those are
+    setup: int | None = None  # its number, if it is an `--everywhere` cell
     remember: bool = True  # for export and replay
     packed: Any = None  # the task, where it had to be pickled before its turn
     gives: tuple[str, ...] = ()  # the names that it assigns in the notebook

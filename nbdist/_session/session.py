@@ -170,6 +170,10 @@ class Session:
         """Whether some rank has assigned the name, and lives."""
         return (runner := self._thread.runner) is not None and runner.ledger.is_held(name)
 
+    def take_stale(self, names: Iterable[str]) -> set[str]:
+        runner = self._thread.runner
+        return runner.ledger.take_stale(names, notebook_objects.assignments) if runner and not self.busy else set()
+
     def describe(self) -> str:
         where = self.placement
         parts = [text.count(where.size, "rank")]

@@ -1,6 +1,6 @@
 """What each rank holds, and whose assignment to each name came last."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -30,6 +30,7 @@ class Slot:
     inert: bool = False  # an atom or an import, which leads to nothing else
     hidden: bool = False  # out of date, and so taken from the rank's namespace
     shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
+    set_up: bool = False  # by an `--everywhere` cell, and not assigned since, so a new rank can make it again
     tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
 
 
@@ -51,6 +52,7 @@ class Holdings:
     twins: dict[int, Twin] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)  # the objects that a dead forerunner had changed
     unchecked: set[int] = field(default_factory=set)  # the objects that it may have changed, and has not said yet
+    setups: set[int] = field(default_factory=set)  # the `--everywhere` cells that it has run
     to_hide: set[str] = field(default_factory=set)
     deaths_seen: int = 0
 
@@ -71,6 +73,7 @@ class Ledger:
         self.ranks = [Holdings() for _ in range(size)]
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
         self.imported: list[set[object]] = [set() for _ in range(size)]
+        self.ahead: set[str] = set()  # the names that the ranks may have changed since the notebook last heard so
         self.now = 0
         self.source = object()  # marks the copies that were pulled from these ranks
         self._bindings: dict[str, _Binding] = {}
@@ -85,6 +88,7 @@ class Ledger:
             source = notebook_objects.pulled_from(name, key)
             binding.identity, binding.assignments, binding.changed = key, assignments, self.now
             binding.pulled = source is not None
+            self.ahead.discard(name)
             if source is self.source:
                 self.disown(name)
             elif source is None and key is not _ABSENT:
@@ -92,6 +96,7 @@ class Ledger:
 
     def disown(self, name: str) -> None:
         """The notebook's value came from these ranks, so whatever they have stands."""
+        self.ahead.discard(name)
         for holdings in self.ranks if name in self._bindings else ():
             slot = holdings.slots.setdefault(name, Slot(Origin.OWN, self.now))
             if slot.origin in (Origin.COPY, Origin.EDITED) and slot.since < self._bindings[name].assigned:
@@ -109,12 +114,21 @@ class Ledger:
         slots = [self.ranks[rank].slots.get(name) for rank in ranks]
         known = [slot for slot in slots if slot is not None]
         return any(
-            one.origin is Origin.LOST or (one.origin is Origin.OWN and not (one.hidden or one.inert)) for one in known
+            one.origin is Origin.LOST or (one.origin is not Origin.COPY and not (one.hidden or one.inert))
+            for one in known
         )
 
     def is_held(self, name: str) -> bool:
         """Whether some rank has assigned the name, and lives."""
         return any((slot := one.slots.get(name)) and slot.origin is Origin.OWN for one in self.ranks)
+
+    def take_stale(self, names: Iterable[str], assignments: Mapping[str, int]) -> set[str]:
+        """Those of the notebook's variables that the ranks have a newer value of. Each is given once."""
+        stale = {
+            name for name in self.ahead & set(names) if self._bindings[name].assignments == assignments.get(name, 0)
+        }
+        self.ahead -= stale
+        return {name for name in stale if self._bindings[name].identity is not _ABSENT}
 
     def is_pulled(self, name: str) -> bool:
         return name in self._bindings and self._bindings[name].pulled
@@ -127,7 +141,7 @@ class Ledger:
             pulled = notebook_objects.pulled_from(name, key) is not None
             self._bindings[name] = _Binding(key, namespace.assignments[name], pulled=pulled)
 
-    def take_hidden(self, rank: int) -> tuple[str, ...]:
+    def take_hidden(self, rank: int, spared: Set[str]) -> tuple[str, ...]:
         """The names to take from a rank, so that `eval` finds no outdated value and any assignment shows.
 
         An object that the rank made stays until a cell reads the name, so that it can still be pulled.
@@ -135,7 +149,12 @@ class Ledger:
         holdings = self.ranks[rank]
         hidden, holdings.to_hide = holdings.to_hide, set()
         for name, slot in holdings.slots.items():
-            if not slot.hidden and (slot.origin is not Origin.OWN or slot.inert) and self.is_outdated(name, slot):
+            kept = slot.origin is Origin.EDITED and name in spared
+            if (
+                not (slot.hidden or kept)
+                and (slot.origin is not Origin.OWN or slot.inert)
+                and self.is_outdated(name, slot)
+            ):
                 slot.hidden = True
                 hidden.add(name)
         return tuple(hidden)
@@ -177,15 +196,17 @@ class Ledger:
                 slot = Slot(Origin.OWN, self.now, inert=path is not None or name in writes.atoms)
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
+        self.ahead.update(name for name in own if not writes.bound.get(name) and name not in writes.deleted)
         return own
 
     def note_edits(self, rank: int, edits: m.Edits) -> None:
         holdings = self.ranks[rank]
         for token in edits.changed & holdings.twins.keys():
             holdings.twins[token].edited = True
-        for slot in holdings.slots.values() if edits.changed else ():
+        for name, slot in holdings.slots.items() if edits.changed else ():
             if slot.origin is Origin.COPY and not edits.changed.isdisjoint(slot.tokens):
                 slot.origin = Origin.EDITED
+                self.ahead.add(name)
         if edits.complete:
             holdings.unchecked.clear()
 
@@ -193,6 +214,22 @@ class Ledger:
         """The notebook's values that the rank may have changed, and had no time to check."""
         slots, unchecked = self.ranks[rank].slots.items(), self.ranks[rank].unchecked
         return {name for name, slot in slots if slot.origin is Origin.COPY and not unchecked.isdisjoint(slot.tokens)}
+
+    def mark_as_set_up(self, rank: int, names: Set[str]) -> None:
+        for name in names & self.ranks[rank].slots.keys():
+            self.ranks[rank].slots[name].set_up = True
+        self.ahead -= names
+
+    def is_lost(self, rank: int, name: str) -> bool:
+        return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.LOST
+
+    def withdraw(self, rank: int, name: str, *, lost: bool) -> None:
+        """A late run of an `--everywhere` cell gave the name a value that is out of date."""
+        self.ranks[rank].to_hide.add(name)
+        if lost:
+            self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)
+        else:
+            self.ranks[rank].slots.pop(name, None)
 
     def distrust(self, rank: int) -> None:
         """A shipment took effect only in part, so whatever came from the notebook is sent anew."""
@@ -207,7 +244,7 @@ class Ledger:
         old, self.ranks[rank], self.imported[rank] = self.ranks[rank], Holdings(), set()
         self.ranks[rank].lost = old.lost | {token for token, twin in old.twins.items() if twin.edited}
         for name, slot in old.slots.items():
-            if slot.origin is not Origin.COPY and not self.is_outdated(name, slot):
+            if slot.origin is not Origin.COPY and not slot.set_up and not self.is_outdated(name, slot):
                 self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)
         return [name for name in self.ranks[rank].slots if not name.startswith("_")]
 
@@ -215,7 +252,17 @@ class Ledger:
         slot = self.ranks[rank].slots.get(name)
         if slot is not None and slot.origin is Origin.LOST and not self.is_outdated(name, slot):
             push = f", or send the notebook's with --push {name}" if name in namespace.values else ""
-            return f"`{name}` was lost when rank {rank} was replaced. Assign it again{push}."
+            kept = [
+                r
+                for r, one in enumerate(self.ranks)
+                if (its := one.slots.get(name)) and its.origin in (Origin.OWN, Origin.EDITED) and not its.inert
+            ]
+            first = (
+                f"To keep rank {kept[0]}'s, run `%%distributed --ranks {kept[0]} --pull {name}` first. Then assign"
+                if kept
+                else "Assign"
+            )
+            return f"`{name}` was lost when rank {rank} was replaced. {first} it again{push}."
         if name not in namespace.values:
             return None
         if slot is not None and slot.origin is Origin.OWN and not self.is_outdated(name, slot):

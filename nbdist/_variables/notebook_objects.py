@@ -27,7 +27,7 @@ _tokens = count(1)
 runs = 0
 deaths = 0  # grows whenever objects have died
 
-_assignments: Counter[str] = Counter()
+assignments: Counter[str] = Counter()
 _pulled: dict[str, dict[object, object]] = {}  # by name and identity: who gave the value
 _digests: dict[int, tuple[object, int]] = {}  # of large arrays, by token
 _quiet = False
@@ -67,7 +67,7 @@ def sweep() -> None:
 def note_assignments(names: Iterable[str]) -> None:
     """The notebook assigned these names, though perhaps the objects that they had before, as in `step = 0`."""
     for name in names:
-        _assignments[name] += 1
+        assignments[name] += 1
         _pulled[name] = {key: source for key, source in _pulled.get(name, {}).items() if isinstance(key, int)}
 
 
@@ -116,7 +116,7 @@ class Namespace:
 
     @classmethod
     def capture(cls) -> Namespace:
-        return cls(visible() | patches.variables(), _assignments.copy(), _quiet, settings.capture(), patches.imports())
+        return cls(visible() | patches.variables(), assignments.copy(), _quiet, settings.capture(), patches.imports())
 
 
 def visible() -> dict[str, Any]:

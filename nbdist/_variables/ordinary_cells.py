@@ -11,7 +11,7 @@ from . import notebook_objects, patches
 from .fingerprint import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
-_ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b[^\n{$]*\n")
+_ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b(?!.*--everywhere)[^\n{$]*\n")
 
 
 class Ordinary(NamedTuple):
@@ -60,7 +60,7 @@ class Tracker:
     def pre_run_cell(self, info: Any) -> None:
         self._unexplained = False
         notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
-        if not quiet:
+        if not quiet and info.store_history:
             patches.before_cell(info.raw_cell or "")
         self._runs, self._began = notebook_objects.runs, time.monotonic()
         watched = notebook_objects.runs and not quiet

@@ -87,6 +87,13 @@ class Changes:
                     reframed.add(token)
         return frozenset(changed), frozenset(reframed)
 
+    def agreeing(self, fingerprints: Mapping[int, tuple[int, int]]) -> frozenset[int]:
+        return frozenset(
+            t
+            for t, theirs in fingerprints.items()
+            if self._fingerprinter.node(self._twins.get(t)).fingerprint == theirs
+        )
+
     def _has_changed_part(self, children: tuple[int, ...]) -> bool:
         pending, seen = [child for child in children if child < 0], set()
         for token in pending:

@@ -8,6 +8,7 @@ from .._base.errors import TransferError
 from .._protocol import messages as m
 from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling, shards, unpicklable
+from . import parts
 
 
 def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) -> m.Value:
@@ -28,10 +29,12 @@ def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) 
 
 
 def fetch(request: m.Fetch, namespace: dict[str, Any], spill: Spill) -> m.Value:
-    missing = tuple(name for name in request.names if name not in namespace)
-    if missing and not request.shards_only:
-        return m.Value(missing=missing)
-    values = {name: namespace[name] for name in request.names if name in namespace}
+    values = {}
+    for part in request.names:
+        if (name := parts.split(part)[0]) in namespace:
+            values[part] = parts.get(part, namespace)
+        elif not request.shards_only:
+            return m.Value(missing=(name,))
     return pack(values, spill, shards_only=request.shards_only)
 
 
@@ -44,4 +47,4 @@ def fetch_parts(request: m.FetchParts, namespace: dict[str, Any], spill: Spill) 
 
 
 def _explorer(names: tuple[str, ...], namespace: dict[str, Any]) -> unpicklable.Explorer:
-    return unpicklable.Explorer([(name, namespace[name]) for name in names], homeward=True)
+    return unpicklable.Explorer([(name, parts.get(name, namespace)) for name in names], homeward=True)

@@ -34,7 +34,11 @@ class Variables:
         return rank_references.trace(request, self._namespace, self._table)
 
     def compare(self, request: m.Compare) -> m.Compared:
-        return m.Compared(*self._changes.among(request.tokens), self._dropped())
+        changed, reframed = self._changes.among(request.tokens)
+        agreed = self._changes.agreeing(
+            {token: request.notebooks[token] for token in changed & request.notebooks.keys()}
+        )
+        return m.Compared(changed, reframed, agreed, self._dropped())
 
     def stage(self, request: m.Stage) -> m.Staged:
         self._staged = None

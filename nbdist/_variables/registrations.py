@@ -62,15 +62,9 @@ def _search(place: Place, owner: Any, depth: int, seen: set[int]) -> Iterator[Pl
         if len(owner) <= _LARGEST and "cache" not in str(place).lower() and entries(owner):
             yield place._replace(registry=True)
         return
-    for name, item in list(_attributes(owner).items()):
+    for name, item in _attributes(owner).items():
         kind = type(item)
-        if (
-            not gc.is_tracked(item)
-            or issubclass(kind, ModuleType)
-            or type(name) is not str
-            or name.startswith("__")
-            and kind is not FunctionType
-        ):
+        if not gc.is_tracked(item) or issubclass(kind, ModuleType) or name in ("__builtins__", "__dict__", "__spec__"):
             continue
         if is_notebooks(item, 2 * hasattr(kind, "__get__")):
             yield place.then(True, name)

@@ -5,7 +5,7 @@
 The ranks only stage a shipment. It takes effect with the cell itself, so a failure here changes nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -28,17 +28,16 @@ _SHADOW_BUDGET = 2 << 20
 
 
 class Sync:
-    def __init__(self, ledger: Ledger, pool: Pool, needs: Needs, spill: Spill, stores: frozenset[str]) -> None:
-        """`stores` are the names that the cell's own code may assign."""
-        self._unread_stores = stores - needs.names.keys()
+    def __init__(self, ledger: Ledger, pool: Pool, needs: Needs, spill: Spill) -> None:
         self._ledger, self._pool, self.needs, self._spill = ledger, pool, needs, spill
         self._ranks, self._namespace = needs.ranks, needs.namespace
         self._visible: dict[int, set[int]] = {}
         self._watched: dict[int, tuple[int, ...]] = {}
         self._digests: dict[str, int | None] = {}
 
-    def prepare(self, needed: tuple[int, ...]) -> dict[int, m.Preamble]:
-        """`needed` are the tokens of definitions that the task refers to."""
+    def prepare(self, needed: tuple[int, ...], stores: frozenset[str], only_pulled: set[str]) -> dict[int, m.Preamble]:
+        """`needed` are the tokens of definitions that the task refers to, and `stores` the names that it may assign."""
+        self._unread_stores, self._only_pulled = stores - self.needs.names.keys(), only_pulled
         while (
             staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
         ) is None:
@@ -63,15 +62,23 @@ class Sync:
             rank: (forced & self._ledger.ranks[rank].twins.keys()).union(*(tokens for _, tokens in suspects[rank]))
             for rank in self._ranks
         }
-        answers = self._pool.ask_all({rank: m.Compare(frozenset(tokens)) for rank, tokens in asked.items() if tokens})
+        ours = {rank: {token: nodes[token].fingerprint for token in due[rank]} for rank in asked}
+        answers = self._pool.ask_all(
+            {rank: m.Compare(frozenset(one), dict(ours[rank])) for rank, one in asked.items() if one}
+        )
         conflicts: dict[str, tuple[set[int], set[int]]] = {}
         news = {}
         for rank in self._ranks:
-            answer, twins = answers.get(rank, m.Compared(frozenset(), frozenset(), [])), self._ledger.ranks[rank].twins
+            answer, twins = (
+                answers.get(rank, m.Compared(frozenset(), frozenset(), frozenset(), [])),
+                self._ledger.ranks[rank].twins,
+            )
             self._note_dropped(rank, answer.dropped)
             for token in asked[rank]:
                 twins[token].edited = token in answer.changed
-            clashing = [value for value, tokens in suspects[rank] if not answer.changed.isdisjoint(tokens)]
+            clashing = [
+                value for value, tokens in suspects[rank] if not (answer.changed - answer.agreed).isdisjoint(tokens)
+            ]
             for value in clashing + self._shadowed(rank):
                 ranks, tokens = conflicts.setdefault(value.label, (set(), set()))
                 ranks.add(rank)
@@ -80,6 +87,7 @@ class Sync:
             news[rank] = (due[rank] | pushed, answer.reframed)
         if conflicts:
             self._refuse(conflicts)
+            return self._compare()
         return news
 
     def _shadowed(self, rank: int) -> list[Value]:
@@ -111,17 +119,36 @@ class Sync:
             for value in self._shadowed(rank):
                 holdings.slots[value.label].shadow = self._digest(value.label)
             for _, tokens in conflicts.values():
-                for token in changes.outdated(tokens, self.needs.scan.nodes, holdings.twins):
-                    twin = holdings.twins[token]
-                    twin.node, twin.synced, twin.diverged = self.needs.scan.nodes[token], self._ledger.now, True
+                self._take_as_seen(rank, tokens)
                 self._enter_unsent(rank, tokens)
         ranks = set().union(*(ranks for ranks, _ in conflicts.values()))
-        raise TransferError(
-            f"{text.names(conflicts)} changed in place in the notebook, and {text.who(ranks)} also changed or rebound "
-            f"{'it' if len(conflicts) == 1 else 'them'}. The cell did not run.\n"
-            f"Add --push {','.join(sorted(conflicts))} to take the notebook's, "
-            "or run the cell again to keep the ranks'."
+        what = (
+            f"{text.names(conflicts)} changed in place in the notebook, and {text.who(ranks)} also changed or rebound"
         )
+        what += " it." if len(conflicts) == 1 else " them."
+        if not conflicts.keys() <= self._only_pulled:
+            raise TransferError(
+                f"{what} The cell did not run.\nTo keep the ranks' work, run the cell again. "
+                f"To replace it with the notebook's, add --push {','.join(sorted(conflicts))}."
+            )
+        self._pool.job.note(f"{what} What is pulled is the ranks'.")
+
+    def _take_as_seen(self, rank: int, tokens: set[int]) -> None:
+        twins, nodes = self._ledger.ranks[rank].twins, self.needs.scan.nodes
+        for token in changes.outdated(tokens, nodes, twins):
+            twins[token].node, twins[token].synced, twins[token].diverged = nodes[token], self._ledger.now, True
+
+    def leave_to_ranks(self, names: Iterable[str]) -> None:
+        """What the ranks have under these names stands for the notebook's values as they are now."""
+        for name in self._namespace.values.keys() & names:
+            tokens, _ = self.needs.scan.graph(self.needs.scan.roots(self._namespace.values[name]))
+            for rank in self._ranks:
+                if (old := self._ledger.ranks[rank].slots.get(name)) is not None and not old.hidden:
+                    shadow = None if old.inert or self._ledger.is_pulled(name) else self._digest(name)
+                    self._ledger.set_slot(
+                        rank, name, Slot(Origin.OWN, self._ledger.now, old.inert, shadow=shadow), self._namespace
+                    )
+                    self._take_as_seen(rank, tokens)
 
     def _note_dropped(self, rank: int, tokens: list[int]) -> None:
         for twin in filter(None, map(self._ledger.ranks[rank].twins.get, tokens)):
@@ -234,7 +261,7 @@ class Sync:
             value = self._namespace.values[name]
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
             ledger.set_slot(rank, name, Slot(Origin.COPY, ledger.now, inert), self._namespace)
-        hide = ledger.take_hidden(rank)
+        hide = ledger.take_hidden(rank, self._only_pulled)
         visible = self._visible[rank] = set().union(*(value.tokens for value in self.needs.values(rank)))
         watch = tuple(
             token for token in visible if (twin := holdings.twins.get(token)) and twin.held and not twin.edited
@@ -263,11 +290,21 @@ class Sync:
         slots, edited = holdings.slots, self._visible[rank].difference(self._watched[rank])
         for value in self.needs.values(rank):
             if (slot := slots.get(value.label)) is not None and not slot.inert:
+                if slot.origin is Origin.EDITED and not any(
+                    one.edited for one in filter(None, map(holdings.twins.get, slot.tokens))
+                ):
+                    slot.origin = Origin.COPY  # the notebook has come to agree
+                    self._ledger.ahead.discard(value.label)
                 slot.tokens = value.tokens if value.label in self.needs.variables else slot.tokens | value.tokens
         holdings.unchecked.update(self._watched[rank] if not writes.edits.complete else ())
         known = {token for token in edited if token in holdings.twins and holdings.twins[token].edited}
         self._ledger.note_edits(rank, m.Edits(writes.edits.changed | known, writes.edits.complete and finished))
         shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
+        self._ledger.ahead |= {
+            name
+            for name in self.needs.names
+            if (one := slots.get(name)) and one.origin in (Origin.OWN, Origin.EDITED) and not one.inert
+        }
         for name in self._ledger.record(rank, writes, assigned, self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_pulled(name):
                 unread = name not in shared and name not in self.needs.variables

@@ -190,7 +190,7 @@ def test_loggers_and_consoles_write_under_their_rank(new_kernel):
         from loguru import logger
         from rich.console import Console
         logger.remove(); logger.add(sys.stderr, format="<{message}>", level="INFO"); logger.add("run.log", format="{message}")
-        console, handler, out = Console(), logging.StreamHandler(sys.stdout), sys.stdout
+        console, handler, out = Console(highlight=False), logging.StreamHandler(sys.stdout), sys.stdout
     """)
     source = "logger.debug('quiet'); logger.info(f'loud {rank}'); console.print('rich', rank); print('plain', rank, file=out)"
     shown = new_kernel.run(
