@@ -10,6 +10,7 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
+import everyday
 import growth
 import peers
 import psutil
@@ -137,12 +138,14 @@ def compare(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("peers", "growth"), help="default: all")
+    parser.add_argument("part", nargs="?", choices=("peers", "everyday", "growth"), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
     isolate()
     if given.part in (None, "peers"):
         compare(given.rounds)
+    if given.part in (None, "everyday"):
+        publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
     if given.part in (None, "growth"):
         parts = (growth.ranks, growth.values, growth.cells, growth.floods)
         publish("growth", "\n\n".join(table(part()) for part in parts))

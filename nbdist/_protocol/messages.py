@@ -234,6 +234,8 @@ class Preamble(Message):
     contested: tuple[str, ...] = ()  # the notebook's value is newer, unless the cell assigns these
     aside: tuple[str, ...] = ()  # the cell may assign these, and does not read them
     watch: tuple[int, ...] = ()  # afterwards, say which of these objects were changed in place
+    quiet: int = 0  # the notebook's quiet spell
+    watch_again: bool = False  # and which of all those that were watched in that spell
     holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
 
 

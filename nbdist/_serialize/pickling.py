@@ -39,6 +39,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         self._stream = io.BytesIO()
         self._homeward = homeward
         self._reducer = definitions.Reducer(homeward)
+        self._ordinary: set[type] = set()  # whose every instance is left to pickle
         self._arrays: list[Any] = []
         self._raw: list[pickle.PickleBuffer] = []
         self.definitions = self._reducer.met
@@ -47,6 +48,8 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._ordinary:
+            return NotImplemented
         if kind is Later:
             return _same, (value.compute(),)
         if self._homeward and "torch" in sys.modules:
@@ -71,7 +74,10 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
             return _array, (value.index,)
         if tensors.is_sparse(value):
             return tensors.reduce_sparse(value)
-        return remaking.recipe(value, self._homeward) or self._reducer.reduce(value, super().reducer_override)
+        reduced = remaking.recipe(value, self._homeward) or self._reducer.reduce(value, super().reducer_override)
+        if reduced is NotImplemented and remaking.is_ordinary(kind):
+            self._ordinary.add(kind)
+        return reduced
 
     def digest(self) -> int:
         """After `dump`. Shards do not count, since they are put together."""

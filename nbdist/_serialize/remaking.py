@@ -29,6 +29,15 @@ def recipe(value: Any, homeward: bool = False) -> recipes.Recipe | None:
     return (pkgutil.resolve_name, (name,)) if name and pkgutil.resolve_name(name) is value else None
 
 
+def is_ordinary(kind: type) -> bool:
+    """Whether it is a class of the user's own, with no library's among its bases."""
+    modules = [getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in kind.__mro__[:-1]]
+    return all(
+        cls.__module__ == "__main__" or (file and stacks.is_users(file))
+        for cls, file in zip(kind.__mro__, modules, strict=False)
+    )
+
+
 def _find_singletons(kind: type) -> dict[int, str]:
     """A library's own instances of a class of its own, of which a copy would be no use."""
     found, parts = {}, [] if issubclass(kind, type) else str(kind.__module__).split(".")

@@ -37,7 +37,7 @@ def submit(
     `finish` gets a function that waits for the run, and makes the future's value.
     """
     queued, result = session.busy, Future[T]()
-    request = replace(request, namespace=replace(request.namespace, quiet=False))
+    request = replace(request, namespace=replace(request.namespace, quiet=0))
     if queued:  # the caller may change the arguments while this waits
         request = replace(request, packed=tasks.pack(request, IN_MEMORY))
     work = session.work_for(request)

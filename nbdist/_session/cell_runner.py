@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count, product
 
-from .._base import sources, text
+from .._base import collector, sources, text
 from .._base.errors import BadOption, RankCrashed, RankError, TransferError
 from .._collectives.groups import Groups
 from .._environment.options import Options
@@ -151,7 +151,7 @@ class CellRunner:
         self.startup.follow(request.ranks, request.namespace.settings)
         packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
-            with notebook_objects.lock:
+            with notebook_objects.lock, collector.paused():
                 sync, preambles = self._send_variables(request, packed, spill)
             if isinstance(request.task, Code):
                 sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
@@ -171,11 +171,11 @@ class CellRunner:
         with notebook_objects.lock:
             for rank in request.ranks:
                 if rank not in record.finished:
-                    sync.record(rank, _presumed(request, record), frozenset(), finished=False)
+                    sync.record(rank, _presumed(request, record), None, finished=False)
                 elif not record.finished[rank].committed:
                     self.ledger.distrust(rank)
                 else:
-                    assigned = frozenset() if rank in record.failures else _assigned(request, rank)
+                    assigned = None if rank in record.failures else _assigned(request, rank)
                     sync.record(rank, record.finished[rank].writes, assigned)
                     if request.setup:
                         self.ledger.mark_as_set_up(rank, _stores(request) | set(request.leave))
@@ -186,7 +186,9 @@ class CellRunner:
         if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
             record.discard()
             raise self._fail(record, request, [])
-        self._notes.on_loose_models(request, {value.label for value in sync.needs.values(request.ranks[0])})
+        self._notes.on_loose_models(
+            request, {*sync.needs.names, *(one.label for one in sync.needs.values(request.ranks[0]))}
+        )
         return record
 
     def _send_variables(

@@ -3,7 +3,10 @@
 import marshal
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import not_
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,8 +15,10 @@ import xxhash
 from .._compat import moved
 from .._serialize import definitions, memory
 from . import object_state
+from .blocks import ATOMS, Block
+from .tokens import TokenTable
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+MANY = 100  # items, from which a container is worth a search for a block
 
 
 class Fingerprint(NamedTuple):
@@ -29,21 +34,24 @@ class Node(NamedTuple):
     extent: tuple[int, int] | None = None  # of an array's memory
 
 
+@dataclass
 class Fingerprinter:
-    """`token_of` names each object that has an identity of its own; `digest` describes an array's elements."""
-
-    def __init__(self, token_of: Callable[[Any], int], digest: Callable[[Any], object], gradients: bool = True) -> None:
-        self._gradients = gradients
-        self._token_of, self._digest = token_of, digest
-        self._children: list[int] = []
-        self._open: set[int] = set()
+    token_of: Callable[[Any], int]  # names each object that has an identity of its own
+    digest: Callable[[Any], object]  # describes an array's elements
+    table: TokenTable = field(default_factory=TokenTable)  # knows the members of blocks
+    gather: Callable[[Sequence[Any]], bool] = lambda items: False  # may make a new block of what these hold
+    gradients: bool = True
 
     def node(self, value: Any) -> Node:
         try:
             if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
                 items = (*value, *value.values()) if type(value) is dict else tuple(value)
-                state, in_state = self._hash(items, items)
+                state, in_state = self._hash(items, items) if len(items) < MANY else self._hash_many(items)
                 return Node(Fingerprint(1, state), (), in_state, len(items))
+            if type(value) is Block:
+                value.refresh()
+                state, size = int.from_bytes(value.version, "big"), len(value.members) + len(value.externals)
+                return Node(Fingerprint(2, state), (), self.roots(value.externals), size)
             parts, twin = self._take_apart(value, value)
             length = max([len(part) for part in parts.state if type(part) is tuple], default=0)
             extent = memory.extent(value) if parts.state and type(parts.state[0]) is object_state.Contents else None
@@ -58,19 +66,34 @@ class Fingerprinter:
         return self._hash(value, value)[1]
 
     def _hash(self, value: Any, twin: Any) -> tuple[int, tuple[int, ...]]:
-        self._children, self._open = [], set()
+        self._children: list[int] = []
+        self._open: set[int] = set()
         # Version 2 writes equal values alike, however they are shared.
         return xxhash.xxh3_128_intdigest(marshal.dumps(self._describe(value, twin), 2)), tuple(self._children)
 
+    def _hash_many(self, items: tuple[Any, ...]) -> tuple[int, tuple[int, ...]]:
+        if ATOMS.issuperset(map(type, items)):
+            return xxhash.xxh3_128_intdigest(marshal.dumps(items, 2)), ()
+        codes = list(map(self.table.members.get, map(id, items)))
+        if (rest := tuple(compress(items, map(not_, codes)))) and self.gather(rest):
+            return self._hash_many(items)
+        if len(rest) == len(items):
+            return self._hash(items, items)
+        blocks = tuple(map(self.table.get, self.table.blocks_of(codes)))
+        return self._hash(parts := (marshal.dumps(codes, 2), blocks, rest), parts)
+
     def _take_apart(self, value: Any, twin: Any) -> tuple[object_state.Parts, object_state.Parts]:
         # What __getstate__ or __reduce__ makes anew on each call has no identity to track. A second call shows it.
-        parts = object_state.take_apart(value, self._gradients)
-        return parts, object_state.take_apart(twin, self._gradients) if parts.computed or twin is not value else parts
+        parts = object_state.take_apart(value, self.gradients)
+        return parts, object_state.take_apart(twin, self.gradients) if parts.computed or twin is not value else parts
 
     def _describe(self, value: Any, twin: Any) -> Any:
         kind = type(value)
         if kind in ATOMS:
             return value
+        if (code := self.table.members.get(id(value))) is not None:
+            self._children += [self.token_of(self.table.get(token)) for token in self.table.blocks_of([code])]
+            return [code]
         if kind is tuple or kind is frozenset:
             if ATOMS.issuperset(map(type, value)):
                 return value
@@ -78,11 +101,11 @@ class Fingerprinter:
             return tuple([a if type(a) in ATOMS else self._describe(a, b) for a, b in zip(value, twins, strict=True)])
         if kind is object_state.Contents:
             array = value.array
-            return [str(array.dtype), tuple(array.shape), self._digest(array)]
+            return [str(array.dtype), tuple(array.shape), self.digest(array)]
         if (constant := _constant(value)) is not None:
             return [constant]
         if value is twin:
-            self._children.append(token := self._token_of(value))
+            self._children.append(token := self.token_of(value))
             return [token]
         if id(value) in self._open:
             return []

@@ -7,7 +7,8 @@ from enum import Enum, auto
 from .._protocol import messages as m
 from .._serialize import definitions
 from . import notebook_objects
-from .fingerprint import ATOMS, Node
+from .blocks import ATOMS
+from .fingerprint import Node
 from .notebook_objects import Namespace, known_objects
 
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
@@ -31,6 +32,7 @@ class Slot:
     hidden: bool = False  # out of date, and so taken from the rank's namespace
     shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
     set_up: bool = False  # by an `--everywhere` cell, and not assigned since, so a new rank can make it again
+    current: int = 0  # the quiet spell in which a cell last read it, and so brought all that it leads to up to date
     tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
 
 
@@ -53,6 +55,8 @@ class Holdings:
     lost: set[int] = field(default_factory=set)  # the objects that a dead forerunner had changed
     unchecked: set[int] = field(default_factory=set)  # the objects that it may have changed, and has not said yet
     setups: set[int] = field(default_factory=set)  # the `--everywhere` cells that it has run
+    quiet: int = 0
+    seen: set[int] = field(default_factory=set)  # the objects that its cells could see in that quiet spell
     to_hide: set[str] = field(default_factory=set)
     deaths_seen: int = 0
 
@@ -198,6 +202,18 @@ class Ledger:
             own += [name] if slot.origin is Origin.OWN else []
         self.ahead.update(name for name in own if not writes.bound.get(name) and name not in writes.deleted)
         return own
+
+    def note_contents(self, rank: int, name: str, tokens: set[int], *, whole: bool) -> None:
+        """A cell has seen these objects of the variable's."""
+        holdings = self.ranks[rank]
+        if (slot := holdings.slots.get(name)) is None or slot.inert:
+            return
+        slot.tokens = tokens if whole else slot.tokens | tokens
+        if slot.origin in (Origin.COPY, Origin.EDITED):
+            edited = any(twin.edited for twin in filter(None, map(holdings.twins.get, slot.tokens)))
+            if slot.origin is Origin.EDITED and not edited:  # the notebook has come to agree
+                self.ahead.discard(name)
+            slot.origin = Origin.EDITED if edited else Origin.COPY
 
     def note_edits(self, rank: int, edits: m.Edits) -> None:
         holdings = self.ranks[rank]

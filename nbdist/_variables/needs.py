@@ -38,7 +38,7 @@ class Needs:
     def __init__(self, ledger: Ledger, pool: Pool, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
         self._ledger, self._pool, self.ranks, self.namespace = ledger, pool, ranks, namespace
         self.pushed = frozenset(pushed)
-        self.scan = Scan(namespace.quiet)
+        self.scan = Scan(bool(namespace.quiet))
         self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
         self.variables: dict[str, Value] = {}
         self._definitions: list[Value] = []
@@ -46,6 +46,8 @@ class Needs:
         self._by_rank: dict[int, list[Value]] = {}
         self.attributes: set[str] = set()
         self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
+        self.outgrown: set[int] = set()  # those of them that cannot move into it, and so are sent anew
+        self.skipped: set[str] = set()  # nothing can have changed that these lead to
         self.covered: set[int] = set()
         self._untraced: set[str] = set()
         self._untraced_tokens: set[int] = set()
@@ -68,6 +70,9 @@ class Needs:
             if name in self.names and self.names[name] <= known:
                 continue
             known = self.names[name] = self.names.get(name, known) & known
+            if self._is_current(name):
+                self.skipped.add(name)
+                continue
             actions = {self.action(rank, name) for rank in self.ranks}
             self._untraced.add(name)
             if actions != {Action.KEEP}:
@@ -75,6 +80,14 @@ class Needs:
                     self.variables[name] = self._value(name, self.scan.roots(self.namespace.values[name]))
                     self._withhold_if_lost(self.variables[name])
                 pending += [(other, known) for other in self._follow(self.variables[name]) - known]
+
+    def _is_current(self, name: str) -> bool:
+        slots = [self._ledger.ranks[rank].slots.get(name) for rank in self.ranks]
+        spell = self.namespace.quiet if name not in self.pushed else 0
+        return bool(spell) and all(slot and slot.current == spell and not slot.inert for slot in slots)
+
+    def blocks(self) -> list[int]:
+        return [token for token in self.scan.blocks if token in self.covered]
 
     def _withhold_if_lost(self, value: Value) -> None:
         """Under any name, and through any view, the notebook's copy is older than what a dead rank had made of it."""
@@ -181,7 +194,12 @@ class Needs:
         arrays = [token for token in self.covered if self.scan.nodes[token].extent]
         if new := [token for token in arrays if not all(is_placed(token, one.get(token)) for one in holdings)]:
             self.neighbours |= _sharing_memory(new, set().union(*holdings))
-        self._reach(self.neighbours, frozenset())
+            self.outgrown = _outgrown([known_objects.get(token) for token in new], self.neighbours - set(new))
+        # Arrays that share memory are updated together, or the update of one would pass for a rank's edit of another.
+        if edited := set().union(*(changes.outdated(set(arrays), self.scan.nodes, one) for one in holdings)):
+            for rank, twins in zip(self.ranks, holdings, strict=True):
+                self._reached.setdefault(rank, set()).update(_sharing_memory(edited, twins))
+        self._reach(self.neighbours.union(*self._reached.values() if edited else ()), frozenset())
 
     def imports(self) -> set[str]:
         """`import a.b` binds only `a`, so the ranks are told which submodules the cell may use."""
@@ -197,3 +215,15 @@ def _sharing_memory(tokens: Iterable[int], others: Iterable[int]) -> set[int]:
         memory.clusters([memory.Layout.of(known_objects.get(token)) for token in (*theirs, *ours)]) if ours else []
     )
     return {theirs[index] for one in clusters if max(one) >= len(theirs) for index in one if index < len(theirs)}
+
+
+def _outgrown(arrays: list[Any], sent: set[int]) -> set[int]:
+    """NumPy cannot move an array to other memory, as a slice must when its base comes after it."""
+    layouts = {token: memory.Layout.of(known_objects.get(token)) for token in sent}
+    fixed = {token: one for token, one in layouts.items() if not memory.is_tensor(known_objects.get(token))}
+    found: set[int] = set()
+    for layout in map(memory.Layout.of, arrays if fixed else ()):
+        start, end = layout.extent
+        if not any(one.dense and one.extent[0] <= start and end <= one.extent[1] for one in layouts.values()):
+            found |= {token for token, one in fixed.items() if one.overlaps(layout)}
+    return found

@@ -16,7 +16,7 @@ from .._compat import torch_values
 from .._environment import settings
 from .._serialize import definitions, memory
 from . import patches
-from .fingerprint import ATOMS
+from .blocks import ATOMS
 from .tokens import TokenTable
 
 _PYTHONS = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__", "__annotations__"}
@@ -31,6 +31,7 @@ assignments: Counter[str] = Counter()
 _pulled: dict[str, dict[object, object]] = {}  # by name and identity: who gave the value
 _digests: dict[int, tuple[object, int]] = {}  # of large arrays, by token
 _quiet = False
+_spell = 1  # counts the stretches of time in which no code of the user's ran
 
 
 def token_of(value: object) -> int:
@@ -73,6 +74,8 @@ def note_assignments(names: Iterable[str]) -> None:
 
 def note_pulled(name: str, value: object, source: object, *, atoms: bool = True) -> None:
     """If the notebook binds `name` to `value`, it keeps a copy of the ranks' work, and assigns nothing new."""
+    global _spell
+    _spell += 1  # a function on the ranks may read the name
     if not atoms and _is_small_atom(value):  # `step = 0` may well be meant, though 0 was pulled
         return
     with lock:
@@ -97,10 +100,11 @@ def suspend_quiet() -> None:
 
 
 def set_quiet(quiet: bool) -> None:
-    """While no code of the user's runs in the notebook, a large array is hashed only once."""
-    global _quiet
+    """While no code of the user's runs in the notebook, a value is checked only once."""
+    global _quiet, _spell
     _quiet = quiet
     if not quiet:
+        _spell += 1
         _digests.clear()
 
 
@@ -110,13 +114,15 @@ class Namespace:
 
     values: dict[str, Any] = field(default_factory=dict)
     assignments: Counter[str] = field(default_factory=Counter)
-    quiet: bool = False
+    quiet: int = 0  # the number of the quiet spell, or 0 if code of the user's may have run
     settings: dict[str, bytes] = field(default_factory=dict)
     imports: tuple[tuple[str, str], ...] = ()  # see `patches.imports`
 
     @classmethod
     def capture(cls) -> Namespace:
-        return cls(visible() | patches.variables(), assignments.copy(), _quiet, settings.capture(), patches.imports())
+        return cls(
+            visible() | patches.variables(), assignments.copy(), _spell * _quiet, settings.capture(), patches.imports()
+        )
 
 
 def visible() -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._compat import cloudpickles, library_recipes, recipes, torch_values
 from .._serialize import arrays, definitions, memory, remaking, tensors
+from .blocks import Block
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _SEQUENCES = (list, deque, bytearray)
@@ -102,7 +103,9 @@ def set_state(target: Any, state: tuple[Any, ...]) -> None:
     kind = type(target)
     if not state and kind is not CellType and not issubclass(kind, type):
         return
-    if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
+    if kind is Block:
+        target.refill(*state)
+    elif kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
         first, second, attributes = state
         target.clear()
         if kind in _MAPPINGS:

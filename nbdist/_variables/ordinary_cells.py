@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._compat import ipython
 from .._serialize import global_names
 from . import notebook_objects, patches
-from .fingerprint import ATOMS
+from .blocks import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
 _ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b(?!.*--everywhere)[^\n{$]*\n")

@@ -3,7 +3,8 @@
 A cell waits for that only if it is quick. The rest is checked while the rank idles.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any
 
@@ -24,9 +25,10 @@ class Changes:
         self._arrived: dict[int, Node] = {}
         self._mapped: dict[int, tuple[memory.Layout, int]] = {}  # large arrays, with their digests as they arrived
         self._costs: dict[int, int] = {}
-        self.unchecked: dict[int, None] = {}
+        self.unchecked: dict[int, int] = {}  # with their costs
+        self._quiet, self._watched = 0, dict[int, int]()
         # A backward pass is no change to the notebook's weights.
-        self._fingerprinter = Fingerprinter(self._token, self._digest, gradients=False)
+        self._fingerprinter = Fingerprinter(self._token, self._digest, twins, gradients=False)
 
     def _token(self, value: object) -> int:
         tokens = self._twins.tokens(value) or self._parts.tokens(value)
@@ -51,27 +53,30 @@ class Changes:
             return token
 
         self._mapped |= {token: (memory.Layout.of(self._twins.get(token)), digest) for token, digest in digests.items()}
-        fingerprinter = Fingerprinter(token_of, self._digest, gradients=False)
+        fingerprinter = Fingerprinter(token_of, self._digest, self._twins, gradients=False)
         for token, value in pending:
             node = self._arrived[token] = fingerprinter.node(value)
             self._costs[token] = (
                 1 + node.length // 8 + (3 + (node.extent[1] - node.extent[0]) // 50_000 if node.extent else 0)
             )
 
-    def after_cell(self, visible: Iterable[int]) -> m.Edits:
+    def after_cell(self, preamble: m.Preamble) -> m.Edits:
         """Where all would take long, a glance still finds the likes of a model that was trained."""
-        self.unchecked |= dict.fromkeys(visible)
-        costs = [self._costs.get(token, 0) for token in self.unchecked]
-        if sum(costs) <= _QUICK:
+        if not preamble.quiet or preamble.quiet != self._quiet:
+            self._quiet, self._watched = preamble.quiet, {}
+        self._watched |= (watched := {token: self._costs.get(token, 0) for token in preamble.watch})
+        self.unchecked |= self._watched if preamble.watch_again else watched
+        if sum(self.unchecked.values()) <= _QUICK:
             return self.check(list(self.unchecked))
-        cheap = (token for token, cost in zip(self.unchecked, costs, strict=True) if cost <= _GLANCE)
-        return self.check(list(islice(cheap, 50)))
+        return self.check(list(islice((token for token, cost in watched.items() if cost <= _GLANCE), 50)))
 
     def check(self, tokens: Iterable[int]) -> m.Edits:
         changed: set[int] = set()
         for token in tokens:
-            changed |= self.among([token])[0]
             del self.unchecked[token]
+            if self.among([token])[0]:
+                changed.add(token)
+                self._watched.pop(token, None)
         return m.Edits(frozenset(changed), complete=not self.unchecked)
 
     def among(self, tokens: Iterable[int]) -> tuple[frozenset[int], frozenset[int]]:
@@ -103,6 +108,16 @@ class Changes:
                     return True
                 pending += [child for child in (*then.in_frame, *then.in_state) if child < 0]
         return False
+
+    @contextmanager
+    def retiring(self, tokens: set[int]) -> Iterator[None]:
+        """Around the loss of these tokens, which is no change to what holds their objects."""
+        nodes = self._arrived.items() if tokens else ()
+        holders = {token for token, node in nodes if not tokens.isdisjoint(node.in_frame + node.in_state)} - tokens
+        intact = holders - self.among(holders)[0] - {token for token in holders if self._has_changed_part((token,))}
+        yield
+        alive = [(token, (self._twins if token > 0 else self._parts).get(token)) for token in intact]
+        self.start_from([(token, value) for token, value in alive if value is not None], {})
 
     def forget(self, tokens: Iterable[int]) -> None:
         for token in tokens:

@@ -6,6 +6,8 @@ made there holds the notebook's `cfg`. Both must be up to date before the cell r
 
 import gc
 import logging
+from itertools import compress
+from operator import not_
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,7 +15,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from .._protocol import messages as m
 from .._serialize import definitions, global_names, memory
-from .fingerprint import ATOMS
+from . import blocks
+from .blocks import ATOMS
 from .tokens import TokenTable
 
 # These lead to the whole interpreter.
@@ -30,13 +33,20 @@ def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Tra
     while frontier:
         found: list[Any] = []
         ordinary = []
+        frontier = blocks.of_kinds(frontier, lambda kind: kind not in ATOMS)
+        if table.members:  # a member stands for its whole block
+            codes = list(map(table.members.get, map(id, frontier)))
+            frontier = [*compress(frontier, map(not_, codes)), *map(table.get, table.blocks_of(codes))]
         for value in frontier:
             kind = type(value)
-            if kind in ATOMS or id(value) in seen:
+            if id(value) in seen:
                 continue
             seen.add(id(value))
             tokens.update(own := table.tokens(value))
-            if kind is FunctionType:
+            if kind is blocks.Block:
+                value.refresh()
+                found += value.externals
+            elif kind is FunctionType:
                 found += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
                 if value.__globals__ is namespace:
                     scope = global_names.of_code(value.__code__)

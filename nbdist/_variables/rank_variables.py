@@ -1,19 +1,32 @@
 """The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from .._base import collector
 from .._protocol import messages as m
 from .._protocol.channel import Link
 from .._serialize import arrays, definitions, memory, pickling
 from . import object_state, rank_patches, rank_references
-from .fingerprint import ATOMS
+from .blocks import ATOMS
 from .rank_changes import Changes
-from .tokens import TokenTable
+from .tokens import INDEX_BITS, TokenTable
 
 _THINKING = 0.3  # seconds without a request, from which the user is taken to have paused
 _LIGHT = ATOMS | {tuple}
+
+
+class _LetGo(Exception):
+    """A shipment refers to a member of the block with this token, and the rank has it no longer."""
+
+
+def _resolve(needed: dict[int, Any], code: int) -> Any:
+    token, index = divmod(code, 1 << INDEX_BITS)
+    if (found := needed[token].members[index] if token else needed[code]) is None:
+        raise _LetGo(token)
+    return found
 
 
 class Variables:
@@ -45,9 +58,12 @@ class Variables:
         needed = {token: self._table.get(token) for token in request.needs}
         if gone := [token for token, value in needed.items() if value is None]:
             return m.Staged(self._dropped() + gone, ok=False)
-        loader = pickling.Loader(request.parcel, device=self._device, resolve=needed.__getitem__)
+        loader = pickling.Loader(request.parcel, device=self._device, resolve=partial(_resolve, needed))
         try:
-            self._staged = loader.load(), loader.unpacker, request.digests
+            with collector.paused():
+                self._staged = loader.load(), loader.unpacker, request.digests
+        except _LetGo as gone_from:
+            return m.Staged([gone_from.args[0]], ok=False)
         except arrays.Moved as moved:
             self._table.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
@@ -68,11 +84,13 @@ class Variables:
                 self._unbind(name)
             if preamble.commit:
                 assert staged is not None
-                self._commit(*staged)
+                with collector.paused():
+                    self._commit(*staged)
                 self._replaced.sweep()
-            for token in preamble.release:
-                self._table.remove(token)
-                self._forget(token)
+            with self._changes.retiring(set(preamble.release)):
+                for token in preamble.release:
+                    self._table.remove(token)
+                    self._forget(token)
             definitions.import_all(preamble.imports)
             rank_patches.import_with(preamble.extensions)
             if preamble.commit or preamble.hide:
@@ -90,7 +108,8 @@ class Variables:
         self._aside = {name: self._namespace.pop(name) for name in preamble.aside if name in self._namespace}
         values, known = list(self._namespace.values()), self._table.addresses()
         self._before = dict(zip(self._namespace, map(id, values), strict=False))
-        self._held = [value for value in values if type(value) in _LIGHT or id(value) in known]
+        members = self._table.members
+        self._held = [value for value in values if type(value) in _LIGHT or id(value) in known or id(value) in members]
         self._held += map(self._namespace.get, preamble.contested)
 
     def _commit(self, shipment: Any, unpacker: arrays.Unpacker, digests: dict[int, int]) -> None:
@@ -105,11 +124,15 @@ class Variables:
         for name, value in values.items():
             self._unbind(name)
             self._namespace[name] = value
-        for token, value in arrivals:
-            if (old := self._table.get(token)) is not None and old is not value:
-                self._replaced.add(token, old)
+        replaced = {
+            token for token, value in arrivals if (old := self._table.get(token)) is not None and old is not value
+        }
+        with self._changes.retiring(replaced):
+            for token in replaced:
+                self._replaced.add(token, self._table.get(token))
                 self._parked.pop(token, None)
-            self._table.add(token, value)
+            for token, value in arrivals:
+                self._table.add(token, value)
         self._changes.forget(token for token, _ in arrivals)
         self._changes.start_from([(token, value) for token, value, *_ in (*arrivals, *patches)], digests)
 
@@ -123,9 +146,9 @@ class Variables:
         deleted = tuple(self._before.keys() - self._namespace.keys())
         replaced = deleted or bound.keys() & (self._before.keys() | self._aside.keys())
         self._namespace.update({name: value for name, value in self._aside.items() if name not in bound})
+        edits = self._changes.after_cell(preamble)
         self._before, self._held, self._in_use, self._aside = {}, [], None, {}
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
-        edits = self._changes.after_cell(preamble.watch)
         if replaced or preamble.commit or preamble.release:  # it takes time for each object
             self._changes.sweep()
             self._table.sweep()

@@ -1,49 +1,43 @@
 """Walks the notebook's values, and fingerprints every object in them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from .._serialize import definitions, global_names, mapped_files, memory
-from .fingerprint import Fingerprinter, Node
-from .notebook_objects import cached_digest, token_of
-
-
-class TooLarge(BaseException):
-    """Not an Exception, so that it passes through code that forgives unpicklable objects."""
+from . import blocks
+from .fingerprint import MANY, Fingerprinter, Node
+from .notebook_objects import cached_digest, known_objects, token_of
 
 
 class Scan:
     """The notebook's objects that one cell can reach, each fingerprinted once."""
 
-    def __init__(self, quiet: bool, budget: float = float("inf")) -> None:
+    def __init__(self, quiet: bool) -> None:
         mapped_files.refresh()
         self.nodes: dict[int, Node] = {}
         self.objects: dict[int, Any] = {}
         self.digests: dict[int, int] = {}  # of the arrays among them, by id
+        self.blocks: list[int] = []
         self._graphs: dict[tuple[int, ...], tuple[set[int], set[int]]] = {}
-        self._quiet, self._budget = quiet, budget
+        self._quiet = quiet
 
     def _fingerprinter(self) -> Fingerprinter:
         """Not kept: the cycle would hold the notebook's objects until the next garbage collection."""
-        return Fingerprinter(self._token, self._digest)
-
-    def _spend(self, cost: int) -> None:
-        self._budget -= cost
-        if self._budget < 0:
-            raise TooLarge
+        return Fingerprinter(self._token, self._digest, known_objects, _gather)
 
     def _token(self, value: object) -> int:
-        self._spend(1000 + 10 * len(value) if type(value) is list or type(value) is dict else 1000)
         self.objects[token := token_of(value)] = value
         return token
 
     def _digest(self, array: Any) -> object:
-        self._spend(array.nbytes)
         digest = self.digests[id(array)] = cached_digest(array) if self._quiet else memory.digest(array)
         return digest, memory.strides(array)
 
-    def roots(self, value: object) -> tuple[int, ...]:
+    def roots(self, value: Any) -> tuple[int, ...]:
+        few = type(value) not in (list, dict) or len(value) < MANY  # or else its fingerprint does the search
+        if few and blocks.is_plain(type(value)) and id(value) not in known_objects.members:
+            _gather(blocks.contents([value]), {id(value)})
         return self._fingerprinter().roots(value)
 
     def graph(self, roots: Iterable[int]) -> tuple[set[int], set[int]]:
@@ -58,6 +52,7 @@ class Scan:
         while pending:
             if (token := pending.pop()) not in self.nodes:
                 self.nodes[token] = fingerprinter.node(self.objects[token])
+                self.blocks += [token] * (type(self.objects[token]) is blocks.Block)
             node = self.nodes[token]
             for child in (*node.in_frame, *node.in_state):
                 if child in inside:
@@ -78,3 +73,9 @@ class Scan:
             value = self.objects[token]
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
                 yield global_names.of_code(value.__code__)
+
+
+def _gather(items: Sequence[Any], spared: Container[int] = ()) -> bool:
+    if (block := blocks.gather(items, (known_objects.members, known_objects.addresses(), spared))) is not None:
+        token_of(block)
+    return block is not None

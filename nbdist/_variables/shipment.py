@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 from .._base import text
@@ -14,8 +15,10 @@ from .._protocol.spill import Spill
 from .._serialize import memory, unpicklable
 from .._serialize.pickling import Dumper, Later
 from . import notebook_code, object_state, places
+from .blocks import Block
 from .changes import Updates
 from .scan import Scan
+from .tokens import INDEX_BITS
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,23 @@ class Order:
 
 class _Shipper(Dumper):
     def __init__(self, scan: Scan, held: frozenset[int]) -> None:
-        self._tokens = {id(value): token for token, value in scan.objects.items() if token in scan.nodes}
+        self._known = {id(value): token for token, value in scan.objects.items() if token in scan.nodes}
+        for token in held.intersection(scan.blocks):
+            self._known.update(zip(map(id, scan.objects[token].members), count(token << INDEX_BITS)))
+        self._known.pop(id(None), None)
         self._held = held
         self.needs: set[int] = set()
         self.arrivals: dict[int, Any] = {}
         super().__init__()
 
     def persistent_id(self, value: object) -> int | None:
-        token = self._tokens.get(id(value))
-        if token in self._held:
+        """A token, or the code of a block's member. This is called for every number and string, too."""
+        if (known := self._known.get(id(value))) is None:
+            return None
+        if (token := known >> INDEX_BITS or known) in self._held:
             self.needs.add(token)
-            return token
-        if token is not None:
-            self.arrivals[token] = value
+            return known
+        self.arrivals[token] = value
         return None
 
 
@@ -72,6 +79,8 @@ def pack(
 
 
 def _state(value: Any, moved: bool) -> tuple[Any, ...]:
+    if type(value) is Block:
+        return (value.contents(),)
     state = object_state.take_apart(value).state
     if not memory.is_array(value):
         return state

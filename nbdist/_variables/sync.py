@@ -6,7 +6,6 @@ The ranks only stage a shipment. It takes effect with the cell itself, so a fail
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from .._base import text
@@ -16,15 +15,12 @@ from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
 from . import changes, shipment
-from .fingerprint import ATOMS
+from .blocks import ATOMS
 from .ledger import Ledger, Origin, Slot, Twin
 from .needs import Action, Needs, Value
-from .scan import Scan, TooLarge
 from .shipment import Order
 
 _WORTH_A_NOTE = 32 << 20
-# A notebook value that no cell has read is fingerprinted only if it is this cheap, in bytes or their like.
-_SHADOW_BUDGET = 2 << 20
 
 
 class Sync:
@@ -32,7 +28,6 @@ class Sync:
         self._ledger, self._pool, self.needs, self._spill = ledger, pool, needs, spill
         self._ranks, self._namespace = needs.ranks, needs.namespace
         self._visible: dict[int, set[int]] = {}
-        self._watched: dict[int, tuple[int, ...]] = {}
         self._digests: dict[str, int | None] = {}
 
     def prepare(self, needed: tuple[int, ...], stores: frozenset[str], only_pulled: set[str]) -> dict[int, m.Preamble]:
@@ -42,6 +37,7 @@ class Sync:
             staged := self._stage({rank: self._order(rank, needed, *news) for rank, news in self._compare().items()})
         ) is None:
             pass  # the ranks had dropped objects that the shipment referred to
+        self._refuse_to_undo(staged)
         self._announce(staged)
         return {rank: self._commit(rank, *staged[rank]) for rank in self._ranks}
 
@@ -54,6 +50,9 @@ class Sync:
             twins = self._ledger.ranks[rank].twins
             values = self.needs.values(rank)
             due[rank] = changes.outdated(set().union(*(value.tokens for value in values)), nodes, twins)
+            # A rank may have let go of only some members of a block, and then needs a new one for all their holders.
+            due[rank] |= {token for token in self._blocks(rank) if token in twins and not twins[token].held}
+            due[rank] |= self.needs.outgrown & twins.keys()
             touched = (
                 [value for value in values if not (due[rank] - forced).isdisjoint(value.tokens)] if due[rank] else []
             )
@@ -84,15 +83,23 @@ class Sync:
                 ranks.add(rank)
                 tokens |= value.tokens
             pushed = {token for token in forced & twins.keys() if token in answer.changed or twins[token].diverged}
-            news[rank] = (due[rank] | pushed, answer.reframed)
+            news[rank] = (due[rank] | pushed, answer.reframed | self.needs.outgrown)
         if conflicts:
             self._refuse(conflicts)
             return self._compare()
         return news
 
+    def _blocks(self, rank: int) -> set[int]:
+        values = self.needs.values(rank)
+        return {token for token in self.needs.blocks() if any(token in value.tokens for value in values)}
+
     def _shadowed(self, rank: int) -> list[Value]:
         """The variables that the rank has rebound, and that the notebook has since changed in place."""
-        kept = [name for name in self.needs.names if self.needs.action(rank, name) is Action.KEEP]
+        kept = [
+            name
+            for name in self.needs.names.keys() - self.needs.skipped
+            if self.needs.action(rank, name) is Action.KEEP
+        ]
         roots = {
             name: self.needs.scan.roots(self._namespace.values[name]) for name in kept if self._is_shadowed(rank, name)
         }
@@ -104,12 +111,10 @@ class Sync:
             return False
         return self._digest(name) != slot.shadow
 
-    def _digest(self, name: str, scan: Scan | None = None) -> int | None:
+    def _digest(self, name: str) -> int | None:
         if name not in self._digests:
-            scan, self._digests[name] = scan or self.needs.scan, None
-            with suppress(TooLarge):
-                tokens, _ = scan.graph(scan.roots(self._namespace.values[name]))
-                self._digests[name] = scan.digest(tokens) if tokens else None
+            tokens, _ = self.needs.scan.graph(self.needs.scan.roots(self._namespace.values[name]))
+            self._digests[name] = self.needs.scan.digest(tokens) if tokens else None
         return self._digests[name]
 
     def _refuse(self, conflicts: Mapping[str, tuple[set[int], set[int]]]) -> None:
@@ -172,7 +177,7 @@ class Sync:
             name for name, one in actions.items() if one is Action.SEND or (one is Action.REFRESH and superseded(name))
         }
         # What the ranks have is named too, so that they cannot drop it before the task is unpickled.
-        return Order(frozenset(names), frozenset(needed), updates, held)
+        return Order(frozenset(names), frozenset({*needed, *self._blocks(rank) - held}), updates, held)
 
     def _stage(self, orders: Mapping[int, Order]) -> dict[int, tuple[Order, set[int], int]] | None:
         packed: dict[Order, tuple[m.Stage, set[int]]] = {}
@@ -216,9 +221,25 @@ class Sync:
         unnamed = [value for label, value in values.items() if label not in names]
         return contents + [(value.label, self.needs.scan.objects[root]) for value in unnamed for root in value.roots]
 
+    def _refuse_to_undo(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
+        """Once, where a rank has changed an object and let go of it, and the notebook's older one is to arrive."""
+        labels = set[str]()
+        for rank, (_, arrivals, _) in staged.items():
+            twins = self._ledger.ranks[rank].twins
+            if undone := {token for token in arrivals & twins.keys() if twins[token].edited and not twins[token].held}:
+                labels |= {value.label for value in self.needs.values(rank) if undone & value.tokens}
+            for token in undone:
+                twins[token].edited = False
+        if labels := labels - self.needs.pushed - self._only_pulled:
+            self._pool.ask_all({rank: m.Unstage() for rank, (order, _, _) in staged.items() if order})
+            raise TransferError(
+                f"The ranks changed an object in {text.names(labels)} and then let go of it, and the notebook's "
+                "copy lacks that change. The cell did not run.\nTo use the notebook's copy, run the cell again."
+            )
+
     def _announce(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
         overwritten: dict[int, frozenset[str]] = {}
-        stranded: set[str] = set()
+        stranded = set[str]()
         for rank, (order, arrivals, _) in staged.items():
             slots = self._ledger.ranks[rank].slots
             written = {name for name in order.names & slots.keys() if slots[name].origin in (Origin.OWN, Origin.EDITED)}
@@ -266,7 +287,9 @@ class Sync:
         watch = tuple(
             token for token in visible if (twin := holdings.twins.get(token)) and twin.held and not twin.edited
         )
-        self._watched[rank] = watch
+        if not (quiet := self._namespace.quiet) or quiet != holdings.quiet:
+            holdings.quiet, holdings.seen = quiet, set()
+        holdings.seen |= visible
         holdings.lost -= arrivals
         contested = ledger.contested(rank)
         aside = [name for name in self._unread_stores if name in contested or self._is_shadowed(rank, name)]
@@ -276,7 +299,7 @@ class Sync:
         slots = holdings.slots.items() if order.updates.replaced else ()
         holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
         opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), extensions)
-        return m.Preamble(*opening, tuple(contested), tuple(aside), watch, holders)
+        return m.Preamble(*opening, tuple(contested), tuple(aside), watch, quiet, bool(self.needs.skipped), holders)
 
     def _enter_unsent(self, rank: int, tokens: set[int]) -> None:
         """Should the notebook change one of these, what holds it must be sent again."""
@@ -284,28 +307,20 @@ class Sync:
         for token in tokens - twins.keys():
             twins[token] = Twin(self.needs.scan.nodes[token], self._ledger.now, held=False)
 
-    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str], finished: bool = True) -> None:
-        self._note_stranded({self._ledger.labels.get(token, "a value") for token in writes.stranded})
-        holdings = self._ledger.ranks[rank]
-        slots, edited = holdings.slots, self._visible[rank].difference(self._watched[rank])
+    def record(self, rank: int, writes: m.Writes, assigned: frozenset[str] | None, finished: bool = True) -> None:
+        """`assigned` is None if the cell failed on the rank."""
+        ledger, holdings = self._ledger, self._ledger.ranks[rank]
+        self._note_stranded({ledger.labels.get(token, "a value") for token in writes.stranded})
         for value in self.needs.values(rank):
-            if (slot := slots.get(value.label)) is not None and not slot.inert:
-                if slot.origin is Origin.EDITED and not any(
-                    one.edited for one in filter(None, map(holdings.twins.get, slot.tokens))
-                ):
-                    slot.origin = Origin.COPY  # the notebook has come to agree
-                    self._ledger.ahead.discard(value.label)
-                slot.tokens = value.tokens if value.label in self.needs.variables else slot.tokens | value.tokens
-        holdings.unchecked.update(self._watched[rank] if not writes.edits.complete else ())
-        known = {token for token in edited if token in holdings.twins and holdings.twins[token].edited}
-        self._ledger.note_edits(rank, m.Edits(writes.edits.changed | known, writes.edits.complete and finished))
-        shared = {name for name, slot in slots.items() if slot.origin in (Origin.COPY, Origin.EDITED) or slot.shadow}
-        self._ledger.ahead |= {
-            name
-            for name in self.needs.names
-            if (one := slots.get(name)) and one.origin in (Origin.OWN, Origin.EDITED) and not one.inert
-        }
-        for name in self._ledger.record(rank, writes, assigned, self._namespace):
-            if type(self._namespace.values.get(name)) not in ATOMS and not self._ledger.is_pulled(name):
-                unread = name not in shared and name not in self.needs.variables
-                slots[name].shadow = self._digest(name, Scan(False, _SHADOW_BUDGET) if unread else None)
+            ledger.note_contents(rank, value.label, value.tokens, whole=value.label in self.needs.variables)
+        if not writes.edits.complete:
+            holdings.unchecked |= holdings.seen if self.needs.skipped else self._visible[rank]
+        ledger.note_edits(rank, m.Edits(writes.edits.changed, writes.edits.complete and finished))
+        for name in self.needs.names.keys() & holdings.slots.keys():
+            slot = holdings.slots[name]
+            slot.current = self._namespace.quiet if assigned is not None else 0
+            if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert:
+                ledger.ahead.add(name)
+        for name in ledger.record(rank, writes, assigned or frozenset(), self._namespace):
+            if type(self._namespace.values.get(name)) not in ATOMS and not ledger.is_pulled(name):
+                holdings.slots[name].shadow = self._digest(name)

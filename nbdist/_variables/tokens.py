@@ -2,10 +2,15 @@
 
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import count, repeat
+from operator import rshift
 from typing import Any
 
 from .._serialize import memory
+from .blocks import Block
+
+INDEX_BITS = 32  # a member's code is its block's token, and then its index
 
 
 class Entry:
@@ -27,6 +32,7 @@ class TokenTable:
         self._by_id: dict[int, Entry] = {}
         self._by_token: dict[int, Entry] = {}
         self._dropped: list[int] = []
+        self.members: dict[int, int] = {}  # by id, the code of each block's member
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         return ((token, entry.value) for token, entry in list(self._by_token.items()))
@@ -45,6 +51,9 @@ class TokenTable:
 
     def add(self, token: int, value: object) -> None:
         self.remove(token)
+        if type(value) is Block:
+            self.members.update(zip(map(id, value.members), count(token << INDEX_BITS)))
+            self.members.pop(id(None), None)
         if self.tokens(value):
             entry = self._by_id[id(value)]
             entry.tokens.append(token)
@@ -70,9 +79,21 @@ class TokenTable:
         while progress:
             progress = False
             for entry in list(self._by_id.values()):
-                if entry.strong is not None and sys.getrefcount(entry.strong) <= unheld:
+                if type(entry.strong) is Block:
+                    progress |= self._trim(entry)
+                elif entry.strong is not None and sys.getrefcount(entry.strong) <= unheld:
                     self._drop(entry)
                     progress = True
+
+    def _trim(self, entry: Entry) -> bool:
+        for key in (gone := entry.strong.trim()):
+            self.members.pop(key, None)
+        if gone and all(member is None for member in entry.strong.members):
+            self._drop(entry)
+        return bool(gone)
+
+    def blocks_of(self, codes: Iterable[int | None]) -> list[int]:
+        return sorted(set(map(rshift, filter(None, codes), repeat(INDEX_BITS))))
 
     def take_dropped(self) -> list[int]:
         """The tokens whose objects died since the last call."""
@@ -80,6 +101,8 @@ class TokenTable:
         return dropped
 
     def _drop(self, entry: Entry) -> None:
+        for member in entry.strong.members if type(entry.strong) is Block else ():
+            self.members.pop(id(member), None)
         if self._by_id.get(entry.key) is entry:
             del self._by_id[entry.key]
         for token in entry.tokens:
