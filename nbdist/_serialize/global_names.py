@@ -89,6 +89,10 @@ def of_cell(python: str) -> Cell:
         return replace(_analyse(tree), stores=frozenset(stores))
 
 
+def surely_assigned(statements: Iterable[ast.stmt]) -> frozenset[str]:
+    return _Flow().block(statements, frozenset())
+
+
 def _compile(tree: ast.Module) -> CodeType:
     code: CodeType = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     return code

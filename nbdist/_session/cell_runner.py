@@ -107,11 +107,14 @@ class CellRunner:
                 self.ledger.withdraw(rank, name, lost=True)
 
     def _load_pushed(self, request: CellRequest) -> CellRequest:
-        """A push onto a parallel model loads the values into it. Return what is left to do."""
+        """A push onto a model that is parallel on every rank loads the values into it. Return what is left to do."""
         values = request.namespace.values
         if outlines := {name: outline for name in request.push if (outline := parallel.outline(values[name]))}:
+            models = {name for name in outlines if parallel.is_model(values[name])}
+            if isinstance(request.task, Code) and parallel.is_set_up_by(request.task.python, models):
+                return request
             answers = self.pool.ask_all(dict.fromkeys(request.ranks, m.FindParallel(outlines))).values()
-            if names := tuple(set[str]().union(*answers)):
+            if names := tuple(set(outlines).intersection(*answers)):
                 pushed = {name: values[name] for name in names}
                 task = Values(dict.fromkeys(request.ranks, pushed))
                 self._execute(CellRequest(task, request.ranks, request.namespace, leave=names))

@@ -15,7 +15,7 @@ from IPython.core.getipython import get_ipython
 from .._compat import torch_values
 from .._environment import settings
 from .._serialize import definitions, memory
-from . import patches
+from . import patches, reassignments
 from .blocks import ATOMS
 from .tokens import TokenTable
 
@@ -120,9 +120,10 @@ class Namespace:
 
     @classmethod
     def capture(cls) -> Namespace:
-        return cls(
-            visible() | patches.variables(), assignments.copy(), _spell * _quiet, settings.capture(), patches.imports()
-        )
+        values = visible() | patches.variables()
+        if not _quiet:
+            note_assignments(name for name in reassignments.since_last_call() if type(values.get(name, ())) in ATOMS)
+        return cls(values, assignments.copy(), _spell * _quiet, settings.capture(), patches.imports())
 
 
 def visible() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A plain model, optimizer or scheduler, and its twin on the ranks that DDP wraps or FSDP2 shards."""
 
+import ast
 import sys
 from collections.abc import Container
 from typing import Any
@@ -41,8 +42,22 @@ def outline(value: Any) -> object:
     return shapes and (type(plain).__name__, shapes)
 
 
+def is_set_up_by(python: str, names: Container[str]) -> bool:
+    """Whether a cell wraps or shards one of these models itself, and so expects a plain one."""
+    for node in ast.walk(ast.parse(python)):
+        if getattr(node, "id", getattr(node, "attr", "")) in ("fully_shard", "parallelize_module"):
+            return True
+        for part in ast.walk(node.targets[0]) if isinstance(node, ast.Assign) else ():
+            stored = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part.id
+            if stored in names and not ast.unparse(node).startswith(f"{stored} = {stored}."):
+                return True
+    return False
+
+
 def load(target: Any, source: Any) -> None:
     """Each rank takes its own shards from the whole, so no collective is needed."""
+    if is_model(target):
+        target.train(source.training)  # for its wrappers
     target, source = _plain(target), _plain(source)
     state = source.state_dict()
     if is_model(target):

@@ -44,7 +44,9 @@ def test_a_pulled_model_outlives_the_ranks(kernel):
     kernel.run("%%distributed --pull model\nmodel = DDP(model); model.module.bias.data.fill_(5)")
     kernel.run("model.eval()")
     assert kernel.ranks("type(model).__name__, model.training") == [("DistributedDataParallel", True)] * 2
-    assert kernel.ranks("type(model).__name__, model.training", "--push model") == [("Net", False)] * 2
+    assert (
+        kernel.ranks("type(model).__name__, model.training", "--push model") == [("DistributedDataParallel", False)] * 2
+    )
     kernel.run("%distributed stop")
     assert kernel.value("(type(model) is Net, model(torch.zeros(1)).item())") == (True, 5)
 

@@ -103,6 +103,7 @@ def test_it_behaves_alike_on_a_rank_and_back_home(main, make_world, setup, sourc
     world, results = make_world(1), []
     main(setup)
     for source in sources:
+        source += ".eval()" * ("SyncBatchNorm" in source)  # its training differs wherever there is a process group
         for name in ("value", "twin"):
             main(f"import numpy; numpy.random.seed(0); torch.manual_seed(0); {name} = {source}")
         there = on(world, f"{does}(value)")

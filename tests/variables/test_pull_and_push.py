@@ -103,3 +103,10 @@ def test_no_first_advice_destroys_the_ranks_work(main, world):
         on(world, "import os; rank and os.abort()")
     with pytest.raises(nbdist.RankError, match=r"--ranks 0 --pull cfg` first.*--push cfg"):
         on(world, "cfg")
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_cell_that_wraps_the_pushed_model_again_gets_the_plain_one(kernel, wrap):
+    kernel.run(MODEL)
+    kernel.run(f"%%distributed --pull model\n{WRAPS[wrap]}")
+    assert kernel.ranks(f"was = type(model).__name__; {WRAPS[wrap]}; was", "--push model") == ["Sequential"] * 2
