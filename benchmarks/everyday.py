@@ -32,6 +32,7 @@ READ = "%%distributed\nassert len(value) == {}"
 
 
 def _round(bench, make, count):
+    bench.run("%%distributed\nimport pandas")
     bench.run(f"value = {make.format(count)}")
     bench.run("pickled, dumps = timed(pickle.dumps, value); loads = timed(pickle.loads, pickled)[1]; del pickled")
     dumps, loads = bench.value("dumps, loads")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import wraps
+from functools import lru_cache, wraps
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -140,9 +140,16 @@ def new_group(members: Sequence[int], timeout: timedelta | None, backend: str) -
 
 def replace_function(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
     """In each of torch.distributed's modules that has imported it."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed") and getattr(module, "__dict__", {}).get(original.__name__) is original:
-            setattr(module, original.__name__, wraps(original)(ours))
+    for namespace in distributed_namespaces(len(sys.modules)):
+        if namespace.get(original.__name__) is original:
+            namespace[original.__name__] = wraps(original)(ours)
+
+
+@lru_cache(maxsize=1)
+def distributed_namespaces(_modules: int) -> list[dict[str, Any]]:
+    """Worth calling before a fork, in which a walk over all modules would copy their pages."""
+    found = [module for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
+    return [getattr(module, "__dict__", {}) for module in found]
 
 
 @_WRAPPING.otherwise()

@@ -57,7 +57,8 @@ def read(_: object) -> dict[str, Any]:
 def write(_: object, key: str, *value: Any) -> None:
     kind, _, name = key.partition(" ")
     if kind == "disable":
-        logging.disable(*value)
+        if value != (logging.root.manager.disable,):  # setting a level visits every logger
+            logging.disable(*value)
     elif kind == "level":
         level, disabled = value[0] if value else (0, False)
         _set_level(name, level, disabled)
@@ -68,7 +69,8 @@ def write(_: object, key: str, *value: Any) -> None:
 
 
 def _set_level(name: str, level: int, disabled: bool) -> None:
-    (logger := logging.getLogger(name)).setLevel(level)
+    if (logger := logging.getLogger(name)).level != level:
+        logger.setLevel(level)
     logger.disabled = disabled
 
 

@@ -30,7 +30,7 @@ class StateFollower:
         self._fixed = {name for name in fixed if process_state.is_ranks_own(name)} | {"GLOO_SOCKET_IFNAME"}
         self._sources: dict[str, tuple[str, int, object]] = {}
         self._notes: list[str] = []
-        self._modules = set(sys.modules)
+        self._modules, self._count = set[str](), len(sys.modules)  # listing them now would copy the fork's pages
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
         self._settings = Settings(self.note)
@@ -82,13 +82,13 @@ class StateFollower:
                         f"{path} has changed since the ranks imported it, and they ran the old code. "
                         "Use %autoreload 2, or restart the ranks."
                     )
-        if len(sys.modules) != len(self._modules):
-            for name in sys.modules.keys() - self._modules:
+        if len(sys.modules) != self._count:
+            for name in sys.modules.keys() - (self._modules or list(sys.modules)[: self._count]):
                 spec = getattr(sys.modules.get(name), "__spec__", None)
                 origin = getattr(spec, "origin", None)
                 if isinstance(origin, str) and origin.endswith(".py") and not origin.startswith(stacks.LIBRARIES):
                     self._sources[name] = (origin, _modified(origin), spec)
-            self._modules = set(sys.modules)
+            self._modules, self._count = set(sys.modules), len(sys.modules)
         return tuple(notes)
 
 

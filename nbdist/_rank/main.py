@@ -23,8 +23,8 @@ import nbdist
 from .._base import after_import
 from .._collectives import rank_mps, rank_sockets
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks, rank_models
-from .._compat.rank_groups import import_compiler
+from .._compat import python, rank_frameworks, rank_models, torch_settings
+from .._compat.rank_groups import distributed_namespaces, import_compiler
 from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
 from .._faults import rank_failures
@@ -50,11 +50,14 @@ def warm() -> None:
     RankShell.create().run_source("pass\n", "<warm-up>")
     rank_process_state.thread_pools()
     _skip_finalizers()
+    torch_settings.accessors()
+    distributed_namespaces(len(sys.modules))
 
 
 def warm_further() -> None:
     """What most ranks need, but a first collective does not."""
     import_compiler()
+    distributed_namespaces(len(sys.modules))
     _skip_finalizers()
 
 

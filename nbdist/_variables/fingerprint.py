@@ -30,7 +30,7 @@ class Node(NamedTuple):
     fingerprint: Fingerprint
     in_frame: tuple[int, ...]  # the tokens of the objects that it holds
     in_state: tuple[int, ...]
-    length: int = 0  # of its state's longest part
+    length: int = 0  # of its longest part
     extent: tuple[int, int] | None = None  # of an array's memory
 
 
@@ -41,6 +41,7 @@ class Fingerprinter:
     table: TokenTable = field(default_factory=TokenTable)  # knows the members of blocks
     gather: Callable[[Sequence[Any]], bool] = lambda items: False  # may make a new block of what these hold
     gradients: bool = True
+    _longest: int = 0
 
     def node(self, value: Any) -> Node:
         try:
@@ -53,13 +54,13 @@ class Fingerprinter:
                 state, size = int.from_bytes(value.version, "big"), len(value.members) + len(value.externals)
                 return Node(Fingerprint(2, state), (), self.roots(value.externals), size)
             parts, twin = self._take_apart(value, value)
-            length = max([len(part) for part in parts.state if type(part) is tuple], default=0)
+            self._longest = 0
             extent = memory.extent(value) if parts.state and type(parts.state[0]) is object_state.Contents else None
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
         except Exception:  # it cannot be pickled either, and that will name the cause
             return Node(Fingerprint(0, 0), (), ())
-        return Node(Fingerprint(frame, state), in_frame, in_state, length, extent)
+        return Node(Fingerprint(frame, state), in_frame, in_state, self._longest, extent)
 
     def roots(self, value: Any) -> tuple[int, ...]:
         """The tokens of `value` itself or, if it is a tuple, of what it holds."""
@@ -95,6 +96,7 @@ class Fingerprinter:
             self._children += [self.token_of(self.table.get(token)) for token in self.table.blocks_of([code])]
             return [code]
         if kind is tuple or kind is frozenset:
+            self._longest = max(self._longest, len(value))
             if ATOMS.issuperset(map(type, value)):
                 return value
             twins = twin if type(twin) is kind and len(twin) == len(value) else value

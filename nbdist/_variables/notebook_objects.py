@@ -7,7 +7,8 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress, count, repeat
+from operator import is_not
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -129,11 +130,9 @@ class Namespace:
 def visible() -> dict[str, Any]:
     """Without `In`, `Out`, `exit` and the like, unless the user has assigned those."""
     hidden = getattr(get_ipython(), "user_ns_hidden", {})
-    return {
-        name: value
-        for name, value in definitions.main_namespace().copy().items()
-        if (name not in hidden or hidden[name] is not value) and name not in _PYTHONS
-    }
+    values = definitions.main_namespace().copy()  # which has an entry for each cell that has run
+    shown = compress(values.items(), map(is_not, values.values(), map(hidden.get, values, repeat(values))))
+    return {name: value for name, value in shown if name not in _PYTHONS}
 
 
 def cached_digest(array: Any) -> int:
