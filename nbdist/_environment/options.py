@@ -118,6 +118,8 @@ class Options:
             close = difflib.get_close_matches(name, DECLARED, 1)
             raise BadOption(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         new: dict[str, Any] = {key: DECLARED[key].kind.check(one) for key, one in given.items() if one is not None}
+        if not new:
+            return self
         changed = {name for name, value in new.items() if value != getattr(self, name)}
         reset = {name: getattr(Options(), name) for name, one in DECLARED.items() if changed.intersection(one.tied_to)}
         base = replace(self, **reset)

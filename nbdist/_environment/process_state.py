@@ -20,6 +20,7 @@ _READ_AT_IMPORT: tuple[str, ...] = ("TORCH", "PYTORCH", "ATEN_", "CUDA_", "HIP_"
 _READ_AT_IMPORT += ("MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "LD_", "DYLD_", "PYTHON", "MALLOC_", "NPY_", "GLOG_")
 
 
+@cache
 def is_ranks_own(variable: str) -> bool:
     return variable in _RANK_VARIABLES or variable in GPU_VISIBILITY or variable.startswith("TORCHELASTIC_")
 

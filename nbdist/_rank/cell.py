@@ -91,8 +91,10 @@ class Cells:
                 self.spare.release()
         self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
+        if result is None or not run.keep:
+            return m.Value() if run.keep else None, profile
         with warning_filters.muted():
-            return rank_fetch.pack({"result": result}, spill) if run.keep else None, profile
+            return rank_fetch.pack({"result": result}, spill), profile
 
     def _perform(self, run: m.Run) -> Any:
         task, result = run.task, None

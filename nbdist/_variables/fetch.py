@@ -23,9 +23,10 @@ class Missing(Exception):
 
 
 def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
-    """Each rank's result, from what came with the end of its cell."""
+    """Each rank's result, from what came with the end of its cell. An empty value stands for None."""
     try:
-        return {rank: one["result"] for rank, one in _load(values, values).items()}
+        loaded = _load(values, [rank for rank, one in values.items() if one != m.Value()])
+        return dict.fromkeys(values) | {rank: one["result"] for rank, one in loaded.items()}
     except _Unloadable as failure:
         raise TransferError(
             f"rank {failure.rank}'s result cannot be unpickled in the notebook ({failure.reason})."
