@@ -6,7 +6,7 @@ import importlib
 import pkgutil
 import sys
 import threading
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from .recipes import MadeForOneProcess, Recipe, for_instances_of, in_place, set_attributes
@@ -29,9 +29,15 @@ def _standard_stream(stream: Any, homeward: bool) -> Recipe | None:
 
 @for_instances_of("builtins.function")
 def _dispatching(function: Any, homeward: bool) -> Recipe | None:
-    if function.__code__.co_filename != functools.__file__ or "registry" not in vars(function):
-        return None
-    return (_dispatcher, (tuple(function.registry.items()),)) if function.__module__ == "__main__" else None
+    notebooks = is_dispatcher(function) and function.__module__ == "__main__"
+    return (_dispatcher, (tuple(function.registry.items()),)) if notebooks else None
+
+
+def is_dispatcher(value: Any) -> bool:
+    """Whether `functools.singledispatch` made it."""
+    return (
+        type(value) is FunctionType and value.__code__.co_filename == functools.__file__ and "registry" in vars(value)
+    )
 
 
 def _dispatcher(overloads: tuple[tuple[type, Any], ...]) -> Any:

@@ -5,8 +5,21 @@ import pkgutil
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from .._compat.library_recipes import is_dispatcher
+
 PREFIX = "_patch "  # no variable of the user's can have such a name
 ABSENT: Any = ...
+
+
+class _Overloads(dict[type, Any]):
+    """Those of a dispatching function, as a registry like any other."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function.registry)
+        self._function = function
+
+    def __setitem__(self, kind: type, overload: Any) -> None:
+        super().__setitem__(kind, self._function.register(kind, overload))
 
 
 class Place(NamedTuple):
@@ -39,11 +52,9 @@ class Place(NamedTuple):
         owner, (dot, key) = self.owner(), self.steps[-1]
         if not dot:
             return owner[key] if isinstance(owner, list) or key in owner else ABSENT
-        return (
-            vars(owner).get(key, ABSENT)
-            if isinstance(owner, type) or type(owner) is ModuleType
-            else getattr(owner, key, ABSENT)
-        )
+        own = isinstance(owner, type) or type(owner) is ModuleType
+        found = vars(owner).get(key, ABSENT) if own else getattr(owner, key, ABSENT)
+        return _Overloads(found) if self.registry and is_dispatcher(found) else found
 
     def set(self, value: Any) -> None:
         owner, (dot, key) = self.owner(), self.steps[-1]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .._compat.library_recipes import is_dispatcher
 from .._serialize import definitions
 from .places import Place
 
@@ -66,7 +67,9 @@ def _search(place: Place, owner: Any, depth: int, seen: set[int]) -> Iterator[Pl
         kind = type(item)
         if not gc.is_tracked(item) or issubclass(kind, ModuleType) or name in ("__builtins__", "__dict__", "__spec__"):
             continue
-        if is_notebooks(item, 2 * hasattr(kind, "__get__")):
+        if is_dispatcher(item) and not is_notebooks(item.registry[object]):
+            yield from [place.then(True, name)._replace(registry=True)] if entries(dict(item.registry)) else ()
+        elif is_notebooks(item, 2 * hasattr(kind, "__get__")):
             yield place.then(True, name)
         elif depth and kind is not FunctionType and (not issubclass(kind, type) or item.__module__ == place.anchor):
             path = definitions.import_path(item)

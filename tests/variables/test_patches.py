@@ -12,6 +12,8 @@ class Plugged:
 REGISTRY = """
 MODELS, HOOKS, LIMIT = {"built in": len}, [], 1
 def register(name): return lambda made: MODELS.setdefault(name, made)
+@__import__("functools").singledispatch
+def describe(value): return "anything"
 """
 
 
@@ -126,6 +128,11 @@ def test_the_ranks_follow_a_change_and_its_undoing(notebook, change, probe, undo
 @pytest.mark.parametrize(
     ("change", "probe", "expected"),
     [
+        (
+            "@zoo.describe.register\ndef _(value: int): return 'whole'",
+            "zoo.describe(1) + zoo.describe('')",
+            "'wholeanything'",
+        ),
         ("", "nn.Tanh.early", "'before the extension'"),
         ("import plugin, pandas as pd", "pd.DataFrame([1, 2]).plugged.rows", "2"),
         (
