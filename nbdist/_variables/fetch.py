@@ -25,7 +25,7 @@ class Missing(Exception):
 def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
     """Each rank's result, from what came with the end of its cell. An empty value stands for None."""
     try:
-        loaded = _load(values, [rank for rank, one in values.items() if one != m.Value()])
+        loaded = _load(values, [rank for rank, one in values.items() if one.parcel is not None or one.error])
         return dict.fromkeys(values) | {rank: one["result"] for rank, one in loaded.items()}
     except _Unloadable as failure:
         raise TransferError(
