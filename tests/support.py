@@ -166,7 +166,8 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return eval(self.run(f"print(repr(({expression})))").text)
+        outputs = self.run(f"print(repr(({expression})))").outputs
+        return eval("".join(one["text"] for one in outputs if one.get("name") == "stdout"))
 
     def ranks(self, body, options=""):
         """Each rank's last expression."""

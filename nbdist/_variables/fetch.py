@@ -26,7 +26,7 @@ def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
     """Each rank's result, from what came with the end of its cell. An empty value stands for None."""
     try:
         loaded = _load(values, [rank for rank, one in values.items() if one.parcel is not None or one.error])
-        return dict.fromkeys(values) | {rank: one["result"] for rank, one in loaded.items()}
+        return dict.fromkeys(sorted(values)) | {rank: one["result"] for rank, one in loaded.items()}
     except _Unloadable as failure:
         raise TransferError(
             f"rank {failure.rank}'s result cannot be unpickled in the notebook ({failure.reason})."
