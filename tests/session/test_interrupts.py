@@ -65,6 +65,22 @@ def test_an_interrupt_during_a_transfer_changes_nothing(main, world, tmp_path):
     assert on(world, "'ran' in globals(), fine") == [(False, [1])] * 2 and sums_rightly(world)
 
 
+def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_cell(world, tmp_path):
+    cell = f"""
+        import time
+        class Slow:
+            def __del__(self):
+                open(f"{tmp_path}/finalizing{{rank}}", "w").close(), time.sleep(600)
+        Slow()
+        time.sleep(600)
+    """
+    running = in_thread(on, world, cell)
+    until(lambda: len(list(tmp_path.glob("finalizing*"))) == 2)
+    world.interrupt()
+    with pytest.raises(KeyboardInterrupt, match="All variables are intact"):
+        running.result()
+
+
 def test_an_interrupt_during_a_repair_lets_it_finish(world, tmp_path, gate):
     slow_repair = f"""
         kept, original = rank, dist.new_group
