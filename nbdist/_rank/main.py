@@ -23,7 +23,7 @@ import nbdist
 from .._base import after_import
 from .._collectives import rank_mps, rank_sockets
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks, rank_models, torch_settings
+from .._compat import python, rank_frameworks, rank_models
 from .._compat.rank_groups import distributed_namespaces, import_compiler
 from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
@@ -50,7 +50,6 @@ def warm() -> None:
     RankShell.create().run_source("pass\n", "<warm-up>")
     rank_process_state.thread_pools()
     _skip_finalizers()
-    torch_settings.accessors()
     distributed_namespaces(len(sys.modules))
 
 
@@ -69,7 +68,7 @@ def _skip_finalizers() -> None:
 
 
 def serve(boot: m.Boot, stack_dump: int) -> None:
-    """`last_words` is a descriptor that takes the stack of a process that dies or holds the GIL."""
+    """`stack_dump` is a descriptor that takes the stack of a process that dies or holds the GIL."""
     _report_deaths(stack_dump)
     os.environ.clear()
     os.environ.update(boot.state.environ | boot.environ)

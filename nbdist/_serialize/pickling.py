@@ -37,7 +37,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, homeward: bool = False) -> None:
         mapped_files.refresh()
         self._stream = io.BytesIO()
-        self._homeward = homeward
+        self._homeward, self._pickles = homeward, 1
         self._reducer = definitions.Reducer(homeward)
         self._ordinary: set[type] = set()  # whose every instance is left to pickle
         self._arrays: list[Any] = []
@@ -79,6 +79,12 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
             self._ordinary.add(kind)
         return reduced
 
+    def dump_first(self, plain: object) -> None:
+        """Lists, dicts, tuples and atoms that the value holds. They take a third of the time without our hooks."""
+        quick = pickle.Pickler(self._stream, protocol=5)
+        quick.dump(plain)
+        self.memo, self._pickles = quick.memo, 2
+
     def digest(self) -> int:
         """After `dump`. Shards do not count, since they are put together."""
         hasher = xxhash.xxh3_64(self._stream.getbuffer())
@@ -89,7 +95,7 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, spill: Spill, earlier: Mapping[int, Any] | None = None) -> Parcel:
         """Finish after `dump`. `earlier` holds, by token, the arrays of which the receiver has copies."""
         table, blocks, _alive = arrays.lay_out(self._arrays, earlier or {})
-        head = memoryview(pickle.dumps(table, 5))
+        head = memoryview(pickle.dumps((table, self._pickles), 5))
         return spill.pack([head, self._stream.getbuffer(), *blocks, *(buffer.raw() for buffer in self._raw)])
 
 
@@ -110,10 +116,15 @@ class Loader(pickle.Unpickler):
         shard: Callable[[int], Any] = _shard,
     ) -> None:
         head, body, *buffers = parcel.open()
-        table = pickle.loads(head)
+        table, self._pickles = pickle.loads(head)
         self.unpacker = arrays.Unpacker(table, buffers, device, resolve)
         self._resolve, self._hooks = resolve, {"_array": self.unpacker.array, "_shard": shard}
         super().__init__(io.BytesIO(body), buffers=buffers[len(table.blocks) :])
+
+    def load(self) -> Any:
+        for _ in range(self._pickles):  # they share a memo
+            value = super().load()
+        return value
 
     def persistent_load(self, token: int) -> Any:
         return self._resolve(token)

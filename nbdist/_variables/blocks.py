@@ -8,13 +8,13 @@ such as a tensor, stays an object of its own, which the block holds.
 import gc
 import os
 import sys
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import chain, compress
-from operator import is_, not_
-from typing import Any
+from operator import not_
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .._compat import recipes
+from .._compat import python, recipes
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 LEAST = 1000  # members
@@ -67,58 +67,94 @@ def gather(items: Sequence[Any], taken: Sequence[Container[int]]) -> "Block | No
     return Block(list(found.values())) if len(found) >= LEAST else None
 
 
-class Block:
-    __slots__ = ("_dicts", "_instances", "_lists", "_probes", "_seen", "_sizes", "externals", "members", "version")
+class _Look(NamedTuple):
+    """What some containers held. It holds all that too, so that no other object can take the id of one."""
 
-    def __init__(self, members: list[Any]) -> None:
+    held: list[Any]
+    identities: int
+
+    @classmethod
+    def at(cls, held: list[Any]) -> "_Look":
+        return cls(held, python.identities(held))
+
+
+class Block:
+    __slots__ = (
+        "_dicts",
+        "_holders",
+        "_keys",
+        "_lists",
+        "_probes",
+        "_sizes",
+        "_values",
+        "externals",
+        "members",
+        "version",
+    )
+
+    def __init__(self, members: list[Any], survey: tuple[list[int], tuple[Any, ...]] | None = None) -> None:
         self.members = members  # None stands where one has been let go
-        self.version = b""  # unique to each state of its members
-        self.externals: tuple[Any, ...] = ()  # what they hold that is neither an atom nor a member
+        self.version = os.urandom(8)  # unique to each state of its members
+        self._probes: list[int]  # the indices of a few members that no other member holds
+        self.externals: tuple[Any, ...]  # what they hold that is neither an atom nor a member
         self._forget()
+        if survey is None:
+            self._survey()
+        else:
+            self._probes, self.externals = survey
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Block, (self.members,)
+        return Block, (self.members, (self._probes, self.externals))
 
     def _forget(self) -> None:
         self._lists: list[Any] = []
         self._dicts: list[Any] = []
-        self._instances: list[Any] = []
-        self._probes: list[int] = []  # the indices of a few members that no other member holds
+        self._holders: tuple[Any, ...] = ()
         self._sizes: list[int] | None = None
-        self._seen: list[list[Any]] = []  # held, so that no other object can take the id of one
+        self._keys = self._values = _Look.at([])
 
-    def _look(self) -> tuple[list[int], Sequence[Iterable[Any]]]:
-        dicts = self._dicts + list(map(vars, self._instances))
-        sizes = [*map(len, self._lists), *map(len, dicts)]
-        parts = (gc.get_referents(*self._lists, *dicts), chain.from_iterable(dicts), map(type, self._instances))
-        return sizes, parts
+    def _look_at_values(self) -> _Look:
+        """It includes the keys that are not strings, and an instance's class and `__dict__`."""
+        return _Look.at(gc.get_referents(*self._holders))
+
+    def _look_at_shape(self) -> tuple[list[int], _Look]:
+        return [*map(len, self._lists), *map(len, self._dicts)], _Look.at(list(chain.from_iterable(self._dicts)))
 
     def refresh(self) -> None:
-        """Bring `version` and `externals` up to date."""
-        if self._sizes is not None:
-            sizes, parts = self._look()
-            if sizes == self._sizes and all(
-                all(map(is_, now, then)) for now, then in zip(parts, self._seen, strict=True)
-            ):
+        """Bring `version` and `externals` up to date. The first call takes the members as they are for unchanged."""
+        if self._sizes is None:
+            return self._remember()
+        if self._look_at_values().identities == self._values.identities:
+            sizes, keys = self._look_at_shape()
+            if sizes == self._sizes and keys.identities == self._keys.identities:
                 return
         self.version = os.urandom(8)
         self._remember()
+        self._survey()
+
+    def current_externals(self) -> tuple[Any, ...]:
+        if self._look_at_values().identities != self._values.identities:
+            self.refresh()
+        return self.externals
 
     def _remember(self) -> None:
+        instances = of_kinds(self.members, _is_instance)
         self._lists = of_kinds(self.members, lambda kind: kind is list)
-        self._dicts = of_kinds(self.members, lambda kind: kind is dict)
-        self._instances = of_kinds(self.members, _is_instance)
-        self._sizes, parts = self._look()
-        self._seen = list(map(list, parts))
-        tuples = of_kinds(self.members, lambda kind: issubclass(kind, tuple))
-        held = [*self._seen[0], *self._seen[1], *chain.from_iterable(tuples)]
-        others = of_kinds(held, lambda kind: kind not in ATOMS)
+        self._dicts = [*of_kinds(self.members, lambda kind: kind is dict), *map(vars, instances)]
+        self._holders = (*self._lists, *self._dicts, *instances)
+        self._values, (self._sizes, self._keys) = self._look_at_values(), self._look_at_shape()
+
+    def _survey(self) -> None:
+        others = of_kinds(contents(self.members), lambda kind: kind not in ATOMS)
         inner = {id(None), *map(id, others)}
         tops = list(compress(range(len(self.members)), map(not_, map(inner.__contains__, map(id, self.members)))))
         self._probes = tops[:: max(1, len(tops) // 8)] + tops[-1:]
         others = outside(others, set(map(id, self.members))) if others else []
         classes = sorted(set(map(type, self.members)) - ATOMS, key=repr)
         self.externals = (*classes, *dict(zip(map(id, others), others, strict=True)).values())
+
+    def is_self_contained(self) -> bool:
+        return all(one is list or one is dict or one is tuple for one in self.externals)
 
     def contents(self) -> list[Any]:
         """For `refill`, on its twin."""
@@ -142,7 +178,8 @@ class Block:
             member.extend(content) if type(member) is list else member.update(content)
 
     def _is_unheld(self, index: int) -> bool:
-        listed = not isinstance(self.members[index], tuple)  # once more, with those of its kind
+        kind = type(self.members[index])
+        listed = 0 if issubclass(kind, tuple) else 1 if _is_instance(kind) else 2  # by the block, besides as a member
         return sys.getrefcount(self.members[index]) <= _UNHELD + listed
 
     def trim(self) -> list[int]:
@@ -157,4 +194,5 @@ class Block:
                 gone.append(id(self.members[index]))
                 self.members[index] = None
         self._remember()
+        self._survey()
         return gone

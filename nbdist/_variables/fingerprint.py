@@ -46,8 +46,8 @@ class Fingerprinter:
     def node(self, value: Any) -> Node:
         try:
             if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
-                items = (*value, *value.values()) if type(value) is dict else tuple(value)
-                state, in_state = self._hash(items, items) if len(items) < MANY else self._hash_many(items)
+                items: Any = [*value, *value.values()] if type(value) is dict else value
+                state, in_state = self._hash(few := tuple(items), few) if len(items) < MANY else self._hash_many(items)
                 return Node(Fingerprint(1, state), (), in_state, len(items))
             if type(value) is Block:
                 value.refresh()
@@ -72,14 +72,16 @@ class Fingerprinter:
         # Version 2 writes equal values alike, however they are shared.
         return xxhash.xxh3_128_intdigest(marshal.dumps(self._describe(value, twin), 2)), tuple(self._children)
 
-    def _hash_many(self, items: tuple[Any, ...]) -> tuple[int, tuple[int, ...]]:
+    def _hash_many(self, items: list[Any]) -> tuple[int, tuple[int, ...]]:
+        if self.table.block_of_run(items) is not None:
+            return self._hash(run := (None, items[0], len(items)), run)
         if ATOMS.issuperset(map(type, items)):
             return xxhash.xxh3_128_intdigest(marshal.dumps(items, 2)), ()
         codes = list(map(self.table.members.get, map(id, items)))
         if (rest := tuple(compress(items, map(not_, codes)))) and self.gather(rest):
             return self._hash_many(items)
         if len(rest) == len(items):
-            return self._hash(items, items)
+            return self._hash(rest, rest)
         blocks = tuple(map(self.table.get, self.table.blocks_of(codes)))
         return self._hash(parts := (marshal.dumps(codes, 2), blocks, rest), parts)
 

@@ -44,8 +44,9 @@ def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Tra
             seen.add(id(value))
             tokens.update(own := table.tokens(value))
             if kind is blocks.Block:
-                value.refresh()
-                found += value.externals
+                found += value.current_externals()
+            elif kind is list and (block := table.block_of_run(value)) is not None:
+                found.append(block)
             elif kind is FunctionType:
                 found += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
                 if value.__globals__ is namespace:

@@ -65,6 +65,8 @@ def pack(
     due = [(token, scan.objects[token]) for token in sorted(order.updates.patched, reverse=True)]
     patches = [(token, value, _state(value, token in order.updates.moved)) for token, value in due]
     unnamed = [scan.objects[token] for token in order.unnamed]
+    new = order.unnamed.intersection(scan.blocks) - order.held
+    shipper.dump_first([scan.objects[token].members for token in new if scan.objects[token].is_self_contained()])
     arrivals = Later(partial(list, shipper.arrivals.items()))
     shipper.dump(({name: values[name] for name in sorted(order.names)}, patches, unnamed, arrivals))
     earlier = {token: scan.objects[token] for token in neighbours & order.held - order.updates.moved}

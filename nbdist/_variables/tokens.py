@@ -7,6 +7,7 @@ from itertools import count, repeat
 from operator import rshift
 from typing import Any
 
+from .._compat import python
 from .._serialize import memory
 from .blocks import Block
 
@@ -94,6 +95,15 @@ class TokenTable:
 
     def blocks_of(self, codes: Iterable[int | None]) -> list[int]:
         return sorted(set(map(rshift, filter(None, codes), repeat(INDEX_BITS))))
+
+    def block_of_run(self, items: list[Any]) -> Block | None:
+        """The block of which these are consecutive members, as the records of a large list mostly are."""
+        if not items or (code := self.members.get(id(items[0]))) is None:
+            return None
+        token, start = divmod(code, 1 << INDEX_BITS)
+        block: Block = self.get(token)
+        run = block.members if len(items) == len(block.members) else block.members[start : start + len(items)]
+        return block if python.identities(run) == python.identities(items) else None
 
     def take_dropped(self) -> list[int]:
         """The tokens whose objects died since the last call."""
