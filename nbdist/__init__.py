@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._compat import moved as _moved
 
 if TYPE_CHECKING:
+    from ._api.marks import snapshot
     from ._api.metrics import report
     from ._api.results import Results
     from ._api.sweeps import sweep
@@ -25,11 +26,13 @@ __all__ = [
     "distributed",
     "launch",
     "report",
+    "snapshot",
     "sweep",
 ]
 # Each is imported when it is first used, since a rank or a node's worker needs almost none.
 _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
 _HOMES |= dict.fromkeys(("current", "distributed", "launch"), "_api.worlds")
+_HOMES |= {"snapshot": "_api.marks"}
 _moved.install()
 
 if not TYPE_CHECKING:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 from .._base.errors import BadOption
+from .._environment import option_checks
 from .._environment.options import Options
-from .._output import html_page
+from .._output import html_page, tables
 from .._session import background, status
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
 from .._session.session import Ranks, Run, Session
+from .._snapshots import folder as folders
 from .._variables import notebook_objects
 from .results import Results, results_of
 
@@ -86,6 +89,23 @@ class World:
         for value in (results, *results):
             notebook_objects.note_pulled(name, value, outcome.source, atoms=False)
         return results
+
+    def undo(self, steps: int = 1) -> None:
+        """Take all ranks back to before the last `steps` runs that changed their variables."""
+        tables.say(self._session.undo(steps))
+
+    def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
+        """Store the ranks' variables and random state. `force` replaces what an earlier save left there."""
+        tables.say(self._session.save(folder, force))
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Bring back what `save` stored, from any number of ranks. The folder holds pickles, so it must be trusted."""
+        path = option_checks.path("the folder", folder)
+        tables.say(self._session.load(path, folders.read(path)))
+
+    def resize(self, n: int) -> None:
+        """Go on with `n` new ranks, which get the trained state."""
+        tables.say(self._session.resize(n))
 
     def interrupt(self) -> None:
         """Stop what is running, from another thread. If that is ignored, a second call kills the rank."""

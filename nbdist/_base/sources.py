@@ -1,6 +1,7 @@
 """The source of each cell, and what tracebacks call it."""
 
 import linecache
+import os
 
 from .._compat import ipython
 
@@ -9,6 +10,11 @@ _labels: dict[str, str] = {}
 
 def cell_filename(serial: int) -> str:
     return f"<nbdist-cell-{serial}>"
+
+
+def first_serial() -> int:
+    """Saved state names cells and their classes by serial, so another kernel must not use the same ones."""
+    return int.from_bytes(os.urandom(5), "big")
 
 
 def label(filename: str) -> str | None:

@@ -1,11 +1,11 @@
 """What the notebook knows of the ranks' process groups: where they listen, and what each rank has issued."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from .._pool.pool import Pool
 from .._protocol import messages as m
-from .._protocol.traffic import Traffic
+from .._protocol.traffic import GroupSpec, Traffic
 
 
 class Groups:
@@ -37,3 +37,9 @@ class Groups:
     def cut(self) -> m.Cut:
         """The request that makes a rank's collectives fail."""
         return m.Cut(frozenset(self._listeners))
+
+
+def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:
+    """Every group that any rank has, in one order for all."""
+    merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
+    return (default, *merged.values())

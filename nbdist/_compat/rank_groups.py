@@ -161,10 +161,16 @@ def wrap(method: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    if _SKIPPING:  # keeps torch.compile from tracing it, without importing the compiler
-        skip = _frames()._FrameAction.SKIP
-        _frames().set_code_exec_strategy(wrapper.__code__, _frames()._FrameExecStrategy(skip, skip))
+    never_compile(wrapper)
     setattr(owner, method, wraps(original)(wrapper))
+
+
+@_SKIPPING.otherwise()
+def never_compile(function: Callable[..., Any], with_callees: bool = True) -> None:
+    """Keep torch.compile from tracing it, without importing the compiler."""
+    actions = _frames()._FrameAction
+    strategy = _frames()._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
+    _frames().set_code_exec_strategy(function.__code__, strategy)
 
 
 def _frames() -> Any:

@@ -1,6 +1,5 @@
 """Brings DDP and FSDP2 models back to the start of an iteration."""
 
-import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import rank_groups
 from .capabilities import Capability
 
 _DDP_METHODS = ["_ddp_init_helper", "_update_process_group", "_get_ddp_logging_data", "_set_static_graph"]
@@ -27,10 +28,48 @@ _DDP = Capability(
     "DDP models are neither repaired nor compared after a fault: wrap `model.module` in DDP again",
 )
 _FSDP = Capability(
-    lambda: sys.modules["torch.distributed.fsdp"].FSDPModule._get_fsdp_state,
+    lambda: (
+        sys.modules["torch.distributed.fsdp"].FSDPModule._get_fsdp_state,
+        sys.modules["torch.distributed._composable_state"]._module_state_mapping,
+    ),
     "FSDP2 models are not reset after a fault in mid-step, and must be made again",
     module="torch.distributed.fsdp",
 )
+_BACKWARD = Capability(
+    lambda: torch.autograd._engine_run_backward,  # type: ignore[attr-defined]
+    "the gradients of an unfinished step stay after a fault",
+)
+
+
+@_BACKWARD.otherwise()
+def before_backward(note: Callable[[], None]) -> None:
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+
+    def noting() -> None:
+        note()
+
+    @wraps(original)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad"):
+            noting()
+        return original(*args, **kwargs)
+
+    rank_groups.never_compile(noting)
+    rank_groups.never_compile(run, with_callees=False)
+    autograd._engine_run_backward = run
+
+
+def reset_scaler(scaler: Any) -> None:
+    """It remembers whose gradients it has unscaled in this step."""
+    vars(scaler).get("_per_optimizer_states", {}).clear()
+
+
+def shared_hook_state(state: Any) -> dict[str, Any]:
+    """What all ranks have alike of a comm hook's state. PowerSGD's error feedback is each rank's own."""
+    return {
+        name: getattr(state, name) for name in ("iter", "rng", "p_memory_dict", "q_memory_dict") if hasattr(state, name)
+    }
 
 
 @_DDP.otherwise()
@@ -76,10 +115,31 @@ def _parameter_lister(ddp: Any) -> Any:
     return getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
 
 
+class _NoZeros(TorchDispatchMode):
+    """The reducer tells its buckets only along with a zeroed copy of each."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if operator is torch.ops.aten.zeros_like.default else operator(*args, **kwargs or {})
+
+
+def next_layout(ddp: Any) -> list[list[int]]:
+    """Like the second of `buckets`, but from when each gradient was ready, which leaves the reducer whole."""
+    parameters, sparse = _parameter_lister(ddp)()
+    times = ddp.reducer.get_backward_stats()
+    if ddp._has_rebuilt_buckets or ddp.find_unused_parameters or len(times) != len(parameters) or not all(times):
+        return _layout(ddp)
+    order = sorted(range(len(times)), key=times.__getitem__)
+    default = dist._DEFAULT_FIRST_BUCKET_BYTES  # type: ignore[attr-defined]
+    limits = [getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", default), ddp.bucket_bytes_cap]
+    assign: Any = dist._compute_bucket_assignment_by_size  # type: ignore[attr-defined]
+    return list(assign([parameters[index] for index in order], limits, sparse, order)[0])
+
+
 def _layout(ddp: Any) -> list[list[int]]:
     index = {id(parameter): i for i, parameter in enumerate(_parameter_lister(ddp)()[0])}
     with suppress(KeyError):
-        found = ddp.reducer._get_zeros_like_grad_buckets()
+        with _NoZeros():  # type: ignore[no-untyped-call]
+            found = ddp.reducer._get_zeros_like_grad_buckets()
         layout = [[index[id(parameter)] for parameter in bucket.parameters()] for bucket in found]
         if sum(map(len, layout)) == len(index):
             return layout
@@ -99,13 +159,25 @@ def _group_of_one() -> Any:
 
 def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
     """Replace the reducer, whose state after a broken iteration cannot be cleared in full."""
-    parameters, sparse = _parameter_lister(ddp)()
-    if not parameters:  # all are frozen for now
+    if not _parameter_lister(ddp)()[0]:  # all are frozen for now
         ddp._update_process_group(ddp.process_group)
         return
-    name = ddp._get_ddp_logging_data().get("comm_hook", "")
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
     ddp.reducer._remove_autograd_hooks()
+    make_reducer(ddp, layout, builtin_hook(ddp))
+
+
+def builtin_hook(ddp: Any) -> str:
+    kind, _, name = ddp._get_ddp_logging_data().get("comm_hook", "").partition(".")
+    return str(name) if kind == "BuiltinCommHookType" else ""
+
+
+def hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def make_reducer(ddp: Any, layout: list[list[int]], builtin: str) -> None:
+    parameters, sparse = _parameter_lister(ddp)()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
     package: Any = dist
     assign = package._compute_bucket_assignment_by_size
     if layout:
@@ -121,27 +193,52 @@ def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
         ddp._set_static_graph()
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
-    if name.startswith("BuiltinCommHookType."):
-        ddp._register_builtin_comm_hook(getattr(package.BuiltinCommHookType, name.partition(".")[2]))
+    if builtin:
+        ddp._register_builtin_comm_hook(getattr(package.BuiltinCommHookType, builtin))
     type(ddp)._active_ddp_module = None
 
 
 @_FSDP.otherwise(list)
+def _fsdp_modules() -> list[Any]:
+    known = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    return [module for module in list(known) if isinstance(module, sys.modules["torch.distributed.fsdp"].FSDPModule)]
+
+
 def fsdp_roots() -> list[Any]:
-    cls = sys.modules["torch.distributed.fsdp"].FSDPModule
-    found = [value for value in gc.get_objects() if issubclass(type(value), cls)]
-    return [module for module in found if (state := module._get_fsdp_state()) and state._is_root]
+    return [module for module in _fsdp_modules() if module._get_fsdp_state()._is_root]
 
 
-def fsdp_mid_backward(root: Any) -> bool:
-    return bool(root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued)
+def fsdp_gathered() -> list[tuple[Any, Any]]:
+    """The whole parameters that FSDP2 puts in a module while it runs, each with its shard."""
+    return [(one._unsharded_param, one.sharded_param) for one in _fsdp_parameters() if hasattr(one, "_unsharded_param")]
+
+
+def fsdp_gradient_places() -> list[tuple[Any, Any, str]]:
+    """Each shard, with an object and an attribute in which its gradient may be accumulating."""
+    found = [(shard, whole, "grad") for whole, shard in fsdp_gathered()]
+    for one in _fsdp_parameters():
+        found += [
+            (one.sharded_param, one.sharded_param, "grad"),
+            (one.sharded_param, one, "unsharded_accumulated_grad"),
+        ]
+    return found
+
+
+def _fsdp_parameters() -> list[Any]:
+    groups = [group for module in _fsdp_modules() for group in _parameter_groups(module._get_fsdp_state())]
+    return [one for group in groups for one in group.fsdp_params]
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
 
 
 def fsdp_busy(root: Any) -> bool:
-    return root._get_fsdp_state()._state_ctx.iter_forward_root is not None or fsdp_mid_backward(root)
+    context = root._get_fsdp_state()._state_ctx
+    return context.iter_forward_root is not None or bool(context.post_backward_final_callback_queued)
 
 
-def reset_fsdp(root: Any, clear_gradients: bool) -> None:
+def reset_fsdp(root: Any) -> None:
     if not hasattr(root, "reset_iter_state"):
         if fsdp_busy(root):
             raise RuntimeError(f"torch {torch.__version__} cannot reset an FSDP2 model in mid-step; torch 2.13 can")
@@ -149,13 +246,7 @@ def reset_fsdp(root: Any, clear_gradients: bool) -> None:
     for state in root._get_fsdp_state()._state_ctx.all_states:
         for group in state._fsdp_param_groups:
             group._all_gather_result = None  # the reset would wait for it, on the group that was cut
-            for parameter in group.fsdp_params if clear_gradients else ():
-                parameter.unsharded_accumulated_grad = None
-                if (whole := getattr(parameter, "_unsharded_param", None)) is not None:
-                    whole.grad = None
     root.reset_iter_state()
-    if clear_gradients:
-        root.zero_grad()
 
 
 def number_hooks_apart() -> None:

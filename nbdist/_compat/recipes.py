@@ -10,39 +10,43 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 Recipe = tuple[Any, ...]
-Writer = Callable[[Any, bool], Recipe | None]  # from the object, and whether it goes to the notebook
-
-_writers: dict[str, list[Writer]] = {}
-_by_type: WeakKeyDictionary[type, list[Writer]] = WeakKeyDictionary()
+Writer = Callable[[Any, Any], Recipe | None]  # from the object, and the occasion
 
 
 class MadeForOneProcess(pickle.PicklingError):
     """The object noted, when it was made, that it is the only process."""
 
 
-def for_instances_of(*classes: str) -> Callable[[Writer], Writer]:
-    """The classes are named, so that nothing has to be imported."""
+class Book:
+    def __init__(self) -> None:
+        self._writers: dict[str, list[Writer]] = {}
+        self._by_type: WeakKeyDictionary[type, list[Writer]] = WeakKeyDictionary()
 
-    def register(writer: Writer) -> Writer:
-        for name in classes:
-            _writers.setdefault(name, []).append(writer)
-        return writer
+    def for_instances_of(self, *classes: str) -> Callable[[Writer], Writer]:
+        """The classes are named, so that nothing has to be imported."""
 
-    return register
+        def register(writer: Writer) -> Writer:
+            for name in classes:
+                self._writers.setdefault(name, []).append(writer)
+            return writer
+
+        return register
+
+    def writers(self, kind: type) -> list[Writer]:
+        if (found := self._by_type.get(kind)) is None:
+            names = [f"{cls.__module__}.{cls.__qualname__}" for cls in kind.__mro__]
+            found = self._by_type[kind] = [writer for name in names for writer in self._writers.get(name, ())]
+        return found
+
+    def of(self, value: object, occasion: Any = False) -> Recipe | None:
+        for writer in self.writers(type(value)):
+            if (recipe := writer(value, occasion)) is not None:
+                return recipe
+        return None
 
 
-def writers(kind: type) -> list[Writer]:
-    if (found := _by_type.get(kind)) is None:
-        names = [f"{cls.__module__}.{cls.__qualname__}" for cls in kind.__mro__]
-        found = _by_type[kind] = [writer for name in names for writer in _writers.get(name, ())]
-    return found
-
-
-def of(value: object, homeward: bool = False) -> Recipe | None:
-    for writer in writers(type(value)):
-        if (recipe := writer(value, homeward)) is not None:
-            return recipe
-    return None
+_TRAVEL = Book()  # its writers are told whether the object goes to the notebook
+for_instances_of, writers, of = _TRAVEL.for_instances_of, _TRAVEL.writers, _TRAVEL.of
 
 
 def in_place(make: Callable[..., Any], arguments: tuple[Any, ...], state: dict[str, Any], setter: Any) -> Recipe:

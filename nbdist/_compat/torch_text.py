@@ -27,3 +27,14 @@ def is_generated(filename: str) -> bool:
 
 def is_logging_wrapper(filename: str) -> bool:
     return filename.endswith("distributed/c10d_logger.py")
+
+
+def is_step(filename: str, function: str) -> bool:
+    """Whether a frame is that of an optimizer's, a scheduler's or a scaler's step."""
+    if function == "wrapper":
+        return filename.endswith("torch/optim/optimizer.py")
+    return function in ("step", "update") and filename.endswith(("optim/lr_scheduler.py", "amp/grad_scaler.py"))
+
+
+def is_in_pipeline(traceback: str) -> bool:
+    return "distributed/pipelining/schedules.py" in traceback

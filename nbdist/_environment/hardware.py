@@ -76,3 +76,8 @@ def available_memory() -> int:
     limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)])
+
+
+def is_in_memory(folder: str) -> bool:
+    mounts = [one for one in psutil.disk_partitions(all=True) if Path(folder).resolve().is_relative_to(one.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda one: len(one.mountpoint)).fstype in ("tmpfs", "ramfs")

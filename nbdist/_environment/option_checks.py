@@ -77,10 +77,21 @@ def environment(value: object) -> dict[str, str]:
     return checked
 
 
-def join_file(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
-        raise BadOption(f"the join file must be a path, not {value!r}")
-    return os.path.abspath(os.path.expanduser(path))
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (given := os.fsdecode(value)) or "\0" in given:
+        raise BadOption(f"{name} must be a path, not {value!r}")
+    return os.path.abspath(os.path.expanduser(given))
+
+
+def room(value: object) -> int | str:
+    if isinstance(value, str) and value.lower() in ("auto", "off"):
+        return value.lower()
+    if not (
+        match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).lower().replace("_", ""))
+    ):
+        raise BadOption(f"snapshots must be auto, off, or a size such as 500000000 or 2GiB, not {value!r}")
+    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * unit) or "off"
 
 
 def host(value: object) -> str:

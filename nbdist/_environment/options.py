@@ -103,11 +103,14 @@ class Options:
     spill_threshold: int = _adjusts(
         _whole("the spill threshold", "BYTES", 0), "larger values go through a temp file (default: 1000000)", 1_000_000
     )
+    snapshots: int | str = _adjusts(
+        Kind("auto|off|BYTES", checks.room), "the room that snapshots may take on each machine (default: auto)", "auto"
+    )
     env: dict[str, str] = _adjusts(
         Kind("KEY=VALUE", checks.environment, dict), "set an environment variable on the ranks"
     )
     join_file: str | None = _at_start(
-        Kind("PATH", checks.join_file), "write the keys here, and wait for torchrun on the nodes"
+        Kind("PATH", partial(checks.path, "the join file")), "write the keys here, and wait for torchrun on the nodes"
     )
     host: str | None = _at_start(Kind("ADDRESS", checks.host), "where the nodes reach this machine")
     elastic: dict[str, str] = _at_start(Kind("KEY=VALUE", checks.elastic, dict), "a field of torch's LaunchConfig")

@@ -1,62 +1,68 @@
-"""The rank's DDP and FSDP2 models after a fault: what state they are in, and how they start over."""
+"""The rank's models after a fault: how far their training got, and how they start over."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 
 from .._base import text
-from .._compat import rank_groups, rank_models, torch_values
+from .._compat import rank_functional, rank_groups, rank_models, torch_values
 from .._protocol import messages as m
+from .._protocol.output import Writer
+from .._protocol.spill import Parcel
 from .._protocol.traffic import GroupSpec, Replica
-from .._serialize import memory
+from .._serialize import memory, pickling
+from .._variables import parallel
+from .rank_families import Families, group_members, is_split, replicated
+from .rank_gradients import Gradients
+from .rank_steps import Steps
 
 
 class Replicas:
-    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
-        self.serial = 0  # of the cell that is running
-        self._namespace, self._device = namespace, device
-        self._keys: WeakKeyDictionary[Any, tuple[object, ...]] = WeakKeyDictionary()
-        self._made: Counter[tuple[object, ...]] = Counter()
-        rank_models.on_new_ddp(self._record)
+    def __init__(self, namespace: dict[str, Any], device: torch.device, writer: Writer) -> None:
+        self._namespace, self._device, self._writer = namespace, device, writer
+        self.families, self.steps = Families(namespace), Steps()
+        self._gradients = Gradients(namespace, self.families, self.steps)
 
-    def _record(self, ddp: Any) -> None:
-        """Making a DDP model is a collective, so the n-th of a cell and group is the same model on every member."""
-        if ddp not in self._keys:
-            where = (self.serial, ddp.process_group.group_name, tuple(dist.get_process_group_ranks(ddp.process_group)))
-            self._made[where] += 1
-            self._keys[ddp] = (*where, self._made[where])
+    def begin_cell(self, serial: int) -> None:
+        self.families.serial = serial
+        self.steps.begin_cell()
+        self._gradients.begin_cell()
 
-    def ddp_models(self) -> list[Any]:
-        return list(self._keys)
-
-    def _live(self) -> dict[tuple[Any, ...], Any]:
-        known = rank_groups.by_name().values()
-        return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}
-
-    def inventory(self, specs: tuple[GroupSpec, ...]) -> m.Inventory:
+    def inventory(self, request: m.Inspect, specs: tuple[GroupSpec, ...]) -> m.Inventory:
         try:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
         except RuntimeError as error:
-            return m.Inventory(
-                specs, 0, (), False, False, f"CUDA cannot be used after {text.summary(error).splitlines()[0]}"
-            )
+            return m.Inventory(specs, 0, broken=f"CUDA cannot be used after {text.summary(error).splitlines()[0]}")
+        if request.cut:
+            rank_functional.settle()
+        ran, models = request.serial == self.families.serial, self.families.live()
+        stepped = self.families.stepped_values() if ran or models else []
+        counts = dict(self.steps.counts) if ran else {}
         replicas = []
-        for key, ddp in self._live().items():
-            ignored = rank_models.ignored_parameters(ddp)
-            weights = [weight for name, weight in ddp.module.named_parameters() if name not in ignored]
-            sums = _checksum(weights), _checksum(weight.grad for weight in weights)
+        for key, ddp in models.items():
+            own = _companions(ddp, stepped)
+            hooks = sum(getattr(state, "iter", 0) for state in rank_models.hook_states(ddp))
+            progress = (
+                sum(counts.get(one, 0) for one in own),
+                sum(getattr(one, "last_epoch", 0) for one in own),
+                hooks,
+            )
+            facts = (
+                self._name(ddp),
+                _checksum(replicated(ddp).values()),
+                progress,
+                tuple(type(one).__name__ for one in own),
+            )
             phase = rank_models.mid_backward(ddp), ddp.will_sync_module_buffers()
-            replicas.append(Replica(key, key[2], self._name(ddp), *sums, *phase))
-        roots = rank_models.fsdp_roots()
-        busy, backward = any(map(rank_models.fsdp_busy, roots)), any(map(rank_models.fsdp_mid_backward, roots))
-        return m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, backward, None)
+            replicas.append(Replica(key, group_members(ddp), *facts, *phase))
+        split = [counts.get(one, 0) for one in stepped if isinstance(one, torch.optim.Optimizer) and is_split(one)]
+        busy = any(map(rank_models.fsdp_busy, rank_models.fsdp_roots()))
+        ended = (self._gradients.touched, self.steps.torn, self.steps.stopped) if ran else ()
+        return m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, tuple(split), *ended)
 
     def _name(self, ddp: Any) -> str | None:
         """An expression whose `parameters()` are this model's."""
@@ -70,17 +76,49 @@ class Replicas:
         return None
 
     def plan(self, request: m.Plan) -> m.Buckets:
-        return m.Buckets({key: rank_models.buckets(ddp) for key, ddp in self._live().items() if key in request.keys})
+        live = self.families.live().items()
+        return m.Buckets({key: rank_models.buckets(ddp) for key, ddp in live if key in request.keys})
 
-    def reset(self, request: m.Reset) -> m.Done:
-        for key, ddp in self._live().items():
-            if key in request.clear_gradients:
-                ddp.zero_grad()
+    def reset(self, request: m.Reset) -> bool:
+        for key, ddp in self.families.live().items():
             if key in request.layouts:
                 rank_models.renew_reducer(ddp, request.layouts[key])
         for root in rank_models.fsdp_roots() if request.fsdp else ():
-            rank_models.reset_fsdp(root, request.clear_fsdp_gradients)
+            rank_models.reset_fsdp(root)
+        if request.rewind != self.families.serial or not self._gradients.rewind():
+            return False
+        for scaler in self.families.stepped_values():
+            if isinstance(scaler, torch.GradScaler):
+                rank_models.reset_scaler(scaler)
+        return True
+
+    def lend(self, request: m.Lend) -> Parcel:
+        ddp = self.families.live()[request.key]
+        ddp.zero_grad()
+        weights = [weight.detach() for weight in replicated(ddp).values()]
+        states = [one.state_dict() for one in _companions(ddp, self.families.stepped_values())]
+        hooks = list(map(rank_models.shared_hook_state, rank_models.hook_states(ddp)))
+        return pickling.dumps((weights, states, hooks), self._writer.spill, homeward=True)
+
+    def follow(self, request: m.CatchUp) -> m.Done:
+        ddp = self.families.live()[request.key]
+        ddp.zero_grad()
+        weights, states, hooks = pickling.Loader(request.parcel, device="cpu").load()
+        for ours, theirs in zip(replicated(ddp).values(), weights, strict=True):
+            ours.detach().copy_(theirs)
+        for companion, state in zip(_companions(ddp, self.families.stepped_values()), states, strict=True):
+            companion.load_state_dict(state)
+        for hook, shared in zip(rank_models.hook_states(ddp), hooks, strict=True):
+            for name, item in shared.items():
+                moved = {key: one.to(ddp.device) for key, one in item.items()} if isinstance(item, dict) else item
+                setattr(hook, name, moved)
         return m.Done()
+
+
+def _companions(ddp: Any, stepped: list[Any]) -> list[Any]:
+    """The optimizers and schedulers over this model's parameters, and the scalers."""
+    own = set(map(id, replicated(ddp).values()))
+    return [one for one in stepped if own.issuperset(map(id, parallel.parameters(one))) and not is_split(one)]
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -92,9 +130,4 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _checksum(tensors: Iterable[Any]) -> int:
-    sums = []
-    for tensor in tensors:
-        if tensor is not None and tensor.is_sparse:
-            tensor = tensor.detach().coalesce().values()
-        sums.append(memory.checksum(tensor) if memory.is_array(tensor) else 0)
-    return hash(tuple(sums))
+    return hash(tuple(memory.checksum(tensor) if memory.is_array(tensor) else 0 for tensor in tensors))

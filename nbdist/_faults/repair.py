@@ -2,12 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
 from .._base import text
 from .._base.errors import RankCrashed
-from .._collectives.groups import Groups
+from .._collectives.groups import Groups, merge_groups
 from .._environment import network
 from .._environment.hardware import Node
 from .._pool.pool import Pool, successes
@@ -30,52 +32,74 @@ class _Apart(Exception):
     """No process group can be made for now, though the ranks that are left are well."""
 
 
+class Fault(NamedTuple):
+    rebuild: bool  # the process groups
+    serial: int = -1  # of the cell that failed
+    unsound: frozenset[int] = frozenset()  # the ranks that may have computed with the results of a cut collective
+
+
+class Mended(NamedTuple):
+    lines: list[str]  # that end the error's message
+    new: tuple[int, ...] = ()  # the ranks that were replaced, and have no variables yet
+    why_all: str = ""  # if all had to be
+
+
 class Repairer:
     def __init__(self, pool: Pool, groups: Groups, ledger: Ledger, startup: Startup) -> None:
         self._pool, self._groups, self._ledger, self._startup = pool, groups, ledger, startup
         self._init_method, self._epochs = startup.placement.init_method, count()
         self._stores: list[str] = []  # the files of the groups in use
+        self._new: set[int] = set()
         self.apart = False  # the ranks have no working process group
 
-    def start(self) -> None:
+    def start(self, groups: tuple[GroupSpec, ...] = (), names_used: int = 1) -> None:
         """Raises RankCrashed, or KeyboardInterrupt."""
         try:
             self._start(range(len(self._ledger.ranks)), self._pool.job.check)
-            self._join((self._startup.default_group(),), 1)
+            self._join(merge_groups(self._startup.default_group(), [groups]), names_used)
         except (_Failed, _Apart) as failure:
             raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._pool.dead()), 0)) from None
 
-    def mend(self, rebuild: bool) -> list[str]:
-        """Return the sentences that end the error's message. Raises RankCrashed if no world is left."""
-        lost: dict[int, list[str]] = {}
+    def mend(self, fault: Fault, groups: tuple[GroupSpec, ...] = (), names_used: int = 1) -> Mended:
+        """`groups` are made too, if any are. Raises RankCrashed if no world is left."""
+        rebuild = fault.rebuild or self.apart
         try:
-            rebuild = rebuild or self.apart
-            advice = self._mend(rebuild or bool(self._pool.dead()), lost)
+            advice = self._mend(fault._replace(rebuild=rebuild or bool(self._pool.dead())), groups, names_used)
         except _Apart as obstacle:
-            return self._carry_on(str(obstacle), lost)
+            return Mended(self._carry_on(str(obstacle)))
         except _Failed as failure:
             self._pool.kill_all("to restart it", STEP_TIMEOUT)
-            names = frozenset(name for rank in self._pool.processes for name in self._ledger.lose(rank))
+            for rank in self._pool.processes:
+                self._ledger.lose(rank)
             self._pool.job.forget_interrupts()
-            self.start()
-            gone = f"{text.names(names)} {'was' if len(names) == 1 else 'were'}" if names else "Nothing of theirs was"
-            cost = f"All were restarted. {gone} lost; see `%distributed restart --replay`."
-            return [f"The ranks could not be repaired: {failure}", cost]
-        if not lost:
-            return [("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice]
-        lines = []
-        for names, ranks in _by_names(lost):
-            verb = "was" if len(ranks) == 1 else "were"
-            loss = f", and lost {text.names(names)}" if names else ""
-            lines.append(f"{text.who(ranks).capitalize()} {verb} replaced{loss}.")
-        if kept := self._pool.processes.keys() - lost.keys():
-            lines.append(f"The variables on {text.who(kept)} are intact.")
-        return [" ".join(lines), *advice]
+            self.start(groups, names_used)
+            self._new.clear()
+            return Mended([], tuple(self._pool.processes), f"The ranks could not be repaired: {failure}")
+        new, self._new = tuple(sorted(self._new)), set()
+        if new:
+            return Mended(advice, new)
+        return Mended([("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice])
 
-    def _carry_on(self, obstacle: str, lost: dict[int, list[str]]) -> list[str]:
+    def add_groups(self, groups: tuple[GroupSpec, ...]) -> None:
+        """To a world that is well."""
+        try:
+            self._mend(Fault(rebuild=True), groups, 1)
+        except (_Failed, _Apart) as failure:
+            self.apart = True
+            raise RankCrashed(f"the saved process groups could not be made: {failure}") from None
+
+    def reset_models(self) -> None:
+        """Once some are new, so that all ranks' next iterations fit together."""
+        with suppress(_Failed):
+            replicas.reset(self._ask(self._pool.alive(), m.Inspect()), self._ask, rebuilt=True)
+
+    def _carry_on(self, obstacle: str) -> list[str]:
         pool, self.apart = self._pool, True
+        lost = {rank: frozenset(name for name in self._ledger.lost_names(rank) if name[0] != "_") for rank in self._new}
         lines = [
-            f"{text.who(ranks).capitalize()} lost {text.names(names)}." for names, ranks in _by_names(lost) if names
+            f"{text.who(ranks).capitalize()} lost {text.names(names)}."
+            for names, ranks in text.alike(lost).items()
+            if names
         ]
         if not pool.alive() and not pool.launcher.expects_return():
             raise RankCrashed(" ".join([obstacle, *lines]))
@@ -93,30 +117,35 @@ class Repairer:
             then = "`%distributed restart` starts over."
         return [obstacle, *lines, then]
 
-    def _mend(self, rebuild: bool, lost: dict[int, list[str]]) -> list[str]:
+    def _mend(self, fault: Fault, more_groups: tuple[GroupSpec, ...], names_used: int) -> list[str]:
         pool = self._pool
-        if rebuild:
+        if fault.rebuild:
             self._cut()
-        inventories = self._ask(pool.alive(), m.Inspect())
+        inventories = self._ask(pool.alive(), m.Inspect(fault.serial, fault.rebuild))
         if broken := next((one.broken for one in inventories.values() if one.broken), None):
             raise _Failed(broken)
         doubts = self._settle_edits(pool.dead())
-        if rebuild := rebuild or bool(pool.dead()):
-            groups = merge_groups(self._startup.default_group(), [one.groups for one in inventories.values()])
+        if rebuild := fault.rebuild or bool(pool.dead()):
+            known = [one.groups for one in inventories.values()]
+            groups = merge_groups(self._startup.default_group(), [more_groups, *known])
             for attempts_left in (2, 1, 0):  # ranks that fail together do not die at the same instant
-                lost |= {rank: self._ledger.lose(rank) for rank in pool.dead(pool.processes)}
+                for rank in pool.dead(pool.processes):
+                    self._ledger.lose(rank)
+                    self._new.add(rank)
                 try:
                     pool.mark_down()
                     self._start(sorted(pool.down), lambda: None)
                     self._cut()
-                    self._join(groups, max([1, *(one.names_used for one in inventories.values())]))
+                    self._join(groups, max([names_used, *(one.names_used for one in inventories.values())]))
                     break
                 except _Failed:
                     if not attempts_left or not pool.dead():
                         raise
             pool.launcher.remove_strays()
-        kept = {rank: one for rank, one in inventories.items() if rank not in lost}
-        advice = replicas.reset(kept, self._ask, rebuild, len(pool.processes))
+        kept = {rank: one for rank, one in inventories.items() if rank not in self._new}
+        advice = replicas.reset(kept, self._ask, rebuild, fault.serial) + replicas.bring_in_step(
+            pool, kept, fault.unsound
+        )
         self._require_all_alive()
         return doubts + advice
 
@@ -222,13 +251,3 @@ class Repairer:
         rank = min(self._pool.dead(), key=lambda rank: self._pool.processes[rank].died or 0)
         process = self._pool.processes[rank]
         return "\n".join([f"{crashes.headline(rank, process)}.", *crashes.last_output(process, 30)])
-
-
-def _by_names(lost: Mapping[int, list[str]]) -> Iterable[tuple[frozenset[str], list[int]]]:
-    return text.alike({rank: frozenset(names) for rank, names in lost.items()}).items()
-
-
-def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:
-    """Every group that any rank has, in one order for all."""
-    merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
-    return (default, *merged.values())

@@ -1,40 +1,45 @@
-"""Brings the ranks' DDP and FSDP2 models back to the start of an iteration, and finds replicas that differ."""
+"""Brings the ranks' models back to the start of an iteration, and their replicas back in step."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from .._base import text
+from .._pool.pool import Pool, successes
 from .._protocol import messages as m
 from .._protocol.traffic import Replica
+
+UNDO = "To go back to before this cell, run `%distributed undo`."
 
 
 class Ask(Protocol):
     def __call__(self, ranks: Iterable[int], request: m.Request[m.R], /) -> dict[int, m.R]: ...
 
 
-def reset(inventories: Mapping[int, m.Inventory], ask: Ask, rebuilt: bool, world_size: int) -> list[str]:
-    """Return what to tell the user."""
+def _models(inventories: Mapping[int, m.Inventory]) -> dict[Any, dict[int, Replica]]:
     models: dict[Any, dict[int, Replica]] = {}
     for rank, inventory in inventories.items():
         for replica in inventory.replicas:
             models.setdefault(replica.key, {})[rank] = replica
-    unfinished = frozenset(key for key, replicas in models.items() if step_is_unfinished(replicas.values(), rebuilt))
-    uneven = {key for key, replicas in models.items() if len({one.syncs_buffers for one in replicas.values()}) > 1}
-    renewed = frozenset(models) if rebuilt else unfinished | uneven
+    return models
+
+
+def reset(inventories: Mapping[int, m.Inventory], ask: Ask, rebuilt: bool, serial: int = -1) -> list[str]:
+    """After the cell with this serial has failed. Return what to tell the user."""
+    models, ended = _models(inventories), inventories.values()
+    renewed = frozenset(key for key, replicas in models.items() if rebuilt or _is_mid_iteration(replicas.values()))
     plans = ask(inventories, m.Plan(renewed)).values() if renewed else ()
     layouts = {key: choose_buckets([plan.layouts[key] for plan in plans if key in plan.layouts]) for key in renewed}
-    fsdp = rebuilt or any(one.fsdp_busy for one in inventories.values())
-    backward = any(one.fsdp_mid_backward for one in inventories.values())
-    if renewed or fsdp:
-        ask(inventories, m.Reset(layouts, unfinished, fsdp, backward))
-    advice = ["The gradients of the unfinished step were cleared."] if unfinished or backward else []
-    return advice + [line for replicas in models.values() for line in divergence(replicas, world_size)]
+    fsdp = rebuilt or any(one.fsdp_busy for one in ended)
+    clean = all(one.stopped for one in ended if one.backward or one.stopped)
+    rewound = ask(inventories, m.Reset(layouts, fsdp, -1 if clean else serial)) if renewed or fsdp or not clean else {}
+    if clean and any(one.stopped for one in ended):
+        return ["The ranks stopped after the same optimizer step."]
+    return ["The gradients of the unfinished step were cleared."] * any(rewound.values())
 
 
-def step_is_unfinished(replicas: Iterable[Replica], rebuilt: bool) -> bool:
-    """Gradients left by half a step would be added to the next one's."""
-    replicas = list(replicas)
-    return any(one.mid_backward for one in replicas) or (rebuilt and len({one.gradients for one in replicas}) > 1)
+def _is_mid_iteration(replicas: Iterable[Replica]) -> bool:
+    phases = {(one.mid_backward, one.syncs_buffers) for one in replicas}
+    return len(phases) > 1 or any(mid_backward for mid_backward, _ in phases)
 
 
 def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> list[list[int]]:
@@ -44,20 +49,43 @@ def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> li
     return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
 
 
-def divergence(replicas: Mapping[int, Replica], world_size: int) -> list[str]:
-    sides = list(text.alike({rank: replica.weights for rank, replica in replicas.items()}).values())
-    source = replicas[min(replicas)]
-    if len(sides) < 2 or len({replica.name for replica in replicas.values()}) > 1 or source.name is None:
-        return [] if len(sides) < 2 else [_differ("a DDP model", sides) + " Broadcast its parameters from one rank."]
-    group = f", group={source.name}.process_group" if len(source.members) < world_size else ""
-    return [
-        _differ(f"`{source.name}`", sides) + " To bring them back in step, run this on the ranks:",
-        f"  for p in {source.name}.parameters(): dist.broadcast(p.data, src={min(replicas)}{group})",
-        "An optimizer with state (momentum, Adam) differs too: make it anew, or load a checkpoint.",
+def bring_in_step(pool: Pool, inventories: Mapping[int, m.Inventory], unsound: frozenset[int]) -> list[str]:
+    """Ranks that are `unsound`, or whose step was torn, are never the source. Return what to tell the user."""
+    unsound |= {rank for rank, one in inventories.items() if one.torn}
+    trained, lines = any(one.backward for one in inventories.values()), []
+    spoilt = {rank for rank, one in inventories.items() if one.torn and (one.split_steps or not one.replicas)}
+    for key, replicas in _models(inventories).items():
+        name = next((f"`{one.name}`" for one in replicas.values() if one.name), "a DDP model")
+        sides = list(text.alike({rank: one.weights for rank, one in replicas.items()}).values())
+        uneven = len({one.progress for one in replicas.values()}) > 1 or not unsound.isdisjoint(replicas)
+        if not (uneven or (trained and len(sides) > 1)):
+            lines += [f"The replicas of {name} differ ({' against '.join(map(text.who, sides))})."] * (len(sides) > 1)
+        elif not (sound := sorted(replicas.keys() - unsound)):
+            spoilt |= replicas.keys()
+        else:
+            lines.append(
+                _copy(pool, key, name, replicas, max(sound, key=lambda rank: replicas[rank].progress), unsound)
+            )
+    if spoilt:
+        lines.append(f"On {text.who(spoilt)}, an optimizer step was left half done. {UNDO}")
+    elif len(paces := text.alike({rank: one.split_steps for rank, one in inventories.items() if one.split_steps})) > 1:
+        ahead = text.who(paces[max(paces, key=sum)])
+        lines.append(f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}")
+    return lines
+
+
+def _copy(
+    pool: Pool, key: object, name: str, replicas: Mapping[int, Replica], source: int, unsound: frozenset[int]
+) -> str:
+    best = replicas[source]
+    behind = [
+        r for r, one in replicas.items() if r in unsound or (one.weights, one.progress) != (best.weights, best.progress)
     ]
-
-
-def _differ(model: str, sides: list[list[int]]) -> str:
-    return (
-        f"The replicas of {model} now differ ({' against '.join(map(text.who, sides))}): only some ranks took a step."
-    )
+    done: Mapping[int, m.Done] = {}
+    if all(replicas[rank].companions == best.companions for rank in behind):
+        for parcel in successes(pool.ask({source: m.Lend(key)})).values():
+            done = successes(pool.ask(dict.fromkeys(behind, m.CatchUp(key, parcel))))
+            parcel.discard()
+    if len(done) < len(behind):
+        return f"On {text.who(behind)}, {name} is out of step with rank {source}, and could not be brought back. {UNDO}"
+    return f"On {text.who(behind)}, {name} and its optimizer's state were brought in step with rank {source}."

@@ -21,6 +21,7 @@ DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this
 SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and using no CPU for this long
 REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
 SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
+STEP_PATIENCE = 0.7  # at least, for the step after which a training loop stops
 IDLE = 0.2  # of a core
 TIMEOUT_GRACE = CUT_GRACE = 10.0
 ISOLATION_PERIOD = 1.0
@@ -41,6 +42,8 @@ class Watch:
         self._shown: set[int] = set()
         self._seen_dead: set[int] = set()
         self._interrupts, self._noticed = 0, False
+        self._interrupted_at = 0.0
+        self._step_ends: float | None = None  # by when the ranks should have stopped by themselves
         self._trouble: float | None = None
         pool.listen(m.Intent, self._check_call)
         pool.forget_last_output()
@@ -133,9 +136,15 @@ class Watch:
                 record.stopped, record.timed_out = time.time(), not fresh
                 self._stop()
             return
-        waited = time.time() - record.stopped
-        if self._noticed and (fresh or (record.timed_out and waited > TIMEOUT_GRACE)):
-            for rank in self._running():
+        waited = time.time() - self._interrupted_at
+        if self._step_ends is not None:
+            if fresh or now > self._step_ends:
+                self._interrupt()
+            elif waited > NOTICE_AFTER:
+                pool.job.note("The ranks stop after this optimizer step. To stop them now, interrupt again.")
+        elif self._noticed and (fresh or (record.timed_out and waited > TIMEOUT_GRACE)):
+            spared = [rank for rank, one in self._interrupt(urgent=True).items() if one.deferring]
+            for rank in () if spared else self._running():
                 pool.kill(rank, "on a second interrupt" if fresh else "because it ran on after the timeout")
         elif not self._noticed and waited > NOTICE_AFTER:
             self._noticed = True
@@ -143,18 +152,31 @@ class Watch:
             then = f"It is killed in {left:.0f} s" if record.timed_out else "Interrupt again to kill it"
             pool.job.note(
                 f"Waiting for {text.who(self._running())} to stop: the code there is native, or caught the interrupt. "
-                f"{then}, which loses its variables."
+                f"{then}, which loses what it has done in this cell."
             )
         elif fresh:  # an impatient double tap should not cost anybody's variables
-            self._stop()
+            self._interrupt()
 
     def _stop(self) -> None:
+        """Ranks that are all in a training loop first finish a step that none has got past."""
+        running = self._running()
+        paces = self._pool.consult(dict.fromkeys(running, m.Hold()), 0.2).values()
+        training = running and self._trouble is None and sum(bool(pace.steps) for pace in paces) == len(running)
+        self._interrupt(max(pace.steps for pace in paces) + 1 if training else 0)
+        if training:
+            self._step_ends = time.monotonic() + max(STEP_PATIENCE, 3 * max(pace.seconds for pace in paces))
+
+    def _interrupt(self, after_step: int = 0, urgent: bool = False) -> dict[int, Activity]:
         pool, running = self._pool, self._running()
-        activities = pool.consult({rank: m.Interrupt(self._runs[rank].number) for rank in running}, 0.5)
+        if self._step_ends is not None or urgent or not self._interrupted_at:
+            self._interrupted_at, self._step_ends = time.time(), None
+        requests = {rank: m.Interrupt(self._runs[rank].number, after_step, urgent) for rank in running}
+        activities = pool.consult(requests, 0.5)
         answers = {rank: activity.stack for rank, activity in activities.items()}
         silent = [rank for rank in running if rank not in answers]
         self.record.stacks = crashes.dumped_stacks(pool, silent) | answers | self.record.stacks
         self._hurry()
+        return activities
 
     def _probe(self, now: float) -> None:
         pool, running = self._pool, self._running()

@@ -9,10 +9,12 @@ from IPython.display import display
 
 from .._base import text
 from .._base.errors import BadOption
+from .._environment import option_checks
 from .._environment.option_checks import rank_list
 from .._output import tables, views
 from .._session import background, everywhere, requests, shared, status
 from .._session.session import Session
+from .._snapshots import folder, inventory
 from .._tools import export
 from .._tools.tables import comparison
 from .._variables.ordinary_cells import Tracker
@@ -51,7 +53,7 @@ def _current() -> Session:
 
 
 def _say(*messages: str) -> None:
-    display(tables.bundle(messages), raw=True)
+    tables.say(messages)
 
 
 def _start(given: argparse.Namespace) -> None:
@@ -83,6 +85,18 @@ def _restart(given: argparse.Namespace) -> None:
     session.replay() if given.replay else session.restart()
     cells = len(session.history)
     _say(f"Restarted {session.describe()}" + (f", and replayed {text.count(cells, 'cell')}." if given.replay else "."))
+
+
+def _load(given: argparse.Namespace) -> None:
+    saved = folder.read(path := option_checks.path("the folder", given.folder))
+    choice = shared.choose({} if shared.current() else {"n": len(saved.ranks)})
+    session, notes = shared.obtain(choice, make_current=True)
+    _say(*session.load(path, saved, notes))
+
+
+def _who(_: argparse.Namespace) -> None:
+    notes, rows = _current().who()
+    display(tables.bundle(notes, inventory.HEADER, rows), raw=True)
 
 
 def _stacks(_: argparse.Namespace) -> None:
@@ -131,6 +145,11 @@ _VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "status": _status,
     "stop": _stop,
     "restart": _restart,
+    "undo": lambda given: _say(*_current().undo(given.steps)),
+    "save": lambda given: _say(*_current().save(given.folder, given.force)),
+    "load": _load,
+    "resize": lambda given: _say(*_current().resize(given.n)),
+    "who": _who,
     "stacks": _stacks,
     "log": _log,
     "wait": lambda _: background.wait(),

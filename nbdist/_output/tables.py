@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from IPython.display import display
+
 from .._base import text
-from . import html_page, palette
+from . import html_page, palette, views
 
 
 def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequence[object]] = ()) -> dict[str, str]:
@@ -12,6 +14,13 @@ def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequ
     html = html_page.note(first) + (html_page.table(header, rows) if rows else "") + "".join(map(html_page.note, rest))
     plain = [first, *([html_page.text_table(header, rows)] if rows else []), *rest]
     return {"text/plain": text.encodable("\n".join(plain)), "text/html": html_page.standalone(html)}
+
+
+def say(notes: Sequence[str]) -> None:
+    if views.in_notebook():
+        display(bundle(notes), raw=True)
+    else:
+        print(bundle(notes)["text/plain"])
 
 
 def bar(width: float, colour: str) -> str:

@@ -117,6 +117,10 @@ class Pool:
         self._pending[pending.number] = pending
         return pending
 
+    def forget(self, pending: Pending[Any]) -> None:
+        """Its reply is of no interest any more."""
+        self._pending.pop(pending.number, None)
+
     def _post(self, rank: int, role: str, number: int, message: m.Message) -> None:
         self.launcher.send(Peer(rank, self.processes[rank].life, role), number, message)
 

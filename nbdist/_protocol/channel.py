@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple, cast
@@ -85,9 +86,11 @@ class Caller:
     def __init__(self, link: Link) -> None:
         self._link, self._lock, self._numbers = link, threading.Lock(), count(1)
 
-    def ask(self, question: Request[R]) -> R:
+    def ask(self, question: Request[R], serve: Callable[[Any], object] | None = None) -> R:
+        """`serve` answers the notebook's requests meanwhile."""
         with self._lock:
             self._link.send(number := next(self._numbers), question)
-            while (reply := self._link.receive())[0] != number:  # an answer to a question that was interrupted
-                pass
+            while (reply := self._link.receive())[0] != number or isinstance(reply[1], Request):
+                if serve is not None and isinstance(reply[1], Request):  # or it answers an interrupted question
+                    self._link.send(reply[0], serve(reply[1]))
         return cast(R, reply[1])

@@ -5,9 +5,9 @@ thread answers even while the main one is stuck. The `LAUNCHER` on its machine a
 Output travels apart from all these: see `output`.
 
     a cell:    [Follow]  [Trace]*  [Compare]  [Stage]  Run  [Fetch]
-    meanwhile: Probe, Pulse, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners, Edits
+    meanwhile: Probe, Pulse, Hold, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners, Edits
     a start:   Hello from the rank,  [HostStore,  Listen,  TryConnect],  Join
-    a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset]
+    a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset],  [Lend,  CatchUp]
 
 Any request may be answered by a `Failure` instead.
 """
@@ -263,6 +263,7 @@ class Finished(Message):
     memory: int
     notes: list[str]
     profile: Parcel | None
+    plain: bool  # it dealt only in numbers and strings, so nothing else can have changed
 
 
 class Run(Request[Finished]):
@@ -274,6 +275,7 @@ class Run(Request[Finished]):
     keep: bool
     check: bool
     profile: tuple[int, ...]  # the ranks that profile this cell together
+    names: tuple[str, ...] | None  # all that a cell's source reads or assigns
 
 
 class Exit(Request[Done]):
@@ -307,8 +309,19 @@ class Gauge(Request[tuple[float, int]]):
     pid: int
 
 
+class Pace(Message):
+    steps: int  # of all optimizers in this cell, or 0 if the rank is not in a training loop
+    seconds: float  # for each
+
+
+class Hold(Control[Pace]):
+    """After its next optimizer step, the rank waits for an Interrupt."""
+
+
 class Interrupt(Control[Activity]):
     request: int
+    after_step: int = 0  # at the end of the iteration that takes this step, and not at once
+    urgent: bool = False  # even inside an optimizer's step
 
 
 class Cut(Control[Done]):
@@ -405,14 +418,29 @@ class Join(Request[Joined]):
 class Inventory(Message):
     groups: tuple[GroupSpec, ...]
     names_used: int
-    replicas: tuple[Replica, ...]
-    fsdp_busy: bool
-    fsdp_mid_backward: bool
-    broken: str | None  # why this process cannot go on
+    replicas: tuple[Replica, ...] = ()
+    fsdp_busy: bool = False
+    split_steps: tuple[int, ...] = ()  # in the cell, of each optimizer whose state is split over the ranks
+    backward: bool = False  # the cell began a backward pass
+    torn: bool = False  # it ended inside an optimizer's step
+    stopped: bool = False  # it was stopped at the end of an iteration
+    broken: str | None = None  # why this process cannot go on
 
 
 class Inspect(Request[Inventory]):
-    pass
+    serial: int = -1  # of the cell that failed
+    cut: bool = False
+
+
+class Lend(Request[Parcel]):
+    """A DDP model's weights, with the state of its optimizers, schedulers, scalers and hooks."""
+
+    key: object
+
+
+class CatchUp(Request[Done]):
+    key: object
+    parcel: Parcel
 
 
 class Buckets(Message):
@@ -425,10 +453,9 @@ class Plan(Request[Buckets]):
     keys: frozenset[Any]
 
 
-class Reset(Request[Done]):
-    """Bring the models back to the start of an iteration."""
+class Reset(Request[bool]):
+    """Bring the models back to the start of an iteration. The reply is whether that changed gradients."""
 
     layouts: dict[Any, list[list[int]]]
-    clear_gradients: frozenset[Any]
     fsdp: bool
-    clear_fsdp_gradients: bool
+    rewind: int  # the serial of the cell whose unfinished step is taken back

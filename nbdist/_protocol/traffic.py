@@ -85,6 +85,7 @@ class Activity:
     cpu: float  # seconds used so far, without our own threads
     clock: float
     memory: int = 0
+    deferring: bool = False  # an interrupt waits for the end of an optimizer's step
     received: int = 0  # bytes over TCP, counted only on a cluster
 
 
@@ -98,10 +99,11 @@ class GroupSpec(NamedTuple):
 class Replica(NamedTuple):
     """One rank's view of a DDP model."""
 
-    key: tuple[object, ...]  # the same on every rank
+    key: object  # the same on every rank
     members: tuple[int, ...]
     name: str | None
     weights: int
-    gradients: int
+    progress: tuple[int, int, int]  # its optimizers' steps in the cell, its schedulers' steps, its hooks' iterations
+    companions: tuple[str, ...]  # the kinds of its optimizers, schedulers and scalers
     mid_backward: bool
     syncs_buffers: bool  # in its next forward pass

@@ -4,11 +4,12 @@ import asyncio
 import inspect
 import os
 import sys
+import traceback
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._base import sources, text
+from .._base import errors, sources, text
 from .._collectives import rank_check
 from .._collectives.rank_process_groups import RankGroups
 from .._compat import capabilities
@@ -23,6 +24,7 @@ from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._serialize import pickling
+from .._snapshots.rank_snapshots import Snapshots
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
 from .._variables import rank_fetch
@@ -46,18 +48,20 @@ class Cells:
     device: Device
     spare: Descriptors
     models: ParallelModels
+    snapshots: Snapshots
 
     def run(self, run: m.Run) -> m.Finished:
-        self.replicas.serial = run.serial
+        self.replicas.begin_cell(run.serial)
         self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
         notes: list[str] = []
-        pid, committed = os.getpid(), False
+        pid, committed, plain, frames = os.getpid(), False, False, []
         rank_capture.running.set()
         self.groups.counter.begin_cell(run.tally)
         try:
             self.variables.prepare(run.preamble)
-            committed = True
+            committed, plain = True, not run.preamble.commit and self.variables.are_atoms(run.names)
+            self.snapshots.follow_redefinitions()
             with (
                 rank_check.checking(self.caller, self.groups) if run.check else nullcontext(),
                 self.interrupts.allowed(),
@@ -68,16 +72,20 @@ class Cells:
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
             sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
             failure = rank_failures.pack(error, self.writer.spill)
+            frames = [frame for frame, _ in traceback.walk_tb(errors.chain(error)[-1].__traceback__)]
         if os.getpid() != pid:
             os._exit(0)
+        self.replicas.steps.end_cell(reversed(frames))
         self.groups.end_cell()
+        self.snapshots.follow_redefinitions()
         notes += [*self.follower.notes(), *capabilities.new_notes()]
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
             self.device.tidy()
         traffic, memory = self.groups.counter.traffic(), self.device.resident()
         rank_capture.end(run.serial)
-        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile)
+        plain = plain and not traffic.threads and not run.preamble.hide and self.variables.are_atoms(run.names)
+        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, plain)
 
     def _measure(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []

@@ -1,5 +1,6 @@
 """The thread that answers the notebook while the main thread is busy or stuck."""
 
+import math
 import os
 import socket
 import time
@@ -11,24 +12,20 @@ import psutil
 import torch
 
 from .._collectives import rank_sockets
-from .._collectives.rank_process_groups import RankGroups
-from .._environment.rank_device import Device
 from .._output import rank_capture
 from .._protocol import messages as m
+from .._protocol import snapshots as s
 from .._protocol.channel import Link
 from .._protocol.traffic import Activity
 from .._tools import rank_completion
-from .interrupts import Interrupts
-from .reserves import Descriptors
+from .cell import Cells
 
 
 class Control:
-    def __init__(
-        self, link: Link, groups: RankGroups, interrupts: Interrupts, device: Device, spare: Descriptors, remote: bool
-    ) -> None:
-        self._spare, self._remote = spare, remote
-        self._link, self._groups, self._interrupts = link, groups, interrupts
-        self._device, self._process = device, psutil.Process()
+    def __init__(self, link: Link, cells: Cells, remote: bool) -> None:
+        self._link, self._remote, self._process = link, remote, psutil.Process()
+        self._groups, self._interrupts, self._steps = cells.groups, cells.interrupts, cells.replicas.steps
+        self._device, self._spare, self._snapshots = cells.device, cells.spare, cells.snapshots
         self._process.cpu_percent()
         self.threads = torch.get_num_threads()  # the main thread's, which it keeps current
 
@@ -39,6 +36,9 @@ class Control:
             m.Pulse.answered_by(self._pulse),
             m.Probe.answered_by(self._probe),
             m.Interrupt.answered_by(self._interrupt),
+            m.Hold.answered_by(self._steps.hold),
+            s.Abandon.answered_by(self._abandon),
+            s.Prune.answered_by(self._snapshots.prune),
             m.Cut.answered_by(self._cut),
         ]
         self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
@@ -59,7 +59,9 @@ class Control:
     def _probe(self, probe: m.Probe) -> Activity:
         activity = self._groups.counter.activity(self._interrupts.request, probe.traces, probe.brief)
         received = rank_sockets.received() if self._remote and activity.pending else 0
-        return replace(activity, memory=self._device.resident(), received=received)
+        return replace(
+            activity, memory=self._device.resident(), received=received, deferring=self._interrupts.deferring
+        )
 
     def _cut(self, request: m.Cut) -> m.Done:
         self._spare.release()
@@ -70,4 +72,11 @@ class Control:
         try:
             return self._probe(m.Probe())
         finally:
-            self._interrupts.send(request.request)
+            if request.request == self._interrupts.request:
+                self._steps.stop_after(request.after_step or math.inf)
+            if not request.after_step:
+                self._interrupts.send(request.request, request.urgent)
+
+    def _abandon(self, request: s.Abandon) -> m.Done:
+        self._interrupts.abandon(request.request)
+        return m.Done()

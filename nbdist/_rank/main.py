@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -23,7 +24,7 @@ import nbdist
 from .._base import after_import
 from .._collectives import rank_mps, rank_sockets
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks, rank_models
+from .._compat import python, rank_frameworks, rank_functional, rank_models
 from .._compat.rank_groups import distributed_namespaces, import_compiler
 from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
@@ -31,9 +32,11 @@ from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
+from .._protocol import snapshots as s
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Writer
 from .._serialize import rank_workers
+from .._snapshots.rank_snapshots import Snapshots
 from .._tools.rank_debugger import Console
 from .._variables import rank_fetch
 from .._variables.rank_parallel import ParallelModels
@@ -89,26 +92,24 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
-    interrupts, groups = Interrupts(), RankGroups(boot, lambda: follower.timeout)
-    replicas = Replicas(shell.user_ns, device.torch)
+    replicas = Replicas(shell.user_ns, device.torch, writer)
+    interrupts, groups = Interrupts(replicas.steps), RankGroups(boot, lambda: follower.timeout)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device, follower.note)
     spare = reserves.Descriptors(boot.world_size)
-    models = ParallelModels(shell.user_ns, replicas.ddp_models)
-    cells = Cells(shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare, models)
-    for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.serial).items():
+    models = ParallelModels(shell.user_ns, replicas.families.ddp_models)
+    snapshots = Snapshots(shell.user_ns, variables, groups, replicas.families, device.torch, boot.spill.folder)
+    s.mark = partial(snapshots.mark, caller, writer)
+    cells = Cells(
+        shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare, models, snapshots
+    )
+    after_import.call(rank_functional.MODULE, "guarding", rank_functional.guard)
+    for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.families.serial).items():
         after_import.call(module, "joining", hook)
     rank_models.number_hooks_apart()
     reserves.keep_garbage_from_forks()
     rank_workers.install(shell.user_module)
-    control = Control(
-        Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)),
-        groups,
-        interrupts,
-        device,
-        spare,
-        boot.remote,
-    )
+    control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), cells, boot.remote)
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
 
@@ -123,6 +124,10 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill)),
         m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, shell.user_ns)),
         m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, shell.user_ns, writer.spill)),
+        s.Survey.answered_by(snapshots.survey),
+        s.Write.answered_by(snapshots.write),
+        s.Export.answered_by(snapshots.export),
+        s.ListVariables.answered_by(snapshots.list_variables),
     ]
     whole = [
         m.Follow.answered_by(lambda request: follower.follow(request.state)),
@@ -132,7 +137,10 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Listen.answered_by(groups.listen),
         m.TryConnect.answered_by(rank_sockets.can_reach),
         m.Join.answered_by(groups.join),
-        m.Inspect.answered_by(lambda _: replicas.inventory(groups.specs())),
+        m.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs())),
+        m.Lend.answered_by(replicas.lend),
+        m.CatchUp.answered_by(replicas.follow),
+        s.Restore.answered_by(snapshots.restore),
         m.Plan.answered_by(replicas.plan),
         m.Reset.answered_by(replicas.reset),
     ]
@@ -145,6 +153,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
             return _leave(shell.user_module)
         if isinstance(request, m.Verdict | m.Answer):  # to a question that was interrupted
             continue
+        if not isinstance(request, s.Write | s.Export | s.Restore | m.ToWidget):
+            snapshots.release()
         interrupts.request = number
         try:
             with nullcontext() if isinstance(request, m.Run | m.ToWidget | m.Follow) else warning_filters.muted():

@@ -144,11 +144,12 @@ def _make_cached_function(function: Callable[..., Any], maxsize: int | None, typ
 class Reducer:
     """Reduces the definitions of one pickle. `homeward` is true for one that goes to the notebook.
 
-    With `carry_globals`, functions also fill the receiver's `__main__` with what they read.
+    With `carry_globals`, functions also fill the receiver's `__main__` with what they read. `stored` is true for one
+    that a rank keeps for itself or its successor.
     """
 
-    def __init__(self, homeward: bool, carry_globals: bool = False) -> None:
-        self._homeward, self._carry_globals = homeward, carry_globals
+    def __init__(self, homeward: bool, carry_globals: bool = False, stored: bool = False) -> None:
+        self._homeward, self._carry_globals, self._stored = homeward or stored, carry_globals, stored
         self.met: list[Any] = []
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._sources: dict[str, tuple[str, str, str] | None] = {}
@@ -174,7 +175,7 @@ class Reducer:
                 recipe.fill,
                 recipe.state,
                 library_recipes.members_states(value),
-                self._homeward and not key.startswith(_NOTEBOOK),
+                self._stored or (self._homeward and not key.startswith(_NOTEBOOK)),
             )
             return _make_class, (key, recipe.make, recipe.arguments), filling, None, None, _fill_class
         return reduced
@@ -182,7 +183,7 @@ class Reducer:
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         key = _keys.get(function) if self._homeward else self._key(function)
         # A function made on a rank takes its globals along: the notebook has other values, or none.
-        shares = function.__globals__ is main_namespace() and key is not None
+        shares = function.__globals__ is main_namespace() and (key is not None or self._stored)
         state, original = function_state(function, shares and not self._carry_globals), function.__globals__
         namespace = None
         if not shares:

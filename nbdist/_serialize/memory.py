@@ -147,6 +147,11 @@ def read(array: Any, device: str, start: int, end: int) -> memoryview:
     return memoryview(bytes_of(storage)[start - storage.data_ptr() : end - storage.data_ptr()].cpu().numpy())
 
 
+def writable(tensor: Any) -> memoryview:
+    """A dense CPU tensor's bytes, valid while it lives. After `numpy()` its storage could never be resized."""
+    return _memory_at(tensor.data_ptr(), tensor.nbytes, 0x200)  # PyBUF_WRITE
+
+
 def bytes_of(storage: Any) -> Any:
     import torch
 

@@ -22,7 +22,7 @@ class Later:
     compute: Callable[[], object]
 
 
-def _same(value: object) -> object:
+def same(value: object) -> object:
     return value
 
 
@@ -51,10 +51,10 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in self._ordinary:
             return NotImplemented
         if kind is Later:
-            return _same, (value.compute(),)
+            return same, (value.compute(),)
         if self._homeward and "torch" in sys.modules:
             if (inner := torch_values.unwrap(value)) is not value:
-                return _same, (inner,)
+                return same, (inner,)
             if torch_values.is_dtensor(value):
                 self.sharded.append(value)
                 return (

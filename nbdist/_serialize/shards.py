@@ -1,13 +1,12 @@
 """DTensors on their way home: each rank sends its piece, and the notebook puts the pieces together."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._base import text
 from .._base.errors import TransferError
 from .._compat import torch_values
-from . import memory, unpicklable
+from . import unpicklable
 
 
 class Piece(NamedTuple):
@@ -25,7 +24,7 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
     """This rank's pieces of `dtensors`, which lie somewhere in `values`."""
     import torch
 
-    paths, pieces = _paths(values), []
+    paths, pieces = unpicklable.paths(values), []
     for index, tensor in enumerate(dtensors):
         mesh, where = tensor.device_mesh, paths.get(id(tensor), f"DTensor number {index}")
         placements = tuple(torch_values.describe_placement(placement) for placement in tensor.placements)
@@ -42,26 +41,6 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
         )
         pieces.append(Piece(where, whole, holders, coordinate and tuple(coordinate), rows, local, *flags))
     return pieces
-
-
-def _paths(values: Mapping[str, Any]) -> dict[int, str]:
-    paths: dict[int, str] = {}
-    pending, alive = deque(values.items()), []
-    while pending:
-        path, value = pending.popleft()
-        if id(value) in paths or isinstance(value, str | bytes | int | float | type):
-            continue
-        paths[id(value)] = path
-        alive.append(value)
-        if (inner := torch_values.unwrap(value)) is not value:
-            pending.append((path, inner))
-        elif (plain := torch_values.unsharded_module(value)) is not None:
-            pending += [(f"{path}.{name}", item) for name, item in plain[1].items()]
-        elif memory.is_tensor(value):
-            pending += [(f"{path}.{name}", item) for name, item in torch_values.extras(value)]
-        else:
-            pending += [(path + label, item) for label, item in unpicklable.parts(value)]
-    return paths
 
 
 class Assembly:

@@ -1,12 +1,13 @@
 """Finds the part of a value that keeps it from travelling."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .._base import text
+from .._compat import torch_values
 from . import definitions, memory
 from .pickling import Dumper
 
@@ -51,6 +52,27 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
         found += [(f".{name}", item) for name, item in (attributes | getattr(value, "__dict__", {})).items()]
     return found + ([(".__class__", type(value))] if definitions.is_definition(type(value)) else [])
+
+
+def paths(values: Mapping[str, Any]) -> dict[int, str]:
+    """By id, the shortest expression for each object in these values, with wrappers taken off."""
+    found: dict[int, str] = {}
+    pending, alive = deque(values.items()), []
+    while pending:
+        path, value = pending.popleft()
+        if id(value) in found or isinstance(value, str | bytes | int | float | type):
+            continue
+        found[id(value)] = path
+        alive.append(value)
+        if (inner := torch_values.unwrap(value)) is not value:
+            pending.append((path, inner))
+        elif (plain := torch_values.unsharded_module(value)) is not None:
+            pending += [(f"{path}.{name}", item) for name, item in plain[1].items()]
+        elif memory.is_tensor(value):
+            pending += [(f"{path}.{name}", item) for name, item in torch_values.extras(value)]
+        else:
+            pending += [(path + label, item) for label, item in parts(value)]
+    return found
 
 
 def _key(key: object, index: int) -> str:

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count, product
+from typing import TypeVar
 
 from .._base import collector, sources, text
-from .._base.errors import BadOption, RankCrashed, RankError, TransferError
+from .._base.errors import BadOption, Explained, RankCrashed, RankError, TransferError
 from .._collectives.groups import Groups
+from .._compat import torch_text
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .._faults import deadlocks, error_messages, unmatched
+from .._faults import deadlocks, error_messages, replicas, unmatched
 from .._faults.cell_record import CellRecord
-from .._faults.repair import Repairer
+from .._faults.repair import Fault, Repairer
 from .._faults.watch import Watch
 from .._pool.pool import Died, Pool
 from .._pool.startup import Startup
@@ -22,6 +24,9 @@ from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling
+from .._snapshots import healing
+from .._snapshots.keeper import Keeper
+from .._snapshots.points import Step
 from .._tools.profiles import Profile
 from .._variables import fetch, notebook_objects, parallel, parts, places, shipment
 from .._variables.ledger import RANK_NAMES, Ledger
@@ -31,7 +36,8 @@ from . import everywhere, tasks
 from .notes import Notes
 from .requests import CellRequest, Code, Outcome, Values
 
-_serials = count(1)  # one sequence for all worlds, since a cell's source is filed under its serial
+T = TypeVar("T")
+serials = count(sources.first_serial())  # one sequence for all worlds, since a cell's source is filed under its serial
 
 
 class CellRunner:
@@ -46,46 +52,60 @@ class CellRunner:
         self._notes = Notes(pool, self.startup, self.ledger)
         pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
         pool.wait_for_nodes()
-        self._repairer = Repairer(pool, self._groups, self.ledger, self.startup)
-        self._repairer.start()
+        self.repairer = Repairer(pool, self._groups, self.ledger, self.startup)
+        self.repairer.start()
+        self.keeper = Keeper(pool, self.ledger, self.startup)
+        self.undone: list[Step] = []  # by a crash, for the session's history to drop
+        self._healing = False
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
         """What the ranks' threads print between cells shows with the next one."""
         self._late.append((rank, event))
 
     def run(self, request: CellRequest) -> Outcome:
-        pool = self.pool
-        pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
+        self.pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
         while self._late:
-            pool.job.sink(*self._late.popleft())
-        pool.poll(0)
-        record, moment = None, "before the cell ran"
+            self.pool.job.sink(*self._late.popleft())
+        record = self.with_ready_ranks(
+            request, lambda: self.execute(self._load_pushed(request), self.pool.job.begun.set)
+        )
         try:
-            if pool.dead():
-                raise Died
-            if self._repairer.apart:
-                self._reunite(request.ranks)
-            self._catch_up(request)
-            record, moment = self._execute(self._load_pushed(request), pool.job.begun.set), "after the cell ran"
-            outcome = Outcome(
-                self.ledger.source, fetch.results({r: one.value for r, one in record.finished.items() if one.value})
-            )
-            outcome.profiles = {r: self._profile(r, one.profile) for r, one in record.finished.items() if one.profile}
-            if request.pull:
-                outcome.pulled = fetch.variables(pool, request.pull, request.pull_from)
-                self._notes.on_pulled(request)
-            for name in set(request.pull) & set(request.gives):
-                self.ledger.disown(name)
-            return outcome
+            return self._bring_home(request, record)
         except Died:
             pass
         except fetch.Missing as missing:
             hint = self.ledger.explain_missing(missing.rank, missing.name, request.namespace)
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}`. {hint or ''}".strip()) from None
         finally:
-            if record is not None:
-                record.discard()
-        raise self._fail(CellRecord(request.ranks), request, [f"That happened {moment}."])
+            record.discard()
+        raise self._fail(CellRecord(request.ranks), request, ["That happened after the cell ran."])
+
+    def with_ready_ranks(self, request: CellRequest, work: Callable[[], T]) -> T:
+        """Should a rank have died, or die meanwhile, the world is mended and this raises."""
+        self.keeper.settle()
+        self.pool.poll(0)
+        self.pool.job.note(*self.keeper.take_notes())
+        try:
+            if self.pool.dead():
+                raise Died
+            if self.repairer.apart:
+                self._reunite(request)
+            self._catch_up(request)
+            return work()
+        except Died:
+            pass
+        raise self._fail(CellRecord(request.ranks), request, ["That happened before the cell ran."])
+
+    def _bring_home(self, request: CellRequest, record: CellRecord) -> Outcome:
+        values = fetch.results({rank: one.value for rank, one in record.finished.items() if one.value})
+        outcome = Outcome(self.ledger.source, values)
+        outcome.profiles = {r: self._profile(r, one.profile) for r, one in record.finished.items() if one.profile}
+        if request.pull:
+            outcome.pulled = fetch.variables(self.pool, request.pull, request.pull_from)
+            self._notes.on_pulled(request)
+        for name in set(request.pull) & set(request.gives):
+            self.ledger.disown(name)
+        return outcome
 
     def _catch_up(self, request: CellRequest) -> None:
         """Run the `--everywhere` cells on the ranks that have started since."""
@@ -98,13 +118,15 @@ class CellRunner:
                 f"{text.who(behind).capitalize()} first ran {setup.code.label}, which is `--everywhere`."
             )
             code = replace(setup.code, display=False)
-            self._execute(
+            self.execute(
                 CellRequest(code, tuple(behind), request.namespace, timeout=request.timeout, setup=setup.number)
             )
             for rank, name in product(behind, everywhere.superseded(setup, request.namespace.values)):
                 self.ledger.withdraw(rank, name, lost=False)
             for rank, name in lost:
                 self.ledger.withdraw(rank, name, lost=True)
+            if not self._healing:
+                self.keeper.settle()
 
     def _load_pushed(self, request: CellRequest) -> CellRequest:
         """A push onto a model that is parallel on every rank loads the values into it. Return what is left to do."""
@@ -117,13 +139,13 @@ class CellRunner:
             if names := tuple(set(outlines).intersection(*answers)):
                 pushed = {name: values[name] for name in names}
                 task = Values(dict.fromkeys(request.ranks, pushed))
-                self._execute(CellRequest(task, request.ranks, request.namespace, leave=names))
+                self.execute(CellRequest(task, request.ranks, request.namespace, leave=names))
                 return replace(request, push=tuple(name for name in request.push if name not in names))
         return request
 
-    def _reunite(self, ranks: tuple[int, ...]) -> None:
+    def _reunite(self, request: CellRequest) -> None:
         """The world has no process group. A cell for some ranks can do without one, to rescue their variables."""
-        pool = self.pool
+        pool, ranks = self.pool, request.ranks
         rescue = len(ranks) < self.startup.placement.size and pool.down.isdisjoint(ranks)
         if not rescue and pool.launcher.absent() and pool.launcher.expects_return():
             pool.wait_for_nodes()
@@ -131,26 +153,46 @@ class CellRunner:
             raise Died
         if rescue and pool.down:
             return
-        lines = self._mend(True)
-        if not self.usable or (self._repairer.apart and not rescue):
+        lines = self._mend(Fault(rebuild=True), request)
+        if not self.usable or (self.repairer.apart and not rescue):
             raise RankCrashed("\n".join(["the cell did not run.", *lines]), min(pool.down, default=0))
-        if not self._repairer.apart:
+        if not self.repairer.apart:
             pool.job.note(*lines)
 
-    def _mend(self, rebuild: bool) -> list[str]:
+    def _mend(self, fault: Fault, request: CellRequest) -> list[str]:
+        last = self.keeper.timeline.last
+        groups = (last.groups, last.names_used) if self.pool.dead(self.pool.processes) else ()
         try:
-            return self._repairer.mend(rebuild)
+            mended = self.repairer.mend(fault, *groups)
+            healed = self._heal(mended.new, fault, request) if mended.new and not self._healing else []
         except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
             self.usable = False
             return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
+        return [*filter(None, [mended.why_all]), *healed, *mended.lines]
+
+    def _heal(self, new: tuple[int, ...], fault: Fault, request: CellRequest) -> list[str]:
+        self.pool.job.forget_interrupts()
+        self._healing = True
+        try:
+            self.startup.follow(new, request.namespace.settings)
+            self._catch_up(replace(request, ranks=new))
+            healed = healing.heal(self.pool, self.ledger, self.keeper, new, fault.serial, request.namespace)
+            self.repairer.reset_models()
+        except (Died, RuntimeError, Explained, KeyboardInterrupt) as error:
+            cause = "a rank died" if isinstance(error, Died) else text.shorten(text.summary(error), 300)
+            return [f"New ranks took the place of {text.who(new)}, but were not healed ({cause}). {replicas.UNDO}"]
+        finally:
+            self._healing = False
+        self.undone += healed.steps
+        return healed.lines
 
     def _profile(self, rank: int, parcel: Parcel) -> Profile:
         profile: Profile = pickling.take(parcel)
         return profile._replace(origin=profile.origin - round(self.pool.launcher.skew(rank) * 1e9))
 
-    def _execute(self, request: CellRequest, on_sent: Callable[[], None] = lambda: None) -> CellRecord:
+    def execute(self, request: CellRequest, on_sent: Callable[[], None] = lambda: None) -> CellRecord:
         """Raises the cell's error, if it has one."""
-        pool, spill, serial = self.pool, self.startup.spill(), next(_serials)
+        pool, spill, serial = self.pool, self.startup.spill(), next(serials)
         self.startup.follow(request.ranks, request.namespace.settings)
         packed = request.packed.spilled(spill) if request.packed else tasks.pack(request, spill)
         try:
@@ -164,10 +206,12 @@ class CellRunner:
                 pool.job.set_state(rank, "running")
                 self.ledger.ranks[rank].setups |= {request.setup or 0}
             tally = self._groups.begin_cell()
-            common = (spill.threshold, request.keep, request.check, profiled)
+            names = (*request.task.cell.reads, *request.task.cell.stores) if isinstance(request.task, Code) else None
+            common = (spill.threshold, request.keep, request.check, profiled, names)
             runs = {
                 rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
             }
+            self.keeper.begin_cell(_step(request, serial))
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options.isolation).run()
         finally:
             packed.discard()
@@ -182,13 +226,17 @@ class CellRunner:
                     sync.record(rank, record.finished[rank].writes, assigned)
                     if request.setup:
                         self.ledger.mark_as_set_up(rank, _stores(request) | set(request.leave))
+        writes = [one.writes for one in record.finished.values()]
+        bound = frozenset[str]().union(*(one.bound for one in writes), *(one.deleted for one in writes))
+        plain = sum(one.plain for one in record.finished.values()) == len(request.ranks)
+        self.keeper.end_cell(bound, frozenset(sync.needs.names), plain=plain, counts=not request.setup)
         pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
         record.mismatch = record.mismatch or (
-            None if self._repairer.apart else unmatched.find(pool, self._groups, record)
+            None if self.repairer.apart else unmatched.find(pool, self._groups, record)
         )
         if record.failures or record.mismatch or record.stuck or record.stopped or pool.dead():
             record.discard()
-            raise self._fail(record, request, [])
+            raise self._fail(record, request, [], serial)
         self._notes.on_loose_models(
             request, {*sync.needs.names, *(one.label for one in sync.needs.values(request.ranks[0]))}
         )
@@ -216,7 +264,7 @@ class CellRunner:
         self._notes.on_what_stays_behind(request, needs.names.keys() & RANK_NAMES)
         return sync, sync.prepare(needed, _stores(request), pulled)
 
-    def _fail(self, record: CellRecord, request: CellRequest, aftermath: list[str]) -> BaseException:
+    def _fail(self, record: CellRecord, request: CellRequest, aftermath: list[str], serial: int = -1) -> BaseException:
         pool = self.pool
         dead = {rank: pool.processes[rank] for rank in pool.dead()}
         if record.intrusion and self.startup.options.isolation == "kill":
@@ -231,8 +279,19 @@ class CellRunner:
         hints = [self.ledger.explain_missing(rank, name, request.namespace) for rank, name in sorted(missing.items())]
         traffic = dict(self._groups.traffic)
         damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
-        aftermath += self._mend(record.severed or damaged or deadlocks.out_of_step(traffic) is not None)
+        rebuild = record.severed or damaged or deadlocks.out_of_step(traffic) is not None
+        aftermath += self._mend(Fault(rebuild, serial), request)
+        if any(torch_text.is_in_pipeline(failure.traceback) for failure in record.failures.values()):
+            aftermath.append(f"A pipeline schedule was left in the middle of a step, and cannot go on. {replicas.UNDO}")
         return error_messages.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
+
+
+def _step(request: CellRequest, serial: int) -> Step:
+    task = request.task
+    if isinstance(task, Code):
+        return Step(serial, task.label, task.python, request.time, request.ranks)
+    label = "a push" if isinstance(task, Values) else f"the call of `{getattr(task.function, '__name__', 'fn')}`"
+    return Step(serial, label, "", request.time, request.ranks)
 
 
 def _assigned(request: CellRequest, rank: int) -> frozenset[str]:

@@ -1,23 +1,31 @@
 """The engine under `World` and the magics: one world's ranks, from their start to their end."""
 
+import os
+import shlex
+import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from .._base import text
-from .._base.errors import BadOption, RankCrashed, RankError
-from .._environment.option_checks import rank_list, seconds
+from .._base.errors import BadOption, Explained, RankCrashed, RankError
+from .._environment import option_checks
+from .._environment.option_checks import rank_list, seconds, whole_number
 from .._environment.options import Options
 from .._environment.placement import Placement
 from .._output import views
 from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
 from .._protocol import messages as m
+from .._snapshots import folder as folders
+from .._snapshots import restoring, saving
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
-from . import status
+from . import state, status
 from .cell_runner import CellRunner
+from .placing import place
 from .requests import CellRequest, Code, Function, Outcome, Values
 from .waiting import Watched
 from .world_thread import WorldThread
@@ -38,10 +46,13 @@ class Session:
     """Its ranks start with the first work that needs them, and end when it is closed or dropped."""
 
     def __init__(self, options: Options, asked: Placement) -> None:
-        self.asked, self.size = asked, asked.size
         self.failed_to_start = False
         self.failed_rank: int | None = None
         self.history: list[CellRequest] = []  # the cells that succeeded on these ranks
+        self._open(options, asked)
+
+    def _open(self, options: Options, asked: Placement) -> None:
+        self.asked, self.size = asked, asked.size
         self._widgets = WidgetMirror(lambda rank, comm: thread.tell(rank, m.ToWidget(comm)))
         self._thread = thread = WorldThread(asked, options, self._widgets.hear)
         weakref.finalize(self, thread.close_soon).atexit = False
@@ -99,6 +110,7 @@ class Session:
                 raise
             finally:
                 request.namespace.values.clear()  # an error's traceback holds the request
+                self._drop_undone(runner)
             if request.remember and isinstance(request.task, Code) and request.task.python.strip():
                 self.history.append(
                     replace(request, namespace=Namespace(), keep=False, pull=(), timeout=None, profile=False)
@@ -106,6 +118,85 @@ class Session:
             return outcome
 
         return work
+
+    def _drop_undone(self, runner: CellRunner) -> None:
+        if runner.undone:
+            since, runner.undone = min(step.time for step in runner.undone), []
+            self.history = [request for request in self.history if request.time < since]
+
+    def _with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
+        namespace = Namespace.capture()
+
+        def attended(runner: CellRunner) -> T:
+            try:
+                return work(runner, namespace, *args)
+            finally:
+                namespace.values.clear()
+                self._drop_undone(runner)
+
+        return self._attend(self.watch(attended, None, notes))
+
+    def undo(self, steps: int) -> list[str]:
+        """Like the next four, it returns what to tell the user."""
+        return self._with_state(state.take_back, whole_number("the number of cells to undo", steps, 1))
+
+    def save(self, folder: str | os.PathLike[str], force: bool) -> list[str]:
+        folders.check_target(path := option_checks.path("the folder", folder), force)
+        saved, _, notes = self._with_state(state.save, path)
+        names = restoring.public(name for records in saved.ranks for name in records)
+        size = text.size(sum(os.path.getsize(os.path.join(path, name)) for name in saved.files))
+        return [
+            f"Saved {text.count(len(names), 'variable')} of {text.count(self.size, 'rank')} to {path} ({size}).",
+            *notes,
+        ]
+
+    def load(self, path: str, saved: folders.Saved, notes: Iterable[str] = ()) -> list[str]:
+        loading = saving.Loading(path, saved, self.size)
+        lines = self._with_state(state.load, loading, f"the load of {path}", notes=notes)
+        return [f"Loaded {path} onto {text.count(self.size, 'rank')}.", *lines]
+
+    def resize(self, size: int) -> list[str]:
+        """The old ranks end before the new ones start, since the same GPUs may have to hold both."""
+        old = self.options, self.asked
+        asked = place(options := self.options.updated({"n": size}))
+        if size == self.size:
+            return [f"The world has {text.count(size, 'rank')} already."]
+        path = tempfile.mkdtemp(prefix="saved-by-nbdist-")
+        try:
+            (saved, links, notes), ledger = self._with_state(
+                lambda it, *args: (state.save(it, *args), it.ledger), path, size
+            )
+        except BaseException:
+            shutil.rmtree(path)
+            raise
+
+        def load(runner: CellRunner, namespace: Namespace) -> list[str]:
+            runner.ledger.go_on_from(ledger)
+            return state.load(runner, namespace, saving.Loading(path, saved, size, links), None)
+
+        self.close()
+        self._open(options, asked)
+        try:
+            lines = self._with_state(load)
+        except (Explained, BadOption, KeyboardInterrupt) as error:
+            if not self.running:
+                self.close()
+                self._open(*old)
+                self.failed_to_start = False
+            raise RankCrashed(
+                f"{error}\nThe state is safe. To go on, run `%distributed load {shlex.quote(path)}`."
+            ) from None
+        shutil.rmtree(path)
+        whole = tuple(range(old[1].size))
+        self.history = [
+            replace(one, ranks=tuple(range(size)) if one.ranks == whole else tuple(r for r in one.ranks if r < size))
+            for one in self.history
+            if min(one.ranks) < size
+        ]
+        return [f"Resized to {self.describe()}.", *lines, *notes]
+
+    def who(self) -> tuple[list[str], list[list[object]]]:
+        return self._with_state(state.who)
 
     def watch(
         self,

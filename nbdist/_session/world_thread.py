@@ -132,7 +132,7 @@ class WorldThread:
             self._launchers.wait(self.wakeup)
         else:
             try:
-                self.runner.pool.poll(None)
+                self.runner.pool.poll(self.runner.keeper.rest())
             except Exception as error:  # one bad message is not worth the ranks' variables
                 self.job.note(f"nbdist met an error while the ranks were idle ({text.summary(error)}).")
                 self.runner.pool.poll(0)
@@ -181,6 +181,9 @@ class WorldThread:
                 raise
             self.placement = self.runner.startup.placement
         self.has_run = True
+        if self.options.snapshots != self.runner.startup.options.snapshots:
+            self.runner.keeper.give_up()
+            self.runner.keeper.note_change(None)
         self.runner.startup.adjust(self.options)
         return self.runner
 
@@ -196,6 +199,8 @@ class WorldThread:
     def between_polls(self) -> None:
         if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
+        if self.runner is not None:
+            self.runner.keeper.advance()
         if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()
             try:
@@ -210,6 +215,7 @@ class WorldThread:
     def _stop_ranks(self) -> None:
         runner, self.runner = self.runner, None
         if runner is not None:
+            runner.keeper.give_up()
             runner.pool.close(0 if runner.pool.occupied() else _EXIT_GRACE)
 
 

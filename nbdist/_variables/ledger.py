@@ -32,6 +32,7 @@ class Slot:
     hidden: bool = False  # out of date, and so taken from the rank's namespace
     shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
     set_up: bool = False  # by an `--everywhere` cell, and not assigned since, so a new rank can make it again
+    resized: bool = False  # it was lost to another number of ranks
     current: int = 0  # the quiet spell in which a cell last read it, and so brought all that it leads to up to date
     tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
 
@@ -81,6 +82,11 @@ class Ledger:
         self.now = 0
         self.source = object()  # marks the copies that were pulled from these ranks
         self._bindings: dict[str, _Binding] = {}
+
+    def go_on_from(self, other: "Ledger") -> None:
+        """Of a world whose variables these ranks are about to get."""
+        self.labels, self.ahead, self.now, self.source = other.labels, other.ahead, other.now + self.now, other.source
+        self._bindings |= other._bindings
 
     def observe(self, namespace: Namespace) -> None:
         """Notice what the notebook has assigned since the last cell."""
@@ -239,6 +245,13 @@ class Ledger:
     def is_lost(self, rank: int, name: str) -> bool:
         return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.LOST
 
+    def is_copy(self, rank: int, name: str) -> bool:
+        return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.COPY
+
+    def lost_names(self, rank: int) -> list[str]:
+        slots = self.ranks[rank].slots.items()
+        return [name for name, slot in slots if slot.origin is Origin.LOST and not self.is_outdated(name, slot)]
+
     def withdraw(self, rank: int, name: str, *, lost: bool) -> None:
         """A late run of an `--everywhere` cell gave the name a value that is out of date."""
         self.ranks[rank].to_hide.add(name)
@@ -255,14 +268,13 @@ class Ledger:
             del holdings.slots[name]
             holdings.to_hide.add(name)
 
-    def lose(self, rank: int) -> list[str]:
-        """Start a rank over, and return the names that it had written."""
+    def lose(self, rank: int) -> None:
+        """Start a rank over. The names that it had written are lost."""
         old, self.ranks[rank], self.imported[rank] = self.ranks[rank], Holdings(), set()
         self.ranks[rank].lost = old.lost | {token for token, twin in old.twins.items() if twin.edited}
         for name, slot in old.slots.items():
             if slot.origin is not Origin.COPY and not slot.set_up and not self.is_outdated(name, slot):
                 self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)
-        return [name for name in self.ranks[rank].slots if not name.startswith("_")]
 
     def explain_missing(self, rank: int, name: str, namespace: Namespace) -> str | None:
         slot = self.ranks[rank].slots.get(name)
@@ -278,7 +290,8 @@ class Ledger:
                 if kept
                 else "Assign"
             )
-            return f"`{name}` was lost when rank {rank} was replaced. {first} it again{push}."
+            cause = "the number of ranks changed" if slot.resized else f"rank {rank} was replaced"
+            return f"`{name}` was lost when {cause}. {first} it again{push}."
         if name not in namespace.values:
             return None
         if slot is not None and slot.origin is Origin.OWN and not self.is_outdated(name, slot):

@@ -70,6 +70,15 @@ class Changes:
             return self.check(list(self.unchecked))
         return self.check(list(islice((token for token, cost in watched.items() if cost <= _GLANCE), 50)))
 
+    def unreported(self, running: m.Preamble | None) -> frozenset[int]:
+        watched = (*running.watch, *(self._watched if running.watch_again else ())) if running else ()
+        return self.among({*self.unchecked, *watched})[0]
+
+    def take_as_changed(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            node = self._arrived[token]
+            self._arrived[token] = node._replace(fingerprint=node.fingerprint._replace(state=-1))
+
     def check(self, tokens: Iterable[int]) -> m.Edits:
         changed: set[int] = set()
         for token in tokens:

@@ -6,6 +6,7 @@ made there holds the notebook's `cfg`. Both must be up to date before the cell r
 
 import gc
 import logging
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from operator import not_
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -21,6 +22,7 @@ from .tokens import TokenTable
 
 # These lead to the whole interpreter.
 _DEAD_ENDS = (ModuleType, FrameType, CodeType, logging.Logger, InteractiveShell, TokenTable)
+_NO_DATA = (*_DEAD_ENDS, type, FunctionType)
 
 
 def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Traced:
@@ -63,6 +65,16 @@ def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Tra
                     views.append(value)
         frontier = found + gc.get_referents(*ordinary)
     return m.Traced(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, table)))
+
+
+def held_by(values: Iterable[Any]) -> Iterator[Any]:
+    """These and all the data that they hold, nearest first, in an order that ranks with alike values share."""
+    frontier, seen = list(values), set[int]()
+    while frontier:
+        fresh = {id(value): value for value in frontier if id(value) not in seen}
+        seen |= fresh.keys()
+        yield from fresh.values()
+        frontier = gc.get_referents(*blocks.of_kinds(list(fresh.values()), lambda kind: not issubclass(kind, _NO_DATA)))
 
 
 def _viewed(views: list[Any], table: TokenTable) -> set[int]:

@@ -1,6 +1,6 @@
 """The rank's half of the variable rules: it takes shipments in, and tells what became of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -8,13 +8,16 @@ from typing import Any
 from .._base import collector
 from .._protocol import messages as m
 from .._protocol.channel import Link
+from .._protocol.snapshots import Restore
 from .._serialize import arrays, definitions, memory, pickling
 from . import object_state, rank_patches, rank_references
 from .blocks import ATOMS
+from .ledger import RANK_NAMES
 from .rank_changes import Changes
 from .tokens import INDEX_BITS, TokenTable
 
 _THINKING = 0.3  # seconds without a request, from which the user is taken to have paused
+_DOORS = {"globals", "locals", "vars", "eval", "exec", "__import__", "get_ipython", "breakpoint"}
 _LIGHT = ATOMS | {tuple}
 
 
@@ -33,8 +36,8 @@ class Variables:
     def __init__(self, namespace: dict[str, Any], device: str, note: Callable[[str], None]) -> None:
         self._patches = rank_patches.Patches(note)
         self._namespace, self._device = namespace, device
-        self._table = TokenTable()
-        self._changes = Changes(self._table)
+        self.twins = TokenTable()
+        self._changes = Changes(self.twins)
         self._parked: dict[int, Any] = {}  # lost their name here, but the notebook may have another for them
         self._replaced = TokenTable()  # the forerunners of what arrived for this cell
         self._staged: tuple[Any, arrays.Unpacker, dict[int, int]] | None = None
@@ -42,9 +45,20 @@ class Variables:
         self._held: list[object] = []
         self._in_use: Any = None
         self._aside: dict[str, Any] = {}
+        self._ages: dict[str, None] = {}  # the names, in the order in which they were last bound
+        self._running: m.Preamble | None = None
+
+    @property
+    def in_cell(self) -> bool:
+        return self._running is not None
+
+    def are_atoms(self, names: Iterable[str] | None) -> bool:
+        """Whether code that uses only these names has nothing but numbers and strings to work with."""
+        values = self._namespace
+        return names is not None and all(type(values[n]) in ATOMS if n in values else n not in _DOORS for n in names)
 
     def trace(self, request: m.Trace) -> m.Traced:
-        return rank_references.trace(request, self._namespace, self._table)
+        return rank_references.trace(request, self._namespace, self.twins)
 
     def compare(self, request: m.Compare) -> m.Compared:
         changed, reframed = self._changes.among(request.tokens)
@@ -55,7 +69,7 @@ class Variables:
 
     def stage(self, request: m.Stage) -> m.Staged:
         self._staged = None
-        needed = {token: self._table.get(token) for token in request.needs}
+        needed = {token: self.twins.get(token) for token in request.needs}
         if gone := [token for token, value in needed.items() if value is None]:
             return m.Staged(self._dropped() + gone, ok=False)
         loader = pickling.Loader(request.parcel, device=self._device, resolve=partial(_resolve, needed))
@@ -65,7 +79,7 @@ class Variables:
         except _LetGo as gone_from:
             return m.Staged([gone_from.args[0]], ok=False)
         except arrays.Moved as moved:
-            self._table.remove(moved.args[0])
+            self.twins.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
         return m.Staged([], ok=True)
 
@@ -89,7 +103,7 @@ class Variables:
                 self._replaced.sweep()
             with self._changes.retiring(set(preamble.release)):
                 for token in preamble.release:
-                    self._table.remove(token)
+                    self.twins.remove(token)
                     self._forget(token)
             definitions.import_all(preamble.imports)
             rank_patches.import_with(preamble.extensions)
@@ -105,10 +119,11 @@ class Variables:
         held only where a missed assignment would let the notebook's win. One that is set aside shows even the
         assignment of the same object.
         """
+        self._running = preamble
         self._aside = {name: self._namespace.pop(name) for name in preamble.aside if name in self._namespace}
-        values, known = list(self._namespace.values()), self._table.addresses()
+        values, known = list(self._namespace.values()), self.twins.addresses()
         self._before = dict(zip(self._namespace, map(id, values), strict=False))
-        members = self._table.members
+        members = self.twins.members
         self._held = [value for value in values if type(value) in _LIGHT or id(value) in known or id(value) in members]
         self._held += map(self._namespace.get, preamble.contested)
 
@@ -116,7 +131,7 @@ class Variables:
         values, patches, self._in_use, arrivals = shipment
         for _, target, state in patches:
             object_state.set_layout(target, state)
-            if memory.is_tensor(target) and target.is_leaf and self._table.tokens(target.grad):
+            if memory.is_tensor(target) and target.is_leaf and self.twins.tokens(target.grad):
                 target.grad = None  # it was the notebook's, and the patch brings whatever that has now
         unpacker.reseat()
         for _, target, state in patches:
@@ -124,37 +139,75 @@ class Variables:
         for name, value in values.items():
             self._unbind(name)
             self._namespace[name] = value
+        self._note_bound(sorted(values, key=lambda name: not definitions.is_definition(values[name])))
         replaced = {
-            token for token, value in arrivals if (old := self._table.get(token)) is not None and old is not value
+            token for token, value in arrivals if (old := self.twins.get(token)) is not None and old is not value
         }
         with self._changes.retiring(replaced):
             for token in replaced:
-                self._replaced.add(token, self._table.get(token))
+                self._replaced.add(token, self.twins.get(token))
                 self._parked.pop(token, None)
             for token, value in arrivals:
-                self._table.add(token, value)
+                self.twins.add(token, value)
         self._changes.forget(token for token, _ in arrivals)
         self._changes.start_from([(token, value) for token, value, *_ in (*arrivals, *patches)], digests)
 
     def _unbind(self, name: str) -> None:
         value = self._namespace.pop(name, None)
         for item in value if type(value) is tuple else (value,):
-            self._parked.update(dict.fromkeys(self._table.tokens(item), item))
+            self._parked.update(dict.fromkeys(self.twins.tokens(item), item))
 
     def account(self, preamble: m.Preamble) -> m.Writes:
         bound = {name: self._namespace[name] for name in self._rebound()}
         deleted = tuple(self._before.keys() - self._namespace.keys())
         replaced = deleted or bound.keys() & (self._before.keys() | self._aside.keys())
         self._namespace.update({name: value for name, value in self._aside.items() if name not in bound})
-        edits = self._changes.after_cell(preamble)
+        self._note_bound(bound)
+        edits, self._running = self._changes.after_cell(preamble), None
         self._before, self._held, self._in_use, self._aside = {}, [], None, {}
         stranded = self._find_stranded(preamble.holders) if preamble.commit else frozenset()
         if replaced or preamble.commit or preamble.release:  # it takes time for each object
             self._changes.sweep()
-            self._table.sweep()
+            self.twins.sweep()
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         paths = {name: definitions.import_path(value) for name, value in bound.items()}
         return m.Writes(paths, atoms, deleted, edits, stranded)
+
+    def _note_bound(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._ages.pop(name, None)
+            self._ages[name] = None
+
+    def by_age(self, names: Collection[str]) -> dict[str, Any]:
+        """The values of those of these names that are bound, oldest first."""
+        rebound = self._rebound() if self.in_cell else []
+        values = self._aside | self._namespace
+        order = [name for name in (*self._ages, *sorted(set(names) - self._ages.keys())) if name not in rebound]
+        return {name: values[name] for name in (*order, *rebound) if name in names and name in values}
+
+    def unreported(self, copies: Iterable[str]) -> tuple[frozenset[int], set[str]]:
+        """The twins that were changed, and the names that were written, of which the notebook has not heard yet."""
+        edited = self._changes.unreported(self._running)
+        names = {
+            name for name in copies if edited and edited & self.trace(m.Trace(frozenset([name]), frozenset())).tokens
+        }
+        return edited, names.union(self._rebound() if self.in_cell else ()) - RANK_NAMES
+
+    def replace(
+        self, values: dict[str, Any], unbind: Iterable[str], request: Restore, twins: Sequence[tuple[int, Any]] = ()
+    ) -> None:
+        """Take in values from a snapshot. `twins` are the notebook's objects in them."""
+        for name in unbind:
+            self._namespace.pop(name, None)
+        self._namespace.update(values)
+        self._ages = dict.fromkeys((*request.order, *self._ages, *values))
+        for token in (*request.release, *dict(twins)):
+            self.twins.remove(token)
+            self._forget(token)
+        for token, value in twins:
+            self.twins.add(token, value)
+        self._changes.start_from(twins, {})
+        self._changes.take_as_changed(request.edited.intersection(dict(twins)))
 
     def use_idle_time(self, link: Link) -> None:
         """Until the next request, at most."""
@@ -177,7 +230,7 @@ class Variables:
         return [name for name, value in list(self._namespace.items()) if mark(name) != id(value)]
 
     def _dropped(self) -> list[int]:
-        dropped = [token for token in self._table.take_dropped() if self._table.get(token) is None]
+        dropped = [token for token in self.twins.take_dropped() if self.twins.get(token) is None]
         for token in dropped:
             self._forget(token)
         return dropped

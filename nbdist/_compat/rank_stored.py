@@ -1,0 +1,305 @@
+"""Recipes for a rank's live training objects, so that they go on in another process, or in a world of another size.
+
+A pickle leaves out whatever follows from the rank's place in the world, and `finish` works that out again. Saved
+folders name the functions here.
+"""
+
+import importlib
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import rank_models, recipes
+from .recipes import Recipe, in_place, set_attributes
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_KEYS = ("STATE_KEY", "REGISTRY_KEY")
+_BOOK = recipes.Book()
+of = _BOOK.of
+
+
+class Writing(Protocol):
+    """The pickler. In a recipe, it stands for the `Reading` that will load it."""
+
+    device: torch.device
+
+    def mark_placed(self) -> None: ...
+    def key_of(self, ddp: Any) -> object: ...
+
+
+class Reading(Protocol):
+    device: torch.device
+
+    def group(self, name: str) -> Any: ...
+    def adopt(self, ddp: Any, key: object) -> None: ...
+
+
+class Closed(pickle.PicklingError):
+    """Not worth a word: nothing can be done with the value anyway."""
+
+
+def _attributes(value: Any, drop: Iterable[str] = (), **changed: Any) -> Recipe:
+    state = {name: changed.get(name, item) for name, item in vars(value).items() if name not in drop}
+    return in_place(object.__new__, (type(value),), state, set_attributes)
+
+
+@_BOOK.for_instances_of("_io._IOBase")
+def _file(file: Any, _: Writing) -> None:
+    if not isinstance(file, io.BytesIO | io.StringIO) and recipes.of(file) is None:
+        raise (Closed if file.closed else pickle.PicklingError)("an open file")
+
+
+@_BOOK.for_instances_of("weakref.ReferenceType", "builtins.weakref")
+def _weak(reference: Any, _: Writing) -> Recipe | None:
+    return (_refer_weakly, (reference(),)) if type(reference) is weakref.ref else None
+
+
+def _refer_weakly(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)
+
+
+@_BOOK.for_instances_of("builtins.function")
+def _decorated(function: Any, _: Writing) -> Recipe | None:
+    """The function under a library's decorator, such as `fully_shard`'s, which is a key in its tables."""
+    wrapper = getattr(sys.modules.get(function.__module__), "__dict__", {}).get(function.__qualname__)
+    wraps = function.__module__ != "__main__" and type(wrapper) is FunctionType
+    return (getattr, (wrapper, "__wrapped__")) if wraps and vars(wrapper).get("__wrapped__") is function else None
+
+
+@_BOOK.for_instances_of("torch.device")
+def _device(device: Any, writing: Writing) -> Recipe | None:
+    return (getattr, (writing, "device")) if device == writing.device and device.type != "cpu" else None
+
+
+@_BOOK.for_instances_of("torch.utils.data.dataloader.DataLoader")
+def _loader(loader: Any, _: Writing) -> Recipe | None:
+    """Persistent workers start again."""
+    return _attributes(loader, _iterator=None) if vars(loader).get("_iterator") is not None else None
+
+
+@_BOOK.for_instances_of(
+    "torch.utils.data.distributed.DistributedSampler",
+    "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer",
+    *(f"accelerate.data_loader.{name}" for name in ("BatchSamplerShard", "IterableDatasetShard")),
+)
+def _for_one_rank(_: Any, writing: Writing) -> None:
+    writing.mark_placed()
+
+
+@_BOOK.for_instances_of(*(f"accelerate.state.{name}" for name in ("PartialState", "AcceleratorState", "GradientState")))
+def _accelerate_state(state: Any, _: Writing) -> Recipe:
+    """All instances of one of these classes share their attributes."""
+    found = sys.modules["accelerate.state"].PartialState._shared_state
+    return _share_state, (type(state), {name: item for name, item in vars(state).items() if name not in found})
+
+
+def _share_state(cls: Any, settings: dict[str, Any]) -> Any:
+    process = vars(sys.modules["accelerate.state"].PartialState())
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    if not vars(state):
+        vars(state).update(settings | (process if cls.__name__ == "AcceleratorState" else {}))
+    return state
+
+
+# Groups and meshes
+
+
+@_BOOK.for_instances_of("torch.distributed.distributed_c10d.ProcessGroup", "torch._C._distributed_c10d.ProcessGroup")
+def _group(group: Any, writing: Writing) -> Recipe:
+    if group.size() != dist.get_world_size():
+        writing.mark_placed()
+    return _find_group, (writing, group.group_name)
+
+
+def _find_group(reading: Reading, name: str) -> Any:
+    return reading.group(name)
+
+
+@_BOOK.for_instances_of("torch.distributed.device_mesh.DeviceMesh")
+def _mesh(mesh: Any, writing: Writing) -> Recipe:
+    if is_whole_world(mesh):
+        return _world_mesh, (writing, mesh.get_group(), mesh.device_type == "cpu", mesh.mesh_dim_names)
+    writing.mark_placed()
+    groups = [mesh.get_group(axis) for axis in range(mesh.ndim)] if mesh.get_coordinate() is not None else []
+    return _attributes(mesh, ["_hash"], _dim_group_names=groups, _pg_registry={})
+
+
+def is_whole_world(mesh: Any) -> bool:
+    alone = getattr(mesh, "_root_mesh", None) is None
+    return bool(alone and mesh.ndim == 1 and mesh.mesh.tolist() == list(range(dist.get_world_size())))
+
+
+def _world_mesh(reading: Reading, group: Any, on_cpu: bool, names: tuple[str, ...] | None) -> Any:
+    return DeviceMesh.from_group(group, "cpu" if on_cpu else reading.device.type, mesh_dim_names=names)
+
+
+def _finish_mesh(mesh: Any) -> None:
+    groups = [one for one in getattr(mesh, "_dim_group_names", ()) if not isinstance(one, str)]
+    if groups:
+        mesh._dim_group_names = [group.group_name for group in groups]
+        for owner in filter(None, (mesh, getattr(mesh, "_root_mesh", None))):
+            vars(owner).get("_pg_registry", {}).update(zip(mesh._dim_group_names, groups, strict=True))
+
+
+@_BOOK.for_instances_of("torch.distributed.tensor._dtensor_spec.DTensorSpec")
+def _spec(spec: Any, _: Writing) -> Recipe:
+    return _attributes(spec, _hash=None)
+
+
+def local_part(dtensor: Any) -> Any:
+    return dtensor._local_tensor
+
+
+def with_local_part(local: Any, mesh: Any, placements: Any, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    """`DTensor.from_local` would move a part that is offloaded to the mesh's device."""
+    specs = importlib.import_module("torch.distributed.tensor._dtensor_spec")
+    spec = specs.DTensorSpec(mesh, placements, specs.TensorMeta(torch.Size(shape), stride, local.dtype))
+    return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+
+
+# DDP
+
+
+@_BOOK.for_instances_of("torch.nn.parallel.distributed.DistributedDataParallel")
+def _ddp(ddp: Any, writing: Writing) -> Recipe:
+    reducer = (rank_models.next_layout(ddp), rank_models.builtin_hook(ddp), writing.key_of(ddp), bool(ddp.device_ids))
+    blank = {"device_ids": None, "output_device": None, "_has_rebuilt_buckets": False, "_compiled_call_impl": None}
+    return _attributes(ddp, ["logger"], reducer=reducer, require_forward_param_sync=True, **blank)
+
+
+def _finish_ddp(ddp: Any, reading: Reading) -> None:
+    layout, builtin_hook, key, has_device = ddp.reducer
+    ddp.device = next(ddp.module.parameters()).device
+    ddp.device_type = ddp.device.type
+    if has_device and ddp.device_type != "cpu":
+        ddp.device_ids, ddp.output_device = [ddp.device.index], ddp.device.index
+    reading.adopt(ddp, key)
+    rank_models.make_reducer(ddp, layout, builtin_hook)
+
+
+@_BOOK.for_instances_of("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")
+def _power_sgd(state: Any, _: Writing) -> Recipe:
+    """Its own pickle drops the group, and logs a warning."""
+    return in_place(
+        object.__new__, (type(state),), {name: getattr(state, name) for name in state.__slots__}, _set_slots
+    )
+
+
+def _set_slots(target: Any, state: dict[str, Any]) -> None:
+    for name, item in state.items():
+        setattr(target, name, item)
+
+
+# FSDP2, which is always stored as sharded and between iterations
+
+
+@_BOOK.for_instances_of("builtins.type")
+def _fsdp_class(cls: Any, _: Writing) -> Recipe | None:
+    return (_sharded_class, (cls.__bases__[-1],)) if is_fsdp_class(cls) else None
+
+
+def is_fsdp_class(value: Any) -> bool:
+    base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return issubclass(type(value), type) and len(value.__bases__) == 2 and value.__bases__[0] is base
+
+
+def rebase_fsdp_classes(old: type, new: type) -> None:
+    children: list[type] = type.__subclasses__(old)
+    for child in filter(is_fsdp_class, children):
+        child.__bases__ = (child.__bases__[0], new)
+
+
+def _sharded_class(cls: type) -> Any:
+    home = importlib.import_module(f"{_FSDP}._fully_shard")
+    made = type(f"FSDP{cls.__name__}", (home.FSDPModule, cls), {"__deepcopy__": home._unimplemented_deepcopy})
+    return home.cls_to_fsdp_cls.setdefault(cls, made)
+
+
+@_BOOK.for_instances_of("torch.distributed.fsdp.FSDPModule", f"{_FSDP}._fully_shard.FSDPModule")
+def _fsdp_module(module: Any, writing: Writing) -> Recipe:
+    """Two attributes' names end in an id of the process."""
+    make, arguments, state, *_, setter = recipes.of(module) or _attributes(module)
+    stable = {getattr(sys.modules["torch.distributed._composable.contract"], key): key for key in _KEYS}
+    return in_place(make, arguments, {stable.get(name, name): item for name, item in state.items()}, setter)
+
+
+def _finish_fsdp_module(module: Any) -> None:
+    contract = importlib.import_module("torch.distributed._composable.contract")
+    for key in _KEYS:
+        vars(module)[getattr(contract, key)] = vars(module).pop(key)
+    for state in vars(module)[contract.STATE_KEY].values():
+        importlib.import_module("torch.distributed._composable_state")._insert_module_state(module, state)
+        if state._is_root:
+            settings = dict(vars(state._comm_ctx))
+            state._comm_ctx.lazy_init(state._device)
+            vars(state._comm_ctx).update(settings)
+
+
+@_BOOK.for_instances_of(f"{_FSDP}._fsdp_param_group.FSDPCommContext")
+def _fsdp_streams(context: Any, _: Writing) -> Recipe:
+    return _attributes(context, [name for name, item in vars(context).items() if type(item) is not int])
+
+
+@_BOOK.for_instances_of(f"{_FSDP}._fsdp_common.DataParallelMeshInfo")
+def _fsdp_mesh(info: Any, _: Writing) -> Recipe:
+    return _attributes(info, [name for name in vars(info) if name.endswith(("_mesh_size", "_mesh_rank"))])
+
+
+@_BOOK.for_instances_of(
+    f"{_FSDP}._fsdp_state.FSDPState",
+    f"{_FSDP}._fsdp_state.FSDPStateContext",
+    f"{_FSDP}._fsdp_param_group.FSDPParamGroup",
+    f"{_FSDP}._fsdp_param.FSDPParam",
+)
+def _fsdp_part(part: Any, _: Writing) -> Recipe:
+    states = sys.modules[f"{_FSDP}._fsdp_param_group"]
+    idle: dict[str, Any] = {name: None for name in vars(part) if name.endswith("_event")}
+    idle |= dict.fromkeys(("_all_gather_result", "_all_reduce_state", "iter_forward_root", "_sharded_param_data"))
+    idle |= dict.fromkeys(("_sharded_post_forward_param", "_sharded_post_forward_param_data"))
+    idle |= dict.fromkeys(("sharded_size", "contiguous_sharded_stride", "padded_sharded_param_size"))
+    idle |= dict.fromkeys(("sharded_state", "_sharded_state"), states.ShardedState.SHARDED)
+    idle |= {"_training_state": states.TrainingState.IDLE, "_post_forward_indices": [], "all_gather_outputs": []}
+    if (gradient := getattr(vars(part).get("_unsharded_param"), "grad", None)) is not None:
+        idle["unsharded_accumulated_grad"] = gradient
+    return _attributes(part, ["_unsharded_param"], **idle)
+
+
+def _finish_fsdp_parameter(part: Any) -> None:
+    """FSDP2 gathers a buffer that is as long as the first rank's shard, of which the parameter is a view."""
+    local, dim = part.sharded_param._local_tensor, part.fsdp_placement.dim
+    padded = list(part._orig_size)
+    padded[dim] = -(-padded[dim] // getattr(part.mesh_info, "shard_mesh_size", 1))
+    part.sharded_size, part.padded_sharded_param_size = local.size(), torch.Size(padded)
+    part.contiguous_sharded_stride = torch.empty(local.size(), device="meta").stride()
+    count = part.padded_sharded_param_size.numel()
+    if local.storage_offset() or local.untyped_storage().nbytes() != count * local.itemsize:
+        local = part.sharded_param._local_tensor = local.new_zeros(padded).narrow(dim, 0, local.size(dim)).copy_(local)
+    part._sharded_param_data = local.as_strided((count,), (1,))
+
+
+def finish(made: Iterable[Any], reading: Reading) -> None:
+    """Once a pickle has been loaded, with all the objects that it made."""
+    steps: dict[str, Any] = {
+        "DeviceMesh": _finish_mesh,
+        "DataParallelMeshInfo": lambda info: info.__post_init__(),
+        "FSDPParam": _finish_fsdp_parameter,
+        "FSDPModule": _finish_fsdp_module,
+        "DistributedDataParallel": lambda ddp: _finish_ddp(ddp, reading),
+    }
+    by_kind: dict[type, dict[int, Any]] = {}
+    for one in made:
+        by_kind.setdefault(type(one), {})[id(one)] = one
+    for name, step in steps.items():
+        for kind, found in by_kind.items():
+            if any(cls.__name__ == name and cls.__module__.startswith("torch.") for cls in kind.__mro__):
+                for one in found.values():
+                    step(one)

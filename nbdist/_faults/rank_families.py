@@ -1,0 +1,100 @@
+"""A rank's DDP models, and the values that training keeps alike along with each."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from .._compat import rank_groups, rank_models, torch_values
+from .._variables import parallel, rank_references
+
+_STEPPED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler)
+_SEARCHED = 200_000  # objects, nearest to the variables first
+
+
+class Families:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.serial = 0  # of the cell that is running
+        self._namespace = namespace
+        self._keys: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+        self._made: Counter[object] = Counter()
+        self._members: dict[int, tuple[int, ...]] = {}  # by id, of the parameters and the hooks' states
+        rank_models.on_new_ddp(self._record)
+
+    def _record(self, ddp: Any) -> None:
+        """Making a DDP model is a collective, so the n-th of a cell and group is the same model on every member."""
+        if ddp not in self._keys:
+            where = (self.serial, ddp.process_group.group_name, group_members(ddp))
+            self._made[where] += 1
+            self.adopt(ddp, (*where, self._made[where]))
+
+    def key_of(self, ddp: Any) -> object:
+        return self._keys.get(ddp)
+
+    def adopt(self, ddp: Any, key: object) -> None:
+        self._keys[ddp] = key
+
+    def live(self) -> dict[object, Any]:
+        """By key, those whose group exists. One from a snapshot takes the place of its original."""
+        known = rank_groups.by_name().values()
+        return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}
+
+    def ddp_models(self) -> list[Any]:
+        return list(self._keys)
+
+    @contextmanager
+    def looked_up(self) -> Iterator[None]:
+        """`members` works only inside."""
+        for ddp in self.live().values():
+            shared = [*replicated(ddp).values(), *filter(None, rank_models.hook_states(ddp))]
+            self._members |= dict.fromkeys(map(id, shared), group_members(ddp))
+        try:
+            yield
+        finally:
+            self._members = {}
+
+    def members(self, value: Any) -> tuple[int, ...]:
+        """The ranks that have a replica of this value. Most values have none."""
+        if not self._members or is_split(value):
+            return ()
+        if id(value) in self._members:
+            return self._members[id(value)]
+        if issubclass(type(value), torch.GradScaler):
+            found = set(self._members.values())
+        elif type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+            if any(type(item) in (list, tuple, dict) or not self.members(item) for item in items):
+                return ()
+            found = set(map(self.members, items))
+        else:
+            found = {self._members.get(id(weight), ()) for weight in parallel.parameters(value)}
+        return found.pop() if len(found) == 1 else ()
+
+    def stepped_values(self) -> list[Any]:
+        """The optimizers, schedulers and scalers that the variables lead to, in an order that all ranks share."""
+        variables = (self._namespace[name] for name in sorted(self._namespace) if not name.startswith("_"))
+        nearest = islice(rank_references.held_by(variables), _SEARCHED)
+        return [one for one in nearest if issubclass(type(one), _STEPPED) and torch_values.unwrap(one) is one]
+
+
+def group_members(ddp: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(ddp.process_group))
+
+
+def replicated(ddp: Any) -> dict[str, Any]:
+    ignored = rank_models.ignored_parameters(ddp)
+    return {name: weight for name, weight in ddp.module.named_parameters() if name not in ignored}
+
+
+def is_sharded(value: Any) -> bool:
+    return any(map(torch_values.is_dtensor, (value, *parallel.parameters(value))))
+
+
+def is_split(value: Any) -> bool:
+    """Whether each rank has a part of it, as of a ZeRO optimizer."""
+    return (issubclass(type(value), torch.optim.Optimizer) and hasattr(value, "process_group")) or is_sharded(value)

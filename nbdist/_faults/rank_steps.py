@@ -1,0 +1,110 @@
+"""Counts a cell's optimizer steps, and can end a training loop after a given one."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._base import stacks
+from .._compat import torch_text
+from .._protocol import messages as m
+
+_DECISION_TIME = 1.0
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.on_first_step: Callable[[Any], None] = lambda _: None  # of each optimizer, in each cell
+        self._decided = threading.Event()
+        self._tracing = False
+        self.begin_cell()
+        register_optimizer_step_pre_hook(_mark_closure)
+        register_optimizer_step_post_hook(self._count)
+
+    def begin_cell(self) -> None:
+        self.counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self.torn = self.stopped = False  # the cell ended inside a step, or cleanly at the end of an iteration
+        self._total, self._last_step, self._interval, self._limit = 0, time.monotonic(), 0.0, math.inf
+        self._decided.set()
+
+    def end_cell(self, frames: Iterable[FrameType]) -> None:
+        """`frames` are those of the cell's error, innermost first."""
+        self._limit, self.torn = math.inf, is_updating(frames)
+        if self._tracing:
+            self._tracing = False
+            sys.settrace(None)
+
+    def hold(self, _: m.Hold) -> m.Pace:
+        """Called on the control thread. After its next step, the rank waits for `stop_after`."""
+        if time.monotonic() - self._last_step > 2 * self._interval + 0.5 or not self._total:
+            return m.Pace(0, 0.0)
+        self._decided.clear()
+        self._limit = (total := self._total) + 1
+        return m.Pace(total, self._interval)
+
+    def stop_after(self, steps: float) -> None:
+        self._limit = steps
+        self._decided.set()
+
+    def _count(self, optimizer: Any, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if optimizer not in self.counts:
+            self.on_first_step(optimizer)
+        self.counts[optimizer] = self.counts.get(optimizer, 0) + 1
+        now = time.monotonic()
+        # Two optimizers step right after each other, so a short interval counts only by and by.
+        self._interval, self._last_step = max(now - self._last_step, self._interval / 2), now
+        self._total += 1
+        if self._total >= self._limit and threading.current_thread() is threading.main_thread():
+            self._decided.wait(_DECISION_TIME)
+            if self._total >= self._limit and (self._tracing or sys.gettrace() is None):
+                self._watch_loops(sys._getframe(1))
+
+    def _watch_loops(self, innermost: FrameType) -> None:
+        for frame in stacks.walk(innermost.f_back):
+            if not stacks.is_hidden(frame.f_code.co_filename):
+                frame.f_trace = partial(self._stop_on_return, frame.f_lasti)
+        self._tracing = True
+        sys.settrace(lambda *_: None)
+
+    def _stop_on_return(self, step_at: int, frame: FrameType, event: str, _: object) -> Any:
+        """An iteration is over once a frame is back before the place from which it took the step."""
+        counts = set(self.counts.values())
+        if event == "line" and frame.f_lasti < step_at and max(counts, default=0) - 1 not in counts:
+            self.stopped = True
+            raise KeyboardInterrupt
+        return frame.f_trace
+
+
+def _mark_closure(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return None
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], partial(_run_closure, args[1])), kwargs
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": partial(_run_closure, kwargs["closure"])}
+    return None
+
+
+def _run_closure(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Lightning runs its forward and backward passes in one, before the step has changed anything."""
+    return closure(*args, **kwargs)
+
+
+def is_updating(frames: Iterable[FrameType]) -> bool:
+    """Whether these frames, innermost first, are in the middle of an optimizer's or scheduler's step."""
+    for code in (frame.f_code for frame in frames):
+        if code is _run_closure.__code__:
+            return False
+        if torch_text.is_step(code.co_filename, code.co_name):
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""The chunks that lie in one node's folder of snapshots."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+
+from .._protocol.snapshots import CHUNK, Place
+
+_ALONE = 1 << 20  # a smaller chunk shares its file, which stays as long as any chunk in it is needed
+_numbers = count(1)
+
+Files = dict[str, dict[int, int]]  # each with its chunks' sizes, in order
+
+
+class Store:
+    def __init__(self) -> None:
+        self.places: dict[int, Place] = {}
+        self._files: Files = {}
+        self._sizes: dict[str, int] = {}
+        self._garbage: list[str] = []
+
+    def plan(self, chunks: Mapping[int, Mapping[int, int]]) -> dict[int, Files]:
+        """By rank, the files to write so that all these chunks are here. Ranks with the same ones share the work."""
+        holders: dict[int, list[int]] = {}
+        for rank, own in chunks.items():
+            for chunk in own.keys() - self.places.keys():
+                holders.setdefault(chunk, []).append(rank)
+        plan: dict[int, Files] = {}
+        packs: dict[int, tuple[dict[int, int], int]] = {}
+        for turn, (chunk, ranks) in enumerate(holders.items()):
+            size = chunks[ranks[0]][chunk]
+            rank = ranks[turn % len(ranks) if size >= _ALONE else 0]
+            file, filled = packs.get(rank, ({}, CHUNK))
+            if size >= _ALONE or filled >= CHUNK:
+                file, filled = plan.setdefault(rank, {}).setdefault(str(next(_numbers)), {}), 0
+            file[chunk] = size
+            if size < _ALONE:
+                packs[rank] = file, filled + size
+        return plan
+
+    def add(self, files: Files) -> None:
+        for name, chunks in files.items():
+            offset = 0
+            for chunk, size in chunks.items():
+                self.places[chunk] = Place(name, offset)
+                offset += size
+            self._files[name], self._sizes[name] = chunks, offset
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Files that may have been written in part."""
+        self._garbage += names
+
+    def files_of(self, chunks: Iterable[int]) -> frozenset[str]:
+        return frozenset(place.file for place in map(self.places.get, chunks) if place)
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(map(self._sizes.__getitem__, names))
+
+    def keep_only(self, names: frozenset[str]) -> list[str]:
+        """Return the files to remove."""
+        gone, self._garbage = self._garbage, []
+        for name in self._files.keys() - names:
+            for chunk in self._files.pop(name):
+                del self.places[chunk]
+            del self._sizes[name]
+            gone.append(name)
+        return gone

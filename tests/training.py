@@ -1,0 +1,74 @@
+"""Small training runs with dropout, Adam and a scheduler, to compare bit for bit."""
+
+from support import on
+
+MODEL = """
+import os, random, sys, time, numpy as np, xxhash
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.drop, self.down = nn.Linear(6, 12), nn.Dropout(0.2), nn.Linear(12, 5)
+
+    def forward(self, x):
+        return self.drop(self.down(self.up(x).relu()))
+
+def train(steps=1, trouble=lambda: None):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(torch.randn(4, 6, device=device) + random.random() + np.random.rand()).square().mean()
+        trouble()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+
+def weights():
+    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    return xxhash.xxh64_hexdigest(torch.cat([p.detach().flatten() for p in whole]).cpu().numpy().tobytes())
+
+def die(victim):
+    if rank == victim:
+        os.kill(os.getpid(), 9)
+
+torch.manual_seed(0)
+model = Net().to(device)
+"""
+WRAPPERS = {
+    "ddp": "model = DDP(model)",
+    "fsdp": "mesh = init_device_mesh(device.type, (world_size,))\n"
+    "fully_shard(model.up, mesh=mesh); fully_shard(model, mesh=mesh)",
+    "tp": "mesh = init_device_mesh(device.type, (world_size,))\n"
+    "parallelize_module(model, mesh, {'up': ColwiseParallel(), 'down': RowwiseParallel()})",
+}
+OPTIMIZER = """
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+"""
+SEEDS = "torch.manual_seed({0}); random.seed({0}); np.random.seed({0})"
+
+
+def source(kind="ddp"):
+    return "\n".join([MODEL, WRAPPERS[kind], OPTIMIZER, SEEDS.format("0" if kind == "tp" else "rank")])
+
+
+def settle(world):
+    """Wait for the snapshot, as a user's pause would. Return the notes and the rows of `who`."""
+    return world._session.who()
+
+
+def run(world, *cells):
+    """Each with its snapshot. Return the last one's values."""
+    for cell in cells:
+        values = on(world, cell)
+        settle(world)
+    return values
+
+
+def weights(world):
+    [one] = set(on(world, "weights()"))
+    return one
