@@ -14,6 +14,7 @@ import everyday
 import growth
 import peers
 import psutil
+import snapshots
 from tools import TOOLS
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -138,7 +139,7 @@ def compare(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("peers", "everyday", "growth"), help="default: all")
+    parser.add_argument("part", nargs="?", choices=("peers", "everyday", "snapshots", "growth"), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
     isolate()
@@ -146,6 +147,8 @@ if __name__ == "__main__":
         compare(given.rounds)
     if given.part in (None, "everyday"):
         publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
+    if given.part in (None, "snapshots"):
+        publish("snapshots", table(snapshots.costs()))
     if given.part in (None, "growth"):
         parts = (growth.ranks, growth.values, growth.cells, growth.floods)
         publish("growth", "\n\n".join(table(part()) for part in parts))

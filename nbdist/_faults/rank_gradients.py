@@ -19,6 +19,7 @@ class Gradients:
 
     def begin_cell(self) -> None:
         self.touched = False  # the cell has begun a backward pass
+        self._steps_before = -1  # its latest one
         # What earlier cells left, by the parameter's id and the place: the parameter, and a copy unless all is zero.
         self._before: dict[int, dict[tuple[int, str], tuple[Any, Any]]] = {}
 
@@ -29,7 +30,12 @@ class Gradients:
         weights = {id(weight): weight for owner in owners for weight in parallel.parameters(owner)}
         return [*((weight, weight, "grad") for weight in weights.values()), *rank_models.fsdp_gradient_places()]
 
+    @property
+    def await_step(self) -> bool:
+        return self._steps_before == self._steps.total
+
     def _note(self) -> None:
+        self._steps_before = self._steps.total
         if self.touched:
             return
         self.touched = True

@@ -80,6 +80,8 @@ class Replicas:
         return m.Buckets({key: rank_models.buckets(ddp) for key, ddp in live if key in request.keys})
 
     def reset(self, request: m.Reset) -> bool:
+        """Return whether an unfinished step was dropped."""
+        unfinished = self._gradients.await_step
         for key, ddp in self.families.live().items():
             if key in request.layouts:
                 rank_models.renew_reducer(ddp, request.layouts[key])
@@ -90,7 +92,7 @@ class Replicas:
         for scaler in self.families.stepped_values():
             if isinstance(scaler, torch.GradScaler):
                 rank_models.reset_scaler(scaler)
-        return True
+        return unfinished
 
     def lend(self, request: m.Lend) -> Parcel:
         ddp = self.families.live()[request.key]

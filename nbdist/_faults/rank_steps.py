@@ -32,7 +32,7 @@ class Steps:
     def begin_cell(self) -> None:
         self.counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self.torn = self.stopped = False  # the cell ended inside a step, or cleanly at the end of an iteration
-        self._total, self._last_step, self._interval, self._limit = 0, time.monotonic(), 0.0, math.inf
+        self.total, self._last_step, self._interval, self._limit = 0, time.monotonic(), 0.0, math.inf
         self._decided.set()
 
     def end_cell(self, frames: Iterable[FrameType]) -> None:
@@ -44,10 +44,10 @@ class Steps:
 
     def hold(self, _: m.Hold) -> m.Pace:
         """Called on the control thread. After its next step, the rank waits for `stop_after`."""
-        if time.monotonic() - self._last_step > 2 * self._interval + 0.5 or not self._total:
+        if time.monotonic() - self._last_step > 2 * self._interval + 0.5 or not self.total:
             return m.Pace(0, 0.0)
         self._decided.clear()
-        self._limit = (total := self._total) + 1
+        self._limit = (total := self.total) + 1
         return m.Pace(total, self._interval)
 
     def stop_after(self, steps: float) -> None:
@@ -63,10 +63,10 @@ class Steps:
         now = time.monotonic()
         # Two optimizers step right after each other, so a short interval counts only by and by.
         self._interval, self._last_step = max(now - self._last_step, self._interval / 2), now
-        self._total += 1
-        if self._total >= self._limit and threading.current_thread() is threading.main_thread():
+        self.total += 1
+        if self.total >= self._limit and threading.current_thread() is threading.main_thread():
             self._decided.wait(_DECISION_TIME)
-            if self._total >= self._limit and (self._tracing or sys.gettrace() is None):
+            if self.total >= self._limit and (self._tracing or sys.gettrace() is None):
                 self._watch_loops(sys._getframe(1))
 
     def _watch_loops(self, innermost: FrameType) -> None:

@@ -97,7 +97,7 @@ class Cells:
                 result = self._perform(run)
             finally:
                 self.spare.release()
-        self.variables.identify_classes(run.serial)
+                self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
         if result is None or not run.keep:
             return m.Value() if run.keep else None, profile

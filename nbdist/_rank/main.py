@@ -149,12 +149,12 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     while True:
         variables.use_idle_time(link)
         number, request = link.receive()
-        if isinstance(request, m.Exit):
-            return _leave(shell.user_module)
         if isinstance(request, m.Verdict | m.Answer):  # to a question that was interrupted
             continue
         if not isinstance(request, s.Write | s.Export | s.Restore | m.ToWidget):
             snapshots.release()
+        if isinstance(request, m.Exit):
+            return _leave(shell.user_module)
         interrupts.request = number
         try:
             with nullcontext() if isinstance(request, m.Run | m.ToWidget | m.Follow) else warning_filters.muted():

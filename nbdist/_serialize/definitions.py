@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 
 from .._base import sources
-from .._compat import cloudpickles, library_recipes, recipes
+from .._compat import cloudpickles, library_recipes, python, recipes
 from . import global_names
 
 _NOTEBOOK = "notebook:"
@@ -157,7 +157,7 @@ class Reducer:
     def reduce(self, value: Any, by_cloudpickle: Callable[[Any], Any]) -> Any:
         kind = type(value)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
+            return marshal.loads, (python.marshalled(value),)
         if kind is BuiltinFunctionType and type(home := value.__self__) is ModuleType:
             module = value.__module__ or home.__name__
             if getattr(sys.modules.get(module), value.__name__, value) is not value:  # a patch has taken its place
@@ -168,7 +168,7 @@ class Reducer:
             self.met.append(value)
             return recipes.of(value) or self._function(value)
         reduced = reduce_cache(value) or by_cloudpickle(value)
-        if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced)):
+        if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced, not self._stored)):
             self.met.append(value)
             key = self._key(value)
             filling = (

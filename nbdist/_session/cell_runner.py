@@ -168,7 +168,7 @@ class CellRunner:
         except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
             self.usable = False
             return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
-        return [*filter(None, [mended.why_all]), *healed, *mended.lines]
+        return [*filter(None, [mended.why_all]), *mended.lines, *healed]
 
     def _heal(self, new: tuple[int, ...], fault: Fault, request: CellRequest) -> list[str]:
         self.pool.job.forget_interrupts()

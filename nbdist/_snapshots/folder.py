@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from .._base.errors import BadOption
+from .._compat.torchrun import torch_version
 from .._protocol import snapshots as s
 from .._protocol.traffic import GroupSpec
 
@@ -34,6 +35,7 @@ class Saved(NamedTuple):
     places: dict[int, s.Place]
     files: dict[str, str]  # with their hashes
     python: str = PYTHON
+    torch: str = ""  # as it was read
 
 
 def check_target(folder: str, force: bool) -> None:
@@ -92,6 +94,7 @@ def add_file(folder: str, rank: int, kind: str, data: memoryview) -> tuple[str, 
 def write_index(folder: str, saved: Saved) -> None:
     state = {
         "python": saved.python,
+        "torch": torch_version(),
         "files": saved.files,
         "groups": saved.groups,
         "copies": sorted(saved.copies),
@@ -144,7 +147,7 @@ def read(folder: str) -> Saved:
     ranks = [{name: _decode(record) for name, record in records.items()} for records in state["ranks"]]
     groups = tuple(GroupSpec(name, tuple(members), *rest) for name, members, *rest in state["groups"])
     places = {int(chunk, 16): s.Place(*place) for chunk, place in state["places"].items()}
-    return Saved(ranks, frozenset(state["copies"]), groups, places, state["files"], state["python"])
+    return Saved(ranks, frozenset(state["copies"]), groups, places, state["files"], state["python"], state["torch"])
 
 
 def _hash_of_file(path: str) -> str:

@@ -13,7 +13,7 @@ from .._variables.ledger import RANK_NAMES, Ledger, Origin
 from .._variables.notebook_objects import Namespace
 from . import restoring, undo
 from .keeper import Keeper
-from .points import Point, RankState, Step, listed
+from .points import RankState, Step, listed
 from .restoring import Choice, public
 
 _NOTHING = RankState({}, {}, {}, {})
@@ -29,7 +29,7 @@ def heal(
     if not survivors and len(stored) == len(now):
         heading = f"All ranks were replaced, and are back at their snapshot from {point}."
         steps, lines = undo.go_back(pool, ledger, keeper, point, now, namespace)
-        lost = public(name for rank in new for name in ledger.lost_names(rank))
+        lost = _lost(ledger, new)
         lines += [f"That undid {listed(steps)}."] * (len(steps) > 1) if steps else []
         return undo.Undone(steps, [" ".join([heading, *lines, *[f"They lost {text.names(lost)}."] * bool(lost)])])
     changed = {name for rank, state in survivors.items() for name in state.differing(point.ranks.get(rank, _NOTHING))}
@@ -52,17 +52,20 @@ def heal(
     keeper.note_change(None)
     reports = {}
     for rank in new:
-        back = public(name for name in choices.get(rank, Choice()).bind if name not in failed.get(rank, [name]))
-        back = frozenset(name for name in back if not ledger.is_copy(rank, name))
-        random = rank in stored and rank in failed and s.PROCESS not in failed[rank]
-        lost = public(ledger.lost_names(rank))
-        reports[rank] = _report(back & borrowed[rank], donors[rank], back - borrowed[rank], random, lost, point)
+        choice = choices.get(rank, Choice())
+        back = {name: choice.records[name] for name in choice.bind if name not in failed.get(rank, [name])}
+        back = {name: record for name, record in back.items() if not ledger.is_copy(rank, name)}
+        sources = {
+            f"rank {donors[rank]}": {name: back[name] for name in back.keys() & borrowed[rank]},
+            f"the snapshot {'at ' * bool(point.inside)}{point}": {n: back[n] for n in back.keys() - borrowed[rank]},
+        }
+        reports[rank] = _report(sources, _lost(ledger, [rank]))
     lines = [
         f"{text.who(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} replaced{report}."
         for report, ranks in text.alike(reports).items()
     ]
     lines += [f"The variables on {text.who(survivors)} are intact."] * bool(survivors)
-    if any(public(ledger.lost_names(rank)) for rank in new):
+    if _lost(ledger, new):
         back_to = f", or take all ranks back to {point} with `%distributed undo`" * (
             len(stored) == len(now) and bool(point.steps)
         )
@@ -70,12 +73,21 @@ def heal(
     return undo.Undone([], [" ".join(lines), *restoring.failures(failed)])
 
 
-def _report(
-    borrowed: frozenset[str], donor: int, own: frozenset[str], random: bool, lost: frozenset[str], point: Point
-) -> str:
-    parts = [f"{text.names(borrowed)} from rank {donor}"] * bool(borrowed)
-    kept = " and ".join([text.names(own)] * bool(own) + ["the random state"] * random)
-    parts += [f"{kept} from the snapshot {'at ' * bool(point.inside)}{point}"] * bool(kept)
+def _lost(ledger: Ledger, ranks: Iterable[int]) -> frozenset[str]:
+    """To a crash, and not to a resize."""
+    slots = [(name, ledger.ranks[rank].slots[name]) for rank in ranks for name in ledger.lost_names(rank)]
+    return public(name for name, slot in slots if not slot.resized)
+
+
+def _report(sources: Mapping[str, Mapping[str, s.Record]], lost: frozenset[str]) -> str:
+    parts = []
+    for source, records in sources.items():
+        code = {name for name, record in records.items() if record.traits & {s.DEFINITION, s.IMPORT}}
+        data = public(records.keys() - code)
+        kinds = [*filter(None, [text.names(data)]), *["definitions"] * bool(code)]
+        kinds += ["random state"] * (s.PROCESS in records)
+        if what := " and ".join(filter(None, [", ".join(kinds[:-1]), *kinds[-1:]])):
+            parts.append(f"{what} from {source}")
     got = f", and got {', and '.join(parts)}" if parts else ""
     return got + (f", {'but' if got else 'and'} lost {text.names(lost)}" if lost else "")
 

@@ -55,6 +55,8 @@ class Snapshots:
 
     def release(self) -> None:
         """A survey holds the variables' objects, so it must be gone before a cell runs."""
+        if self._survey is not None:
+            self._survey.close()
         self._survey = None
 
     def survey(self, request: s.Survey) -> s.Manifest:
@@ -68,8 +70,9 @@ class Snapshots:
             {s.PROCESS: rank_generators.capture(self._device, self._imports())} if request.whole else {}
         )
         with collector.paused(), self._families.looked_up():
-            (survey := Survey(values, self._variables.twins, self._families, self._device)).add(names)
-        self._survey, self._room = survey, self._room or self._find_room()
+            self._survey = survey = Survey(values, self._variables.twins, self._families, self._device)
+            survey.add(names)
+        self._room = self._room or self._find_room()
         where = (f"{socket.gethostname()}:{self._folder}", self._room, survey.labels() if request.labelled else {})
         return s.Manifest(
             survey.ordered(),
@@ -95,6 +98,7 @@ class Snapshots:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
         dist.all_reduce(torch.zeros(1, device="cpu"))
+        self._variables.identify_classes(self._families.serial)
         try:
             caller.ask(s.Mark(), serve)
         finally:

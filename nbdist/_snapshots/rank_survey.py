@@ -71,6 +71,10 @@ class Survey:
                 quiet = isinstance(error, rank_stored.Closed) or pending[-1].startswith("_")
                 self.refused[pending.pop()] = "" if quiet else text.shorten(text.summary(error).partition(": ")[2], 100)
 
+    def close(self) -> None:
+        """Let go of the variables now, and not at the next garbage collection."""
+        vars(self).clear()
+
     def is_due_before(self, older: str, name: str) -> bool:
         return self._age[older] < self._age[name] and older not in self.refused
 
@@ -84,10 +88,13 @@ class Survey:
 
     def _record(self, name: str) -> None:
         value, pickler = self.values[name], _Pickler(self, name)
-        pickler.dump((value, pickling.Later(pickler.blocks)))
+        try:
+            pickler.dump((value, pickling.Later(pickler.blocks)))
+            objects: dict[int, Any] = dict(pickler.memo.copy().values())
+        finally:
+            pickler.clear_memo()  # which holds the pickler
         regions = tuple(map(self.memory.describe, self.memory.held.get(name, ())))
         stream = self.memory.describe(memoryview(pickler.stream.getvalue()))
-        objects: dict[int, Any] = dict(pickler.memo.copy().values())
         self.objects[name] = objects
         twins: dict[int, int] = {}
         for index, one in objects.items():
@@ -108,8 +115,11 @@ class Survey:
 
     def labels(self) -> dict[tuple[str, int], s.Label]:
         """Each region under the expression that gives the first tensor in it."""
-        paths = unpicklable.paths({name: self.values[name] for name in self.ordered() if name != s.PROCESS})
-        labels = {}
+        values = {name: self.values[name] for name in self.ordered() if name != s.PROCESS}
+        for name, value in list(values.items()):
+            if issubclass(type(value), torch.nn.Module):
+                values |= {f"{name}.{key}": one for key, one in (*value.named_parameters(), *value.named_buffers())}
+        paths, labels = unpicklable.paths(values), {}
         for name, record in self.records.items():
             for number, region in enumerate(record.regions):
                 held, array = self.arrays[name, number]

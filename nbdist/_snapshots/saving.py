@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .._base import text
 from .._base.errors import BadOption, TransferError
 from .._collectives.groups import merge_groups
+from .._compat.torchrun import torch_version
 from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
@@ -180,7 +181,13 @@ class Loading:
             raise TransferError(
                 " ".join([*problems, f"The rest of {self._folder} was loaded. Mend the cause, and load again."])
             )
-        return [f"{text.names(lost, 20)} belonged to single ranks, and must be assigned again."] * bool(lost)
+        lines = [f"{text.names(lost, 20)} belonged to single ranks, and must be assigned again."] * bool(lost)
+        if self._saved.torch not in ("", torch_version()):
+            lines.append(
+                f"It was saved by torch {self._saved.torch}. Should a wrapped model not run under {torch_version()}, "
+                "build it again, and take its weights from the folder's safetensors files."
+            )
+        return lines
 
     def _link(self, name: str, private: str, links: ExitStack) -> Parcel:
         """A cluster's node keeps its copy of a file for as long as the path exists."""

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from support import in_thread, on, sums_rightly, until
+from training import run
 
 import nbdist
 from nbdist._api.results import results_of
@@ -258,7 +259,7 @@ def test_a_dead_rank_is_replaced(make_world, death, expected):
     world = make_world(3)
     on(world, "pair = dist.new_group([0, 2]); everyone = dist.new_group()")
     error = fails(world, nbdist.RankCrashed, f"if rank == 1:\n  print('last words')\n  {death}\ndist.all_reduce(t)")
-    expected = [*expected, "rank 1", "last words", "Rank 1 was replaced, and lost", "ranks 0, 2 are intact"]
+    expected = [*expected, "rank 1", "last words", "Rank 1 was replaced, and", "ranks 0, 2 are intact"]
     assert error.rank == 1 and all(part in str(error) for part in expected), error
     assert on(world, "u = torch.ones(1); dist.all_reduce(u, group=pair); kept, u.item()", ranks=[0, 2]) == [
         ([0], 2),
@@ -266,7 +267,8 @@ def test_a_dead_rank_is_replaced(make_world, death, expected):
     ]
 
 
-def test_what_a_dead_rank_wrote_is_lost_and_never_stood_in_for(main, world):
+def test_what_a_dead_rank_wrote_is_lost_and_never_stood_in_for(main, make_world):
+    world = make_world(2, snapshots="off")
     main("rebound, edited, untouched = [1], torch.zeros(1 << 20), [3]")
     on(world, "rebound = rebound + untouched; edited[5] = 1")
     fails(world, nbdist.RankCrashed, "rank and os.abort()")
@@ -288,7 +290,7 @@ def test_what_a_rank_wrote_in_the_cell_that_killed_it_is_lost_too(main, world):
 
 
 def test_every_rank_dies_at_once(world):
-    assert "Ranks 0-1 were replaced" in str(fails(world, nbdist.RankCrashed, "os._exit(1)"))
+    assert "All ranks were replaced" in str(fails(world, nbdist.RankCrashed, "os._exit(1)"))
 
 
 @pytest.mark.parametrize("victim", ["rank", "supervisor"])
@@ -312,15 +314,15 @@ def test_ranks_that_cannot_start_say_why(make_world, tmp_path, monkeypatch):
     assert sums_rightly(make_world(2))
 
 
-def test_a_repair_that_cannot_work_restarts_and_says_what_was_lost(world):
+def test_a_repair_that_cannot_work_goes_back_to_the_snapshot(world):
     on(
         world,
         "precious = [1]; from torch.distributed import distributed_c10d as c10d; c10d._abort_process_group = None",
     )
-    on(world, "if rank: c10d._new_process_group_helper = None")
-    with pytest.raises(nbdist.Deadlock, match=r"All were restarted.*`precious`"):
-        on(world, "rank or dist.barrier()")
-    assert sums_rightly(world)
+    run(world, "if rank: c10d._new_process_group_helper = None")
+    with pytest.raises(nbdist.Deadlock, match=r"could not be repaired.*\nAll ranks were replaced, and are back"):
+        on(world, "precious.append(2); rank or dist.barrier()")
+    assert sums_rightly(world) and on(world, "precious") == [[1], [1]]
 
 
 def test_a_cell_that_forks_leaves_one_rank(world):

@@ -146,15 +146,14 @@ def test_meshes_dtensors_and_every_holder_of_a_group_go_on_working(trio):
     assert_twins(trio)
 
 
-def test_replicas_that_differ_are_named_with_the_line_that_mends_them(trio):
-    on(trio, "hurt = Trainer(ddp); model = hurt.model; hurt.train(2)")
+def test_replicas_that_only_some_ranks_stepped_are_brought_in_step(trio):
+    on(trio, "twin, hurt = Trainer(ddp), Trainer(ddp); twin.train(5); hurt.train(2)")
     with pytest.raises(
-        nbdist.RankError, match=r"replicas of `model` now differ \(ranks 0, 2 against rank 1\)"
-    ) as caught:
+        nbdist.RankError, match=r"On rank 1, `hurt.model` and its optimizer's state were brought in step"
+    ):
         on(trio, "fault = 'step'; hurt.train(2)")
-    (line,) = [line for line in str(caught.value).splitlines() if "dist.broadcast" in line]
-    weights = on(trio, f"{line.strip()}\nmodel.module.a.weight")
-    assert weights[0].equal(weights[1])
+    on(trio, "fault, hurt.steps = None, 3; hurt.train(2)")
+    assert_twins(trio)
 
 
 def test_a_proxy_that_warns_or_raises_is_left_alone(trio, capsys):

@@ -120,11 +120,23 @@ def test_the_first_cause_is_found_whatever_the_clocks_say(site, first):
     assert site.finish(cell).traceback.startswith(f"RankError: rank {first} raised")
 
 
-def test_a_crash_costs_only_that_ranks_variables(site):
-    site.run("%%distributed\nkept = rank")
-    cell = site.fail("%%distributed\nimport os\nif rank == 2: os.kill(os.getpid(), 9)\ndist.barrier()")
+def test_a_killed_rank_heals_and_state_is_undone_saved_and_loaded(site):
+    site.run(
+        "%%distributed\nkept = torch.full([1 << 19], rank); ddp = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))"
+    )
+    site.run("%distributed who")
+    cell = site.fail(
+        "%%distributed\nimport os; ddp.module.bias.data.fill_(7)\nif rank == 2: os.kill(os.getpid(), 9)\ndist.barrier()"
+    )
     assert "rank 2 was killed by SIGKILL" in cell.traceback and "ranks 0-1, 3 are intact" in cell.traceback
-    assert site.ranks("kept", "--ranks 0,1,3") == [0, 1, 3] and site.ranks(SUM) == [10] * 4
+    look = "kept[-1].item(), ddp.module.bias[0].item() == 7"
+    assert site.ranks(look) == [(rank, True) for rank in range(4)] and site.ranks(SUM) == [10] * 4
+    site.run("%distributed save state\n%distributed who")
+    site.run("%%distributed\nkept += 1")
+    site.run("%distributed undo")
+    assert site.ranks(look) == [(rank, True) for rank in range(4)]
+    site.run("%distributed restart\n%distributed load state")
+    assert site.ranks(look) == [(rank, True) for rank in range(4)]
 
 
 def test_the_debugger_opens_on_the_failed_rank(site):

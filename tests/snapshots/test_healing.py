@@ -2,7 +2,7 @@ import os
 import signal
 
 import pytest
-from support import is_gone, on, sums_rightly, until
+from support import on, sums_rightly, until
 from training import run, settle, source, weights
 
 import nbdist
@@ -31,8 +31,8 @@ def test_training_goes_on_bit_for_bit_after_a_crash(world, kind):
 def test_replicas_come_from_a_survivor_and_nothing_stale_stands_in(make_world):
     run(world := make_world(3), source(), "losses, name = [rank], f'rank {rank}'")
     message = crash(world, "train(4); losses.append(1); fresh = rank; train(1, lambda: die(0))")
-    assert "`model`, `optimizer` and `scheduler` from rank 1" in message
-    assert "lost `fresh` and `losses`" in message
+    assert "`model`, `optimizer`, `scheduler` from rank 1" in message
+    assert "lost `fresh`, `losses`" in message
     assert message.endswith("`%distributed undo`.")
     assert on(world, "name, scheduler.last_epoch") == [(f"rank {rank}", 4) for rank in range(3)]
     assert ["losses", "0", "", "", "", "lost"] in settle(world)[1]
@@ -64,8 +64,8 @@ def test_a_lone_all_reduce_in_a_ddp_loop_costs_no_training(world):
 def test_shards_that_moved_on_are_lost_until_an_undo(world):
     run(world, source("fsdp"), "train(2)")
     before = weights(world)
-    assert "lost `model`" in crash(world, "train(2); die(1)")
-    with pytest.raises(nbdist.RankError, match="model"):
+    assert "lost `mesh`, `model`" in crash(world, "train(2); die(1)")
+    with pytest.raises(nbdist.RankError, match="optimizer"):
         on(world, "train()")
     world.undo()
     assert weights(world) == before
@@ -83,8 +83,8 @@ def test_when_all_die_they_are_back_at_the_last_snapshot(world):
 def test_a_rank_that_dies_between_cells_heals(world, main):
     main("table = {'seen': []}")
     run(world, "table['seen'].append(rank); pair = dist.new_group([0, 1]); import xml.dom.minidom")
-    os.kill(pid := world.status()[1].pid, signal.SIGKILL)
-    until(lambda: is_gone(pid))
+    os.kill(world.status()[1].pid, signal.SIGKILL)
+    until(lambda: world.status()[1].state == "dead")
     assert "before the cell ran" in crash(world, "1")
     assert on(world, "dist.barrier(pair); table, xml.dom.minidom.__name__") == [
         ({"seen": [rank]}, "xml.dom.minidom") for rank in range(2)
@@ -104,7 +104,7 @@ def test_a_kill_during_a_snapshot_leaves_the_earlier_one(world, tmp_path):
     """
     run(world, bomb, "kept, count = torch.full((2,), rank), [1]")
     on(world, "count.append(2); bomb = Bomb()")
-    with pytest.raises(nbdist.RankCrashed, match="lost `bomb` and `count`"):
+    with pytest.raises(nbdist.RankCrashed, match="lost `bomb`, `count`"):
         settle(world)
     assert on(world, "kept.tolist()") == [[0, 0], [1, 1]]
     world.undo()

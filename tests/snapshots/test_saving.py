@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ def test_saved_state_goes_on_bit_for_bit_and_on_other_sizes(make_world, tmp_path
             on(world, "sampler")
         world.load(tmp_path / "state")
         assert on(world, STATE) == [state] * size
-        assert "`mine` and `sampler` belonged to single ranks" in capsys.readouterr().out
+        assert "\n`mine`, `sampler` belonged to single ranks" in capsys.readouterr().out
 
 
 def test_a_resize_keeps_ddp_and_gives_new_ranks_their_own_randomness(world, main):
@@ -48,7 +49,7 @@ def test_a_resize_keeps_ddp_and_gives_new_ranks_their_own_randomness(world, main
 
 def test_a_resize_that_would_lose_weights_changes_nothing(world):
     pids = run(world, "import os; torch.manual_seed(rank); expert = torch.nn.Linear(2, 2); os.getpid()")
-    for size, cause in ((3, "weights in `expert` fit only 2 ranks"), (0, "at least 1")):
+    for size, cause in ((3, "weights in `expert` fit only 2 ranks"), (0, "from 1 to 256")):
         with pytest.raises(ValueError, match=cause):
             world.resize(size)
     assert on(world, "expert and os.getpid()") == pids
@@ -75,7 +76,7 @@ def test_a_bad_folder_is_refused_by_name(world, tmp_path):
     tensors = next(good.glob("*.safetensors")).name
     newer = json.dumps(json.loads((good / "nbdist.json").read_text()) | {"version": 2}).encode()
     harms = [
-        (tensors, lambda data: data[:-1] + b"?", f"{tensors} is damaged"),
+        (tensors, lambda data: data[:-1] + b"!", f"{tensors} is damaged"),
         (tensors, None, f"{tensors}: No such file"),
         ("nbdist.json", lambda data: data[:50], "nbdist.json is damaged"),
         ("nbdist.json", lambda data: data.replace(b'"x"', b'"y"'), "nbdist.json is damaged"),
@@ -130,6 +131,10 @@ def test_state_crosses_a_kernel_restart_and_meets_its_classes(kernel, new_kernel
 
 def test_a_folder_of_version_1_loads(make_world):
     """It holds `models` and `optimizers` of each kind after three steps, and the values that they had."""
+    if sys.version_info[:2] != (3, 11):
+        with pytest.raises(ValueError, match=r"was saved by Python 3\.11"):
+            make_world(2).load(Path(__file__).parents[1] / "data" / "saved-1")
+        return
     for size in (2, 3):
         on(world := make_world(size), MODEL)
         world.load(Path(__file__).parents[1] / "data" / "saved-1")

@@ -69,7 +69,7 @@ def test_what_cannot_be_stored_costs_only_itself(world, capsys):
     assert capsys.readouterr().err.count("Snapshots leave out `batches`") == 1
     assert [row[-1] for row in settle(world)[1] if row[0] == "log"] == ["no snapshot: an open file"]
     world.undo()
-    assert "`batches` and `log` could not be stored" in capsys.readouterr().out
+    assert "`batches`, `log` could not be stored" in capsys.readouterr().out
     assert on(world, "n, next(batches), log.closed") == [([1], 2, False)] * 2
 
 

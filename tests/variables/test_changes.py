@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 from support import on, until
+from training import run
 
 import nbdist
 from nbdist._serialize import memory
@@ -102,10 +103,17 @@ COPYING = "class C:\n  def __setstate__(self, state): self.rows = [list(row) for
         ("v = torch.zeros(4); view = v[2:]", "v += 1", "view"),
     ],
 )
-def test_any_edit_of_a_dead_rank_is_lost_and_not_undone(main, world, made, edit, read, editors):
+def test_any_edit_of_a_dead_rank_is_healed_or_lost_and_never_undone(main, world, made, edit, read, editors):
     main(made)
     on(world, f"v, {read}; None")
-    on(world, edit, ranks=editors)
+    run(world, edit if editors is None else f"if rank == {editors}: {edit}")
+    look = "import nbdist._tools.compare as it; [one.digest for one in it.of(getattr(v, 'rows', v) if not hasattr(v, 'a') else v.a.values, 'v').values()]"
+    before = run(world, look)
+    with pytest.raises(nbdist.RankCrashed):
+        on(world, "import os; rank and os.abort()")
+    assert on(world, look) == before
+    world._session.adjust(world._session.options.updated({"snapshots": "off"}))
+    on(world, "pass")
     with pytest.raises(nbdist.RankCrashed):
         on(world, "import os; rank and os.abort()")
     with pytest.raises(nbdist.RankError, match=f"`{read}` was lost when rank 1 was replaced"):
@@ -178,7 +186,8 @@ MANY = "v = [{'a': i} for i in range(20_000)] + [torch.zeros(1) for _ in range(4
 
 
 @pytest.mark.parametrize(("editors", "pause"), [(None, False), (1, True), (1, False)])
-def test_an_edit_to_a_value_that_takes_long_to_check_is_lost_or_named(main, world, editors, pause):
+def test_an_edit_to_a_value_that_takes_long_to_check_is_lost_or_named(main, make_world, editors, pause):
+    world = make_world(2, snapshots="off")
     main(MANY)
     on(world, "len(v)")
     if not pause:

@@ -33,7 +33,7 @@ def test_deleting_it_frees_what_it_held(main, world):
 def test_a_ranks_edit_counts_when_the_cell_skipped_the_notebooks_check(kernel):
     kernel.run("rows = [[0], [1]]")
     for body in ("len(rows)", "len(rows)", "rows[0].append(5)"):
-        kernel.run(f"%%distributed\n{body}")
+        kernel.run(f"%%distributed --snapshots off\n{body}")
     kernel.fail("%%distributed\nimport os; rank == 1 and os._exit(1)")
     assert "lost" in kernel.fail("%%distributed\nrows").traceback
 

@@ -93,7 +93,8 @@ def test_two_sides_that_agree_are_no_conflict(main, world):
     assert on(world, "words.padding['pad_id'], tags") == [(0, {"seen": True})] * 2
 
 
-def test_no_first_advice_destroys_the_ranks_work(main, world):
+def test_no_first_advice_destroys_the_ranks_work(main, make_world):
+    world = make_world(2, snapshots="off")
     main("cfg = [1]")
     on(world, "cfg.append(2)")
     main("cfg.append(3)")

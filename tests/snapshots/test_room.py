@@ -1,0 +1,84 @@
+import os
+import stat
+from pathlib import Path
+
+import pytest
+from support import Kernel, on, unshared
+from training import run, settle
+
+import nbdist
+
+MIB = 1 << 20
+
+
+def files(world):
+    [folder] = {state.store for state in world._session._thread.runner.keeper.timeline.last.ranks.values()}
+    return list(Path(folder.partition(":")[2], "snapshots").iterdir())
+
+
+def taken(world):
+    return sum(file.stat().st_size for file in files(world)) // MIB
+
+
+def test_equal_and_unchanged_tensors_are_stored_once_and_privately(world, main):
+    main(f"sent = torch.rand({2 * MIB})")
+    run(world, f"torch.manual_seed(0); frozen = torch.rand({MIB}); own = torch.rand({MIB // 2}) + rank + sent[0]")
+    assert taken(world) == 4 + 2 * 2
+    run(world, "own += 5", "again = frozen.clone()")
+    assert taken(world) == 4 + 4 * 2
+    stored = files(world)
+    assert {stat.S_IMODE(os.stat(one).st_mode) for one in (*stored, stored[0].parent)} == {0o600, 0o700}
+    world.close()
+    assert not stored[0].parent.exists()
+
+
+def test_the_budget_drops_the_oldest_and_says_once_when_nothing_fits(make_world, capsys):
+    world = make_world(2, snapshots="13MiB")
+    run(world, f"x = torch.rand({MIB // 2}); n = [0]", *["x += 1; n[0] += 1"] * 5)
+    assert taken(world) == 12
+    with pytest.raises(ValueError, match="at most %distributed undo 2"):
+        world.undo(3)
+    for cell in (f"big = torch.rand({4 * MIB})", "n[0] += 1", "n[0] += 1"):
+        on(world, cell)
+        world._session._with_state(lambda runner, _: runner.keeper.settle(60))
+    assert capsys.readouterr().err.count("--snapshots") == 1
+    assert "No snapshot covers `big = " in settle(world)[0][1]
+    with pytest.raises(nbdist.RankCrashed, match="lost `big`, `n`"):
+        on(world, "import os; rank and os._exit(1)")
+    world.undo()
+    assert on(world, "n, 'big' in globals()") == [([5], False)] * 2
+
+
+def test_without_snapshots_replicas_still_heal(make_world):
+    world = make_world(2, snapshots="off")
+    run(world, "model = DDP(nn.Linear(2, 2)); mine = [rank]; import os")
+    with pytest.raises(ValueError, match="snapshots are off"):
+        world.undo()
+    with pytest.raises(nbdist.RankCrashed, match=r"got `model` and definitions from rank 0, but lost `mine`"):
+        on(world, "rank and os._exit(1)")
+    assert len(set(on(world, "model(torch.ones(2)).sum().item()"))) == 1
+
+
+def test_a_cell_does_not_wait_for_a_slow_snapshot(world, gate):
+    slow = f"class Slow:\n  def __reduce__(self):\n    open({str(gate)!r}).read()\nslow = Slow(); n = [1]"
+    run(world, "first = 1")
+    on(world, slow)
+    assert on(world, "n.append(2); del slow; n") == [[1, 2]] * 2
+    settle(world)
+    world.undo()
+    assert on(world, "first, 'n' in globals()") == [(1, False)] * 2
+
+
+def test_a_full_disk_loses_a_snapshot_and_not_the_cell(tmp_path):
+    prefix = unshared(
+        "--mount", f"mount -t tmpfs -o size=40m none {tmp_path}/tmp && mount -t tmpfs -o size=1m none /dev/shm"
+    )
+    with Kernel(tmp_path, prefix) as kernel:
+        kernel.run("%load_ext nbdist\n%distributed start -n 2 --snapshots 1GiB")
+        kernel.run("%%distributed\nsmall = [rank]")
+        kernel.run("%distributed who")
+        kernel.run("%%distributed\nbig = torch.rand(8 << 20)")
+        assert "No space left" in kernel.run("%distributed who").text
+        assert kernel.ranks("dist.barrier(); len(big)") == [8 << 20] * 2
+        kernel.run("%distributed undo")
+        assert kernel.ranks("small, 'big' in globals()") == [([0], False), ([1], False)]
