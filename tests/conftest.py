@@ -40,12 +40,19 @@ def main(monkeypatch):
     return run
 
 
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def backend(request):
+    """As world options. The worlds of a test that uses this get them. NCCL ranks share GPUs where there are too few."""
+    return {"device": "cuda" if request.param == "nccl" else "cpu", "backend": request.param}
+
+
 @pytest.fixture
-def make_world(main):
+def make_world(main, request):
     made = []
+    usual = request.getfixturevalue("backend") if "backend" in request.fixturenames else {"device": "cpu"}
 
     def make(n=2, **options):
-        made.append(nbdist.World(n, **{"device": "cpu"} | options))
+        made.append(nbdist.World(n, **usual | options))
         return made[-1]
 
     yield make

@@ -46,8 +46,13 @@ def on(world, source, **options):
 
 def sums_rightly(world):
     size = len(world.status())
-    found = on(world, "_t = torch.tensor(rank + 1.0); dist.all_reduce(_t); _t.item()")
+    found = on(world, "_t = torch.tensor(rank + 1.0, device=device); dist.all_reduce(_t); _t.item()")
     return found == [size * (size + 1) / 2] * size
+
+
+def says_intact(error):
+    """A rank that was cut on its GPU is never called so."""
+    return "All variables are intact" in str(error) or "the GPU went on from the cut collective" in str(error)
 
 
 def is_gone(pid):

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,8 +24,11 @@ def checking(caller: Caller, groups: RankGroups) -> Iterator[None]:
     lock = threading.Lock()
     ordinals: Counter[tuple[bool, Lane | Route]] = Counter()
 
-    def before(name: str, given: dict[str, Any]) -> None:
-        group = given["process_group"].group_name
+    def layer(operation: rank_dispatch.Operation, issue: Callable[[rank_dispatch.Operation], Any]) -> Any:
+        before(operation.name, operation.group.group_name, operation.arguments)
+        return issue(operation)
+
+    def before(name: str, group: str, given: dict[str, Any]) -> None:
         if (members := groups.counter.members.get(group)) is None:
             return
         on: Lane | Route = Lane(group, members, "check")
@@ -42,5 +45,5 @@ def checking(caller: Caller, groups: RankGroups) -> Iterator[None]:
         if not caller.ask(m.Intent(on, ordinal, call, blocking, rank_dispatch.sizes(name, given, members))).go:
             raise Refused(f"{call} was stopped before it ran")
 
-    with rank_dispatch.intercept(before):
+    with rank_dispatch.added(layer):
         yield

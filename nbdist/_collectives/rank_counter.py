@@ -21,8 +21,9 @@ import torch
 
 from .._base import helper_thread, stacks
 from .._compat import rank_groups, rank_recorder, torch_text
+from .._compat.recorder_entries import Entry
 from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
-from . import rank_threads
+from . import numbering, rank_sockets, rank_threads
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LONG_TRANSFER = 1 << 20  # bytes
@@ -50,7 +51,7 @@ class CollectiveCounter:
         rank_groups.wrap("wait", self._wait)
 
     def restart(self) -> None:
-        self.severed = threading.Event()
+        self.severed, self._began, self._abandoned = threading.Event(), time.time(), False
         self._issued: dict[Lane, int] = {}  # kept after a group is destroyed, for a slower member to see
         self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
         self._recent: dict[Lane, dict[int, Call]] = {}
@@ -94,32 +95,36 @@ class CollectiveCounter:
         tensors, *numbers = (*args, *kwargs.values())
         peer: Any = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
         source, target = (self._rank, peer) if sends else (peer, self._rank)
-        route = Route(name, members, source, target, numbers[-1])
+        on_gpu = tensors[0].is_cuda and any(lane.kind == "nccl" for lane in lanes)
+        route = Route(name, members, source, target, 0 if on_gpu else numbers[-1])  # NCCL ignores tags
         with self._not_counted(lanes):
             work = original(group, *args, **kwargs)
         counts = self._sent if sends else self._received
         counts[route] += 1
-        if work is not None:
+        self._glanced |= on_gpu
+        if work is not None and not on_gpu:
             wait = Wait("send" if sends else "recv", route, counts[route])
             long = source is None or sum(tensor.nbytes for tensor in tensors if not tensor.is_sparse) >= _LONG_TRANSFER
-            self._transfers[work] = _Transfer(wait, self.severed, long and any(one.kind == "gloo" for one in lanes))
+            self._transfers[work] = _Transfer(wait, self.severed, long)
         return work
 
     def _wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
         """This frame under `Work.wait` shows the control thread what another one waits for."""
         try:
             transfer = self._transfers.get(work)
-            if transfer is None or not (transfer.deaf or transfer.severed.is_set()):
+            severed = transfer.severed if transfer else self.severed
+            if rank_sockets.CUT_WAKES and (transfer is None or not (transfer.deaf or severed.is_set())):
                 return original(work, *args, **kwargs)
             done = threading.Lock()  # waiting on this adds no frame
             done.acquire()
             outcome = helper_thread.start(partial(original, work, *args, **kwargs))
             outcome.add_done_callback(lambda _: done.release())
             while not done.acquire(timeout=0.1):
-                if transfer.severed.is_set():
+                if severed.is_set():
+                    self._abandoned = True
                     raise RuntimeError(
-                        f"this {transfer.wait.name} was cut off by a fault before it had finished "
-                        "(Connection closed by peer). Start it again on both ranks."
+                        f"this {transfer.wait.name if transfer else 'collective'} was cut off by a fault before it had "
+                        "finished (Connection closed by peer). Start it again on all its ranks."
                     )
             return outcome.result()
         except Exception:
@@ -129,7 +134,7 @@ class CollectiveCounter:
     def _monitored_barrier(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         lane = Lane(group.group_name, self.members.get(group.group_name, ()), "monitor")
         with self._not_counted(self.lanes(group)), self.inside("monitored_barrier", lane):
-            return original(group, *args, **kwargs)
+            return self._wait(original, group, *args, **kwargs)
 
     @contextmanager
     def _not_counted(self, lanes: dict[Lane, Any]) -> Iterator[None]:
@@ -177,19 +182,33 @@ class CollectiveCounter:
             return None
         return () if (transfer := self._transfers.get(top.f_locals["work"])) is None else (transfer.wait,)
 
+    def _recorded(self, kind: str, traces: bool) -> list[Entry]:
+        """NCCL's aborted operations stay unfinished, under the name that their group has again."""
+        entries = rank_recorder.recorded(kind, traces)
+        return [one for one in entries if one.time >= self._began] if kind == "nccl" else entries
+
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
-        """The recorder's own numbers include gloo's sends, so entries are numbered back from the latest."""
-        entries = {kind: rank_recorder.recorded(kind, traces) for kind in {lane.kind for lane in counts}}
+        entries = {kind: self._recorded(kind, traces) for kind in {lane.kind for lane in counts}}
         self._recent, self._pending = {}, []
         if counts != self._counts():  # the main thread is moving, so it is not stuck
             return
+        transfers = {**self._sent, **self._received}
         for lane, count in counts.items():
-            own = [entry for entry in entries[lane.kind] if entry.group == lane.group]
-            if not own or not count or own[-1].number <= count - 1:
-                continue  # none, or the latest has its number but is not recorded yet
-            numbered = list(zip(range(count, 0, -1), reversed(own), strict=False))
-            self._recent[lane] = {n: Call(one.name, one.details, stacks.from_lines(one.lines)) for n, one in numbered}
-            self._pending += [Wait(one.name, lane, n) for n, one in numbered if not one.finished][-1:]
+            if numbered := numbering.collectives(entries[lane.kind], lane, count):
+                self._recent[lane] = numbering.calls(numbered)
+            self._pending += numbering.oldest_unfinished(entries[lane.kind], lane, numbered, self._rank, transfers)
+
+    def on_gpu_since(self) -> float | None:
+        """When the oldest unfinished NCCL operation was issued, on the monotonic clock."""
+        times = [0 if one.after_gap else one.time for one in self._recorded("nccl", False) if not one.finished]
+        return min(times) - time.time() + time.monotonic() if times else None
+
+    def has_left_work(self) -> bool:
+        """Whether operations go on in gloo that a cut has not ended."""
+        if rank_sockets.CUT_WAKES:
+            return False
+        self.traffic()
+        return self._abandoned or bool(self._pending)
 
     def activity(self, request: int, traces: bool, brief: bool) -> Activity:
         """Called on the control thread.

@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from .._compat import capabilities, rank_groups
 from .._protocol import messages as m
 from .._protocol.traffic import GroupSpec, Lane
-from . import rank_repoint, rank_sockets
+from . import rank_nccl, rank_repoint, rank_sockets
 from .rank_counter import CollectiveCounter
 from .rank_init_calls import InitCalls
 
@@ -26,11 +28,18 @@ class RankGroups:
         self.announce: Callable[[int, object], None] = lambda *_: None
         self._specs: dict[str, GroupSpec] = {}
         self._outdated: list[tuple[str, Any]] = []
+        self._stuck: list[tuple[str, Any]] = []  # freeing these would wait for their collectives
+        self._aborts: list[Future[Any]] = []
+        self.garbage_since: float | None = None  # what the GPU was given from then on ran after a cut collective
         self._store_link: str | None = None
         self._server: Any = None
         self._open_port: socket.socket | None = None
         self._init_calls = InitCalls(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
         rank_groups.on_creation(self._creating)
+
+    def begin_cell(self, tally: int) -> None:
+        self.garbage_since = None
+        self.counter.begin_cell(tally)
 
     def end_cell(self) -> None:
         self._init_calls.end_cell()
@@ -49,15 +58,17 @@ class RankGroups:
         before = rank_sockets.listeners()
         with self.counter.inside("new_group", Lane(name, members, "creation")):
             yield
+            rank_nccl.connect(rank_groups.by_name()[name], self.counter.severed)
         self.counter.members[name] = members
         self.announce(0, m.Listeners(frozenset(rank_sockets.listeners() - before)))
 
     def cut(self, request: m.Cut) -> m.Done:
         """Called on the control thread."""
         rank_sockets.cut(request.listeners)
+        if not self._aborts and rank_groups.nccl_backends():
+            self.garbage_since = self.counter.on_gpu_since()
+            self._aborts = rank_nccl.abort_all()
         self.counter.severed.set()
-        for group in rank_groups.by_name().values():
-            rank_groups.abort(group)
         if self._store_link is not None:
             # A rank in `new_group` polls the store's file. A link that points at itself makes that fail.
             with suppress(OSError):
@@ -67,6 +78,9 @@ class RankGroups:
 
     def join(self, request: m.Join) -> m.Joined:
         self._close_port()
+        futures.wait(self._aborts)
+        self._stuck += rank_groups.by_name().items() if self.counter.has_left_work() else ()
+        self._aborts, self.garbage_since = [], None
         self._outdated += rank_groups.by_name().items()  # kept, should this attempt fail half way
         rank_groups.destroy_all(self._init_calls.destroy)
         self._specs = {}

@@ -11,6 +11,7 @@ from contextlib import suppress
 from .._protocol.messages import TryConnect
 
 Address = tuple[str, int]
+CUT_WAKES = sys.platform != "darwin"  # there gloo uses libuv
 _BYTES_RECEIVED = slice(128, 136)  # in Linux's tcp_info
 
 

@@ -1,13 +1,18 @@
 """The parts of IPython that are private, or that differ between its versions."""
 
+import asyncio
+import io
+import tokenize
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from IPython.core import async_helpers
-from IPython.core.completer import SimpleCompletion, context_matcher
-from IPython.core.displayhook import DisplayHook
+import IPython
+from IPython.core import async_helpers, completer
 from IPython.core.getipython import get_ipython
+
+_HAS_MATCHER_API = IPython.version_info >= (8, 6)
+_UNSEEN = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
 
 
 class Autoreload(NamedTuple):
@@ -43,8 +48,24 @@ def set_autoreload(wanted: Autoreload | None) -> None:
 
 def cell_name(filename: str) -> str | None:
     """What tracebacks call the file of an ordinary cell."""
-    shell = get_ipython()
-    return " ".join((shell and shell.compile.format_code_name(filename)) or ()) or None
+    shell: Any = get_ipython()
+    if hasattr(compiler := getattr(shell, "compile", None), "format_code_name"):
+        return " ".join(shell.compile.format_code_name(filename) or ()) or None
+    named = getattr(compiler, "_nbdist_numbers", {})
+    return f"Cell In[{named[filename]}]" if filename in named else None
+
+
+def number_cells(shell: Any) -> None:
+    """IPython 7 forgets which cell a file name stands for."""
+    if hasattr(compiler := shell.compile, "format_code_name") or hasattr(compiler, "_nbdist_numbers"):
+        return
+    compiler._nbdist_numbers, remember = {}, compiler.cache
+
+    def cache_and_number(code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
+        compiler._nbdist_numbers[name := remember(code, number, *args, **kwargs)] = number
+        return name
+
+    compiler.cache = cache_and_number
 
 
 def running_cell_name(shell: Any) -> str:
@@ -58,19 +79,38 @@ def failed_cells(shell: Any) -> set[int]:
 
 
 def event_loop() -> Any:
-    return async_helpers.get_asyncio_loop()
+    return getattr(async_helpers, "get_asyncio_loop", _own_loop)()
+
+
+@cache
+def _own_loop() -> Any:
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    return loop
 
 
 def ends_with_semicolon(python: str) -> bool:
-    return bool(DisplayHook.semicolon_at_end_of_expression(python))
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    return [token.string for token in tokens if token.type not in _UNSEEN][-1:] == [";"]
 
 
 def add_completer(shell: Any, complete: Callable[[str, str], tuple[str, list[str]]]) -> Callable[[], None]:
     """`complete(cell, line up to the cursor)` gives the fragment and its completions. Return what removes it."""
+    if not _HAS_MATCHER_API:
+        shell.Completer._complete = partial(_complete_too, shell.Completer._complete, complete)
+        return partial(delattr, shell.Completer, "_complete")
 
     def match(context: Any) -> Any:
         fragment, found = complete(context.full_text, context.text_until_cursor)
-        return {"completions": list(map(SimpleCompletion, found))} | ({"matched_fragment": fragment} if found else {})
+        matches = {"completions": list(map(completer.SimpleCompletion, found))}
+        return matches | ({"matched_fragment": fragment} if found else {})
 
-    shell.Completer.custom_matchers.append(matcher := context_matcher(identifier="nbdist")(match))
+    shell.Completer.custom_matchers.append(matcher := completer.context_matcher(identifier="nbdist")(match))
     return partial(shell.Completer.custom_matchers.remove, matcher)
+
+
+def _complete_too(usual: Any, complete: Callable[[str, str], tuple[str, list[str]]], **where: Any) -> Any:
+    word, matches, origins, jedi = usual(**where)
+    cell = where.get("full_text") or where.get("line_buffer") or ""
+    fragment, found = complete(cell, cell.split("\n")[where["cursor_line"] or 0][: where["cursor_pos"]])
+    ours = [word.removesuffix(fragment) + name for name in found]
+    return word, [*ours, *matches], [*["nbdist"] * len(ours), *origins], jedi

@@ -25,3 +25,11 @@ def identities(items: list[Any]) -> int:
 def marshalled(code: CodeType) -> bytes:
     """Equal for equal code. Later formats show what else refers to its parts, but Python 3.14 needs them."""
     return marshal.dumps(code, 2) if sys.version_info < (3, 14) else marshal.dumps(marshal.loads(marshal.dumps(code)))
+
+
+def connections() -> list[Any]:
+    """This process's internet sockets."""
+    import psutil
+
+    process: Any = psutil.Process()
+    return list(process.net_connections() if psutil.version_info >= (6,) else process.connections())

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from . import rank_groups
 from .capabilities import Capability
 
 _OPERATIONS = {
@@ -37,78 +39,83 @@ _DISPATCH = Capability(
         [getattr(torch.ops.c10d, name).default._schema for name in _OPERATIONS],
         (torch._C._dispatch_keyset_full_after, torch.library.Library._destroy, dist.ProcessGroup.unbox),
     ),
-    "`--check` and the mps device cannot be used",
+    "`--check`, Macs, and GPUs under gloo cannot be used",
 )
 
 
-@contextmanager
-def intercept(before: Callable[[str, dict[str, Any]], None]) -> Iterator[None]:
-    """Call `before(operation, arguments by name)` ahead of each one. It may raise."""
-    _DISPATCH.require()
-    library = torch.library.Library("c10d", "IMPL")
-    try:
-        for name, public in _OPERATIONS.items():
-            kernel = _kernel(getattr(torch.ops.c10d, name).default, public, before)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+class Operation(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    keys: Any
+
+    @property
+    def group(self) -> Any:
+        return dist.ProcessGroup.unbox(self.arguments["process_group"])
+
+    @property
+    def tensors(self) -> list[Any]:
+        return _tensors(self.arguments, "")
+
+    def on_cpu(self, arguments: dict[str, Any]) -> "Operation":
+        return Operation(self.name, arguments, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
-def _kernel(operator: Any, public: str, before: Callable[[str, dict[str, Any]], None]) -> Callable[..., Any]:
-    names = [argument.name for argument in operator._schema.arguments]
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    reductions = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        given["process_group"] = dist.ProcessGroup.unbox(given["process_group"])
-        if "reduce_op" in given:
-            given["reduce_op"] = reductions[given["reduce_op"].op()]
-        before(public, given)
-        return operator.redispatch(keys & below, *args, **kwargs)
-
-    return kernel
-
-
+# It gets an operation and what issues one, and returns the work, which is opaque.
+Layer = Callable[[Operation, Callable[[Operation], Any]], Any]
+_layers: list[Layer] = []  # the outermost comes last
 _libraries: list[Any] = []  # a registration lasts as long as its library
 
 
-def reroute(
-    key: str, foreign: Callable[[Any], bool], detour: Callable[[dict[str, Any], Callable[..., Any]], None]
-) -> None:
-    """Hand every collective with a `foreign` tensor to `detour(arguments by name, run)`, which must finish it.
-
-    `run(arguments)` issues it, and returns its work.
-    """
+def add(layer: Layer) -> None:
     _DISPATCH.require()
-    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
-    for name, public in _OPERATIONS.items():
-        if public not in ("send", "recv"):
-            library.impl(
-                name, _detour(getattr(torch.ops.c10d, name).default, key, foreign, detour), key, with_keyset=True
-            )
+    if not _layers:
+        _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+        for name, public in _OPERATIONS.items():
+            kernel = _kernel(getattr(torch.ops.c10d, name).default, public)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    _layers.append(layer)
 
 
-def _detour(operator: Any, key: str, foreign: Callable[[Any], bool], detour: Callable[..., None]) -> Callable[..., Any]:
+@contextmanager
+def added(layer: Layer) -> Iterator[None]:
+    add(layer)
+    try:
+        yield
+    finally:
+        _layers.remove(layer)
+        if not _layers:  # collectives then cost what they do without nbdist
+            _libraries.pop()._destroy()
+
+
+def _kernel(operator: Any, public: str) -> Callable[..., Any]:
     names = [argument.name for argument in operator._schema.arguments]
-    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
-    native: Any = torch._C._distributed_c10d
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def run(arguments: dict[str, Any]) -> Any:
-        returned = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments.values())
-        return native.Work.unbox(returned[1] if isinstance(returned, tuple) else returned)
+    def issue(depth: int, operation: Operation) -> Any:
+        if depth:
+            return _layers[depth - 1](operation, partial(issue, depth - 1))
+        returned = operator.redispatch(operation.keys, *operation.arguments.values())
+        return returned[1] if isinstance(returned, tuple) else returned
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not any(map(foreign, _tensors(dict(zip(names, args, strict=False)), ""))):
-            return operator.redispatch(keys & below, *args)
-        detour(dict(zip(names, args, strict=False)), run)
-        future: Any = torch.futures.Future()
-        future.set_result([args[0]] if isinstance(args[0], torch.Tensor) else args[0])
-        work = native._create_work_from_future(future).boxed()
+        work = issue(len(_layers), Operation(public, dict(zip(names, args, strict=False)), keys & below))
         return (args[0], work) if len(operator._schema.returns) == 2 else work
 
+    rank_groups.never_compile(kernel)
     return kernel
+
+
+def wait(work: Any) -> None:
+    rank_groups.Work.unbox(work).wait()
+
+
+def finished(operation: Operation) -> Any:
+    """A work whose future holds the operation's own results."""
+    future: Any = torch.futures.Future()
+    results = next(iter(operation.arguments.values()))
+    future.set_result([results] if isinstance(results, torch.Tensor) else results)
+    native: Any = torch._C._distributed_c10d
+    return native._create_work_from_future(future).boxed()
 
 
 def _tensors(given: dict[str, Any], *prefixes: str) -> list[Any]:
@@ -128,7 +135,8 @@ def details(name: str, given: dict[str, Any], members: tuple[int, ...]) -> tuple
     if tensors:
         details["dtype"] = str(tensors[0].dtype).removeprefix("torch.")
     if "reduce_op" in given:
-        details["op"] = given["reduce_op"]
+        reductions = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+        details["op"] = reductions[given["reduce_op"].op()]
     if "root_rank" in given and 0 <= given["root_rank"] < len(members):
         details["root"] = members[given["root_rank"]]
     return tuple((key, str(value)) for key, value in details.items())

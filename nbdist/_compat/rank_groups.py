@@ -120,14 +120,16 @@ def issued(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def abort(group: Any) -> None:
-    """Free the streams that wait on a group's NCCL kernels."""
-    if (backend := backends(group).get("nccl")) is not None:
-        backend.abort()
+def store_of(group: Any) -> Any:
+    return c10d._world.pg_map[group][1]
+
+
+def nccl_backends() -> list[Any]:
+    return [own["nccl"] for own in map(backends, by_name().values()) if "nccl" in own]
 
 
 def destroy_all(destroy: Callable[[], None]) -> None:
-    if _ABORTING and any("nccl" in backends(group) for group in by_name().values()):
+    if _ABORTING and nccl_backends():
         c10d._abort_process_group()  # an orderly shutdown would wait for the other ranks
     elif dist.is_initialized():
         destroy()
@@ -154,8 +156,8 @@ def distributed_namespaces(_modules: int) -> list[dict[str, Any]]:
 
 @_WRAPPING.otherwise()
 def wrap(method: str, around: Callable[..., Any]) -> None:
-    """Have `around(original, self, ...)` stand in for a method of groups or, for "wait", of their works."""
-    owner = Work if method == "wait" else _Group
+    """Have `around(original, self, ...)` stand in for a method of groups or of their works."""
+    owner = Work if method in ("wait", "get_future") else _Group
     original = getattr(owner, method)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -181,6 +183,13 @@ def roots(frames: Iterable[FrameType]) -> dict[str, int | None]:
     """By name, the root within its group of each collective that these frames are in."""
     own = [frame for frame in frames if frame.f_code.co_filename == c10d.__file__]
     return {frame.f_code.co_name: getattr(frame.f_locals.get("opts"), "rootRank", None) for frame in own}
+
+
+def is_called_by_python(frame: FrameType | None) -> bool:
+    """Whether the operation that is being dispatched here comes from one of torch.distributed's own functions."""
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("nbdist."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename == c10d.__file__ and frame.f_code.co_name[0] != "_"
 
 
 class WorkThen(Work):  # type: ignore[misc, valid-type]

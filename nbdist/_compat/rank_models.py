@@ -1,7 +1,7 @@
 """Brings DDP and FSDP2 models back to the start of an iteration."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 from operator import attrgetter
@@ -58,6 +58,28 @@ def before_backward(note: Callable[[], None]) -> None:
     rank_groups.never_compile(noting)
     rank_groups.never_compile(run, with_callees=False)
     autograd._engine_run_backward = run
+
+
+def free_saved_tensors(tensors: Iterable[Any]) -> None:
+    """Those that the graphs behind these tensors keep for a backward pass."""
+    pending, seen = [], set()
+    for tensor in tensors:
+        with suppress(RuntimeError):
+            pending.append(tensor.grad_fn)
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+            with suppress(RuntimeError):  # it has been freed, or is not kept here
+                for one in saved if isinstance(saved := getattr(node, name), tuple) else [saved]:
+                    with suppress(RuntimeError, AttributeError):
+                        one.register_hooks(lambda _: None, _refuse_backward)
+
+
+def _refuse_backward(_: None) -> Any:
+    raise RuntimeError("this graph was freed when a rank ran out of memory. Run its forward pass again.")
 
 
 def reset_scaler(scaler: Any) -> None:
@@ -163,7 +185,8 @@ def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
         ddp._update_process_group(ddp.process_group)
         return
     ddp.reducer._remove_autograd_hooks()
-    make_reducer(ddp, layout, builtin_hook(ddp))
+    builtin, ddp.reducer, ddp.logger = builtin_hook(ddp), None, None  # the new buckets take the old ones' room
+    make_reducer(ddp, layout, builtin)
 
 
 def builtin_hook(ddp: Any) -> str:

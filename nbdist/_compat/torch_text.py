@@ -7,6 +7,8 @@ _GROUP_ERRORS = (
     "Connection reset by peer",
     "Broken pipe [",
     "communicator was aborted",
+    "remote process exited",
+    "ncclRemoteError",
     "Too many levels of symbolic links",
     "Connection was likely closed",
 )
@@ -14,6 +16,10 @@ _GROUP_ERRORS = (
 
 def is_group_error(message: str) -> bool:
     return any(sign in message for sign in _GROUP_ERRORS)
+
+
+def is_out_of_memory(message: str) -> bool:
+    return any(sign in message for sign in ("MemoryError", "out of memory", "can't allocate memory"))
 
 
 def is_size_abort(output: str) -> bool:

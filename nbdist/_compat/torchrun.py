@@ -24,4 +24,4 @@ def torch_version() -> str:
 
 def first_torch_with(field: str) -> str | None:
     """None if this torch has it."""
-    return "2.12" if field == "shutdown_timeout" and torch_version().startswith("2.11.") else None
+    return "2.12" if field == "shutdown_timeout" and torch_version().startswith(("2.10.", "2.11.")) else None

@@ -5,7 +5,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -37,20 +36,31 @@ def judge(seen: Mapping[str, set[int]], ours: set[int], expected: Mapping[str, i
 @cache
 def lister() -> Callable[[str], set[int]]:
     """A function from a GPU's PCI address to the processes that compute on it."""
-    with suppress(Exception):
-        nvml = importlib.import_module("pynvml")
-        nvml.nvmlInit()
-        handle = nvml.nvmlDeviceGetHandleByPciBusId
-        return lambda gpu: {process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle(gpu))}
-    with suppress(Exception):
-        smi = importlib.import_module("amdsmi")
-        smi.amdsmi_init()
-        return lambda gpu: {
-            process["pid"] for process in smi.amdsmi_get_gpu_process_list(smi.amdsmi_get_processor_handle_from_bdf(gpu))
-        }
+    trouble = None
+    for library in (_nvidia, _amd):
+        try:
+            return library()
+        except ImportError:
+            pass
+        except Exception as error:
+            trouble = trouble or text.summary(error)
+    if trouble:
+        raise BadOption(f"isolation cannot ask the GPU driver ({trouble}). To go without, use --isolation off")
     raise BadOption(
         "isolation needs the GPU driver's library: install nvidia-ml-py (the nvml extra), or amdsmi for AMD"
     )
+
+
+def _nvidia() -> Callable[[str], set[int]]:
+    (nvml := importlib.import_module("pynvml")).nvmlInit()
+    handle = nvml.nvmlDeviceGetHandleByPciBusId
+    return lambda gpu: {process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle(gpu))}
+
+
+def _amd() -> Callable[[str], set[int]]:
+    (smi := importlib.import_module("amdsmi")).amdsmi_init()
+    handle = smi.amdsmi_get_processor_handle_from_bdf
+    return lambda gpu: {process["pid"] for process in smi.amdsmi_get_gpu_process_list(handle(gpu))}
 
 
 def inspect(gpus: Iterable[str | None]) -> Verdict:

@@ -12,6 +12,11 @@ from .process_state import GPU_VISIBILITY
 
 # Measured at about 10 and 200 MiB for an idle rank; the rest is room to do something.
 _FORKED_RANK, _SPAWNED_RANK = 32 << 20, 256 << 20
+# NCCL's watchdog would kill the process that we mean to repair, or hold up the repair by a minute.
+_NCCL = {
+    f"TORCH_NCCL_{name}": "0"
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS", "WAIT_TIMEOUT_DUMP_MILSEC")
+}
 
 
 @dataclass(frozen=True)
@@ -141,16 +146,15 @@ def _devices(options: Options, found: Accelerators, visible: str | None) -> Plac
         return Placement(options.n or 2, "cpu", (), "gloo", "as asked" if options.device else reason)
     gpus = _choose(options.gpus, found.gpus, visible)
     size = options.n or len(gpus)
+    if options.backend == "nccl" and not found.nccl:
+        raise BadOption("this torch was built without NCCL")
     if size > len(gpus):
-        obstacle = f"{size} ranks share {text.count(len(gpus), 'GPU')}, and NCCL needs one for each rank"
+        obstacle = f"{size} ranks share {text.count(len(gpus), 'GPU')}"
     else:
         obstacle = "" if found.nccl else "this torch was built without NCCL"
-    if obstacle and options.backend == "nccl":
-        raise BadOption(obstacle)
     backend = options.backend or ("gloo" if obstacle else "nccl")
-    return Placement(
-        size, "cuda", gpus, backend, obstacle or ("as asked" if backend == "gloo" else "a GPU for each rank")
-    )
+    reason = obstacle or ("as asked" if backend == "gloo" else "a GPU for each rank")
+    return Placement(size, "cuda", gpus, backend, reason)
 
 
 def _choose(wanted: tuple[int | str, ...] | None, count: int, visible: str | None) -> tuple[str, ...]:
@@ -192,7 +196,8 @@ def environment(world: Placement, seat: Seat, run_id: str, port: int) -> dict[st
     if seat.where.gpus:
         names = {"CUDA_VISIBLE_DEVICES"} | ({"HIP_VISIBLE_DEVICES"} & node.environ.keys())  # ROCm prefers the latter
         variables |= dict.fromkeys(names, ",".join(seat.where.gpus))
-    if world.backend == "nccl":  # its watchdog would kill the process that we mean to repair
-        variables |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-        variables |= {"NCCL_SOCKET_IFNAME": interface} if alone else {}
+    if world.backend == "nccl":
+        variables |= _NCCL | {"NCCL_SOCKET_IFNAME": node.environ.get("NCCL_SOCKET_IFNAME", f"={interface}")}
+    if world.backend == "nccl" and seat.where.shares_gpus:  # NCCL refuses that only of ranks on one host
+        variables |= {"NCCL_HOSTID": f"{run_id}-{rank}", "NCCL_IB_DISABLE": "1"}
     return variables

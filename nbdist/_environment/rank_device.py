@@ -26,6 +26,18 @@ class Device:
             automatic = numa.choose(list(numa.nodes()), place, count, self.address)
             numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
 
+    def synchronize(self) -> None:
+        """Raises the error of a kernel that has failed."""
+        if self.torch.type == "cuda":
+            torch.cuda.synchronize(self.torch)
+
+    def is_broken(self) -> bool:
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
     def resident(self) -> int:
         with suppress(OSError):  # no descriptor is left
             return self._process.memory_info().rss

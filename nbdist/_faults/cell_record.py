@@ -21,6 +21,7 @@ class CellRecord:
     mismatch: Mismatch | None = None
     stopped: float | None = None
     timed_out: bool = False
+    overdue: bool = False  # an operation on the GPU outlasted the collective timeout
     intrusion: str | None = None  # another's process on our GPUs, if that is why the cell was stopped
     severed: bool = False  # some group's connections are gone
 

@@ -19,6 +19,7 @@ _CAUSES = {
     signal.SIGILL: "A native library was built for another processor.",
     signal.SIGTERM: "Another process asked it to end.",
 }
+BROKEN_DEVICE = "because CUDA cannot be used after such an error"
 _GLOO_SIZES = (
     "gloo aborts when ranks pass tensors of different sizes or types to one collective. "
     "Run the cell with --check to see both sides."

@@ -45,7 +45,7 @@ def error(
         first = _first(causes)
         lines = [*_raised(causes), *hints, *_crashed(record, dead), *_followers(record, causes)]
     elif record.mismatch or record.stuck:
-        kind = Deadlock
+        kind = RankError if record.overdue else Deadlock
         calls = record.mismatch.calls if record.mismatch else {}
         first = min(record.stuck or [rank for rank, call in calls.items() if call])
         lines = [*(_mismatched(record) or _stuck(record)), *_raised(causes), *_crashed(record, dead)]
@@ -141,7 +141,9 @@ def _stuck(record: CellRecord) -> list[str]:
         f"{text.who(ranks)} wait{'s' * (len(ranks) == 1)} {phrase}" for phrase, ranks in text.alike(phrases).items()
     ]
     awaited = frozenset().union(*(need.ranks for need in record.stuck.values()))
-    if absent := awaited & record.stuck_over:
+    if record.overdue:
+        ending = ", and the collective timeout has passed. To allow more, raise --collective-timeout."
+    elif absent := awaited & record.stuck_over:
         ending = f", but {_absence(absent, record)}."
     elif awaited:
         ending = ", so none can go on."

@@ -37,6 +37,7 @@ def pack(error: BaseException, spill: Spill) -> m.Failed:
         from_group=any(map(_from_group, chain)),
         unloadable=isinstance(error, Unloadable),
         missing_name=_missing_name(error, message),
+        out_of_memory=any(torch_text.is_out_of_memory(text.summary(link)[:2000]) for link in chain),
     )
     try:
         return m.Failed(pickling.dumps(failure, spill))

@@ -1,5 +1,7 @@
 """The rank's models after a fault: how far their training got, and how they start over."""
 
+import gc
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from types import ModuleType
@@ -7,8 +9,9 @@ from typing import Any
 
 import torch
 
-from .._base import text
+from .._base import errors
 from .._compat import rank_functional, rank_groups, rank_models, torch_values
+from .._environment.rank_device import Device
 from .._protocol import messages as m
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
@@ -21,7 +24,7 @@ from .rank_steps import Steps
 
 
 class Replicas:
-    def __init__(self, namespace: dict[str, Any], device: torch.device, writer: Writer) -> None:
+    def __init__(self, namespace: dict[str, Any], device: Device, writer: Writer) -> None:
         self._namespace, self._device, self._writer = namespace, device, writer
         self.families, self.steps = Families(namespace), Steps()
         self._gradients = Gradients(namespace, self.families, self.steps)
@@ -31,12 +34,11 @@ class Replicas:
         self.steps.begin_cell()
         self._gradients.begin_cell()
 
-    def inventory(self, request: m.Inspect, specs: tuple[GroupSpec, ...]) -> m.Inventory:
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()
-        except RuntimeError as error:
-            return m.Inventory(specs, 0, broken=f"CUDA cannot be used after {text.summary(error).splitlines()[0]}")
+    def inventory(self, request: m.Inspect, specs: tuple[GroupSpec, ...], garbage_since: float | None) -> m.Inventory:
+        if self._device.is_broken():
+            return m.Inventory(specs, 0, broken=True)
+        if request.free_activations:
+            _free_activations()
         if request.cut:
             rank_functional.settle()
         ran, models = request.serial == self.families.serial, self.families.live()
@@ -62,7 +64,10 @@ class Replicas:
         split = [counts.get(one, 0) for one in stepped if isinstance(one, torch.optim.Optimizer) and is_split(one)]
         busy = any(map(rank_models.fsdp_busy, rank_models.fsdp_roots()))
         ended = (self._gradients.touched, self.steps.torn, self.steps.stopped) if ran else ()
-        return m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, tuple(split), *ended)
+        found = m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, tuple(split), *ended)
+        if ran and garbage_since is not None:
+            found.cut_on_gpu, found.unsound = True, self.steps.has_stepped_since(garbage_since)
+        return found
 
     def _name(self, ddp: Any) -> str | None:
         """An expression whose `parameters()` are this model's."""
@@ -109,12 +114,21 @@ class Replicas:
         for ours, theirs in zip(replicated(ddp).values(), weights, strict=True):
             ours.detach().copy_(theirs)
         for companion, state in zip(_companions(ddp, self.families.stepped_values()), states, strict=True):
+            getattr(companion, "state", {}).clear()  # or the device would hold an optimizer's twice
             companion.load_state_dict(state)
         for hook, shared in zip(rank_models.hook_states(ddp), hooks, strict=True):
             for name, item in shared.items():
                 moved = {key: one.to(ddp.device) for key, one in item.items()} if isinstance(item, dict) else item
                 setattr(hook, name, moved)
         return m.Done()
+
+
+def _free_activations() -> None:
+    """Or the step that ran out of memory would do so again, because of its own first try."""
+    if (error := getattr(sys, "last_value", None)) is not None:
+        errors.clear_frames(error)
+    gc.collect()
+    rank_models.free_saved_tensors(one for one in gc.get_objects() if issubclass(type(one), torch.Tensor))
 
 
 def _companions(ddp: Any, stepped: list[Any]) -> list[Any]:

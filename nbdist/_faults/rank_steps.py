@@ -50,6 +50,9 @@ class Steps:
         self._limit = (total := self.total) + 1
         return m.Pace(total, self._interval)
 
+    def has_stepped_since(self, moment: float) -> bool:
+        return bool(self.total) and self._last_step >= moment
+
     def stop_after(self, steps: float) -> None:
         self._limit = steps
         self._decided.set()

@@ -35,13 +35,15 @@ class _Apart(Exception):
 class Fault(NamedTuple):
     rebuild: bool  # the process groups
     serial: int = -1  # of the cell that failed
-    unsound: frozenset[int] = frozenset()  # the ranks that may have computed with the results of a cut collective
+    out_of_memory: bool = False
 
 
 class Mended(NamedTuple):
     lines: list[str]  # that end the error's message
     new: tuple[int, ...] = ()  # the ranks that were replaced, and have no variables yet
     why_all: str = ""  # if all had to be
+    doubtful: frozenset[int] = frozenset()  # their GPUs have computed with the result of a cut collective
+    spoilt: frozenset[int] = frozenset()  # and their training state still holds that
 
 
 class Repairer:
@@ -64,7 +66,7 @@ class Repairer:
         """`groups` are made too, if any are. Raises RankCrashed if no world is left."""
         rebuild = fault.rebuild or self.apart
         try:
-            advice = self._mend(fault._replace(rebuild=rebuild or bool(self._pool.dead())), groups, names_used)
+            mended = self._mend(fault._replace(rebuild=rebuild or bool(self._pool.dead())), groups, names_used)
         except _Apart as obstacle:
             return Mended(self._carry_on(str(obstacle)))
         except _Failed as failure:
@@ -77,8 +79,12 @@ class Repairer:
             return Mended([], tuple(self._pool.processes), f"The ranks could not be repaired: {failure}")
         new, self._new = tuple(sorted(self._new)), set()
         if new:
-            return Mended(advice, new)
-        return Mended([("The process group was rebuilt. " if rebuild else "") + "All variables are intact.", *advice])
+            return mended._replace(new=new)
+        intact = "All variables are intact."
+        if mended.doubtful:
+            sound = self._pool.processes.keys() - mended.doubtful
+            intact = f"The variables on {text.who(sound)} are intact." * bool(sound and not mended.spoilt)
+        return mended._replace(lines=[("The process group was rebuilt. " * rebuild + intact).strip(), *mended.lines])
 
     def add_groups(self, groups: tuple[GroupSpec, ...]) -> None:
         """To a world that is well."""
@@ -117,13 +123,14 @@ class Repairer:
             then = "`%distributed restart` starts over."
         return [obstacle, *lines, then]
 
-    def _mend(self, fault: Fault, more_groups: tuple[GroupSpec, ...], names_used: int) -> list[str]:
+    def _mend(self, fault: Fault, more_groups: tuple[GroupSpec, ...], names_used: int) -> Mended:
         pool = self._pool
         if fault.rebuild:
             self._cut()
-        inventories = self._ask(pool.alive(), m.Inspect(fault.serial, fault.rebuild))
-        if broken := next((one.broken for one in inventories.values() if one.broken), None):
-            raise _Failed(broken)
+        inventories = self._ask(pool.alive(), m.Inspect(fault.serial, fault.rebuild, fault.out_of_memory))
+        for rank in (broken := [rank for rank, one in inventories.items() if one.broken]):
+            pool.kill(rank, crashes.BROKEN_DEVICE)
+        pool.wait(lambda: pool.dead(broken) == broken, STEP_TIMEOUT)
         doubts = self._settle_edits(pool.dead())
         if rebuild := fault.rebuild or bool(pool.dead()):
             known = [one.groups for one in inventories.values()]
@@ -143,11 +150,15 @@ class Repairer:
                         raise
             pool.launcher.remove_strays()
         kept = {rank: one for rank, one in inventories.items() if rank not in self._new}
-        advice = replicas.reset(kept, self._ask, rebuild, fault.serial) + replicas.bring_in_step(
-            pool, kept, fault.unsound
-        )
+        advice = replicas.reset(kept, self._ask, rebuild, fault.serial)
+        lines, spoilt = replicas.bring_in_step(pool, kept)
         self._require_all_alive()
-        return doubts + advice
+        if doubtful := frozenset(rank for rank, one in kept.items() if one.cut_on_gpu):
+            doubts.append(
+                f"On {text.who(doubtful)}, the GPU went on from the cut collective, so whatever the cell computed "
+                "there after it is garbage."
+            )
+        return Mended(doubts + advice + lines, doubtful=doubtful, spoilt=spoilt)
 
     def _settle_edits(self, dead: list[int]) -> list[str]:
         """What the dead had no time to check counts as changed if the survivors changed it."""

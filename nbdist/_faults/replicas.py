@@ -49,11 +49,18 @@ def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> li
     return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
 
 
-def bring_in_step(pool: Pool, inventories: Mapping[int, m.Inventory], unsound: frozenset[int]) -> list[str]:
-    """Ranks that are `unsound`, or whose step was torn, are never the source. Return what to tell the user."""
-    unsound |= {rank for rank, one in inventories.items() if one.torn}
+def bring_in_step(
+    pool: Pool,
+    inventories: Mapping[int, m.Inventory],
+) -> tuple[list[str], frozenset[int]]:
+    """Ranks whose step was torn, or ran on garbage, are never the source.
+
+    Return what to tell the user, and the ranks that are left with such garbage.
+    """
+    garbage = frozenset(rank for rank, one in inventories.items() if one.unsound)
+    unsound = garbage | {rank for rank, one in inventories.items() if one.torn}
     trained, lines = any(one.backward for one in inventories.values()), []
-    spoilt = {rank for rank, one in inventories.items() if one.torn and (one.split_steps or not one.replicas)}
+    spoilt = {rank for rank, one in inventories.items() if rank in unsound and (one.split_steps or not one.replicas)}
     for key, replicas in _models(inventories).items():
         name = next((f"`{one.name}`" for one in replicas.values() if one.name), "a DDP model")
         sides = list(text.alike({rank: one.weights for rank, one in replicas.items()}).values())
@@ -63,20 +70,29 @@ def bring_in_step(pool: Pool, inventories: Mapping[int, m.Inventory], unsound: f
         elif not (sound := sorted(replicas.keys() - unsound)):
             spoilt |= replicas.keys()
         else:
+            source = max(sound, key=lambda rank: replicas[rank].progress)
+            behind, copied = _copy(pool, key, replicas, source, unsound)
+            spoilt |= set() if copied else garbage.intersection(behind)
             lines.append(
-                _copy(pool, key, name, replicas, max(sound, key=lambda rank: replicas[rank].progress), unsound)
+                f"On {text.who(behind)}, {name} and its optimizer's state were brought in step with rank {source}."
+                if copied
+                else f"On {text.who(behind)}, {name} is out of step with rank {source}, and could not be brought back. "
+                + UNDO
             )
+    if spoilt & garbage:
+        return [f"On {text.who(spoilt & garbage)}, an optimizer step ran on that garbage."], garbage & spoilt
     if spoilt:
         lines.append(f"On {text.who(spoilt)}, an optimizer step was left half done. {UNDO}")
     elif len(paces := text.alike({rank: one.split_steps for rank, one in inventories.items() if one.split_steps})) > 1:
         ahead = text.who(paces[max(paces, key=sum)])
         lines.append(f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}")
-    return lines
+    return lines, frozenset()
 
 
 def _copy(
-    pool: Pool, key: object, name: str, replicas: Mapping[int, Replica], source: int, unsound: frozenset[int]
-) -> str:
+    pool: Pool, key: object, replicas: Mapping[int, Replica], source: int, unsound: frozenset[int]
+) -> tuple[list[int], bool]:
+    """Return the ranks that were behind, and whether all have caught up."""
     best = replicas[source]
     behind = [
         r for r, one in replicas.items() if r in unsound or (one.weights, one.progress) != (best.weights, best.progress)
@@ -86,6 +102,4 @@ def _copy(
         for parcel in successes(pool.ask({source: m.Lend(key)})).values():
             done = successes(pool.ask(dict.fromkeys(behind, m.CatchUp(key, parcel))))
             parcel.discard()
-    if len(done) < len(behind):
-        return f"On {text.who(behind)}, {name} is out of step with rank {source}, and could not be brought back. {UNDO}"
-    return f"On {text.who(behind)}, {name} and its optimizer's state were brought in step with rank {source}."
+    return behind, len(done) == len(behind)

@@ -8,13 +8,15 @@ from .._base import text
 from .._collectives.check import CallChecker
 from .._collectives.groups import Groups
 from .._environment import gpu_isolation
+from .._environment.options import Options
 from .._pool.pool import Pending, Pool
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.traffic import Activity, Lane, Mismatch
-from . import crashes, deadlocks, error_messages
+from . import crashes, deadlocks, error_messages, stalls
 from .cell_record import CellRecord
 from .deadlocks import Need, Position
+from .stalls import IDLE
 
 PROBE_PERIOD, HURRIED_PERIOD = 0.25, 0.02  # the former is doubled while every rank gets through collectives
 DEADLOCK_AFTER = 0.5  # the same ranks must be stuck in the same places for this long
@@ -22,17 +24,17 @@ SILENCE_AFTER = 2.0  # or, with no cause to be seen, all must be waiting and usi
 REMOTE_SILENCE_AFTER = 8.0  # a network may stall, and recover
 SHOW_AFTER, NOTICE_AFTER = 0.3, 1.0
 STEP_PATIENCE = 0.7  # at least, for the step after which a training loop stops
-IDLE = 0.2  # of a core
 TIMEOUT_GRACE = CUT_GRACE = 10.0
 ISOLATION_PERIOD = 1.0
 
 
 class Watch:
-    def __init__(self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], timeout: float | None, isolating: str):
+    def __init__(self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], timeout: float | None, options: Options):
         self._pool, self._groups, self._serial = pool, groups, next(iter(runs.values())).serial
         self.record = CellRecord(tuple(runs))
         self._checker = CallChecker()
-        self._isolating, self._next_isolation_check = isolating, float("inf") if isolating == "off" else 0.0
+        self._isolating, self._gpu = options.isolation, stalls.GpuWaits(options.collective_timeout)
+        self._next_isolation_check = float("inf") if options.isolation == "off" else 0.0
         self._probes: dict[int, Pending[Activity]] = {}
         self._seen: dict[int, tuple[Activity | None, Activity]] = {}  # the last two answers
         self._suspects: dict[int, tuple[object, float]] = {}  # what a stuck rank looked like, and since when
@@ -41,7 +43,7 @@ class Watch:
         self._excused: float | None = None  # since when only threads have stood between the ranks and a deadlock
         self._shown: set[int] = set()
         self._seen_dead: set[int] = set()
-        self._interrupts, self._noticed = 0, False
+        self._interrupts, self._noticed, self._urged = 0, False, False
         self._interrupted_at = 0.0
         self._step_ends: float | None = None  # by when the ranks should have stopped by themselves
         self._trouble: float | None = None
@@ -76,6 +78,10 @@ class Watch:
             if isinstance(reply, m.Failure):  # our own code failed, so the rank's state is unknown
                 pool.job.note(f"nbdist failed on rank {rank}:\n{reply.traceback}")
                 pool.kill(rank, "after an internal error")
+            elif isinstance(reply, m.Broken):
+                if rank not in self.record.failures and process.has_shown_all(self._serial):
+                    self.record.failures[rank] = pool.failure(rank, reply.failure)
+                    pool.kill(rank, crashes.BROKEN_DEVICE)
             elif reply is not None and process.has_shown_all(self._serial):
                 self.record.finished[rank] = reply
                 self._groups.note_traffic(rank, reply.traffic)
@@ -144,6 +150,8 @@ class Watch:
                 pool.job.note("The ranks stop after this optimizer step. To stop them now, interrupt again.")
         elif self._noticed and (fresh or (record.timed_out and waited > TIMEOUT_GRACE)):
             spared = [rank for rank, one in self._interrupt(urgent=True).items() if one.deferring]
+            spared += self._gpu.waits(self._running()).keys() - record.cut.keys()
+            self._urged = True
             for rank in () if spared else self._running():
                 pool.kill(rank, "on a second interrupt" if fresh else "because it ran on after the timeout")
         elif not self._noticed and waited > NOTICE_AFTER:
@@ -192,10 +200,12 @@ class Watch:
                     answered.add(rank)
                     self._seen[rank] = (self._seen.get(rank, (None, None))[1], activity)
                     self._groups.note_traffic(rank, activity.traffic)
+                    self._gpu.note(rank, activity.pending, now)
                     self.record.last_seen[rank] = activity.stack
         positions = {rank: self._position(rank, rank in running, rank in answered) for rank in pool.processes}
         self._show(positions, [rank for rank in running if rank in answered])
         self._show_errors()
+        self._free_gpus(positions, running, now)
         self._free(positions, running, now)
         self._free_orphans(answered.intersection(running), now)
         for rank in {*running, *self._groups.with_threads()}.intersection(pool.alive()) - self._probes.keys():
@@ -229,15 +239,14 @@ class Watch:
         if not answered:
             return Position("running", traffic)
         activity, idle = self._seen[rank][1], self._load(rank) < IDLE
-        if activity.pending and (activity.blocked or (activity.in_torch and idle)):
+        if stalls.is_waiting(*self._seen[rank]):
             return Position("waiting", traffic, activity.pending)
         if activity.parked and traffic.threads and None not in traffic.threads:
             return Position("waiting", traffic, tuple(filter(None, traffic.threads)), self._trouble is not None)
         return Position("running", traffic, activity.pending, idle and self._trouble is not None)
 
     def _load(self, rank: int) -> float:
-        before, now = self._seen[rank]
-        return 1.0 if before is None else (now.cpu - before.cpu) / (now.clock - before.clock)
+        return stalls.load(*self._seen[rank])
 
     def _is_receiving(self, rank: int) -> bool:
         before, now = self._seen[rank]
@@ -293,6 +302,16 @@ class Watch:
             elif now - self._unmoved.setdefault(rank, now) > CUT_GRACE:
                 self._pool.kill(rank, "because nothing else would free it")
 
+    def _free_gpus(self, positions: Mapping[int, Position], running: list[int], now: float) -> None:
+        stopped_for = time.time() - self._interrupted_at if self.record.stopped and self._step_ends is None else 0
+        stuck = {}
+        for rank, wait in self._gpu.waits(set(running) - self.record.cut.keys()).items():
+            need, overdue = deadlocks.need(rank, wait, positions), self._gpu.is_overdue(rank, now)
+            if overdue or self._urged or self._gpu.outlasts_stop(rank, now, stopped_for, not need.ranks):
+                stuck[rank], self.record.overdue = need, self.record.overdue or overdue
+        if stuck:
+            self._cut(stuck, positions, running)
+
     def _say_who_waits(self, positions: Mapping[int, Position], now: float) -> None:
         free = [rank for rank, one in positions.items() if None in one.traffic.threads]
         stuck = deadlocks.stuck({rank: one.without_free_threads() for rank, one in positions.items()}) if free else {}
@@ -320,7 +339,7 @@ class Watch:
             and rank in self._seen
             and self._load(rank) < 0.05
             and not self._is_receiving(rank)
-            and not _on_gpu(positions[rank])
+            and not stalls.on_gpu(positions[rank].pending)
             for rank in running
         )
 
@@ -338,10 +357,10 @@ class Watch:
                 self._deliver(self._checker.refuse([rank]))
                 continue
             record.cut[rank], record.severed = time.time(), True
-            if _on_gpu(positions[rank]):  # after an abort, NCCL returns garbage and no error
+        if stalls.on_gpu(need.wait for need in stuck.values()):
+            for rank in self._gpu.waits(running).keys() | stuck.keys():  # an abort gives garbage, and no error
+                record.cut.setdefault(rank, time.time())
                 pool.tell(rank, m.Interrupt(self._runs[rank].number))
+            for rank in pool.alive():  # one rank's abort may wait for the others'
+                pool.tell(rank, self._groups.cut())
         self._hurry()
-
-
-def _on_gpu(position: Position) -> bool:
-    return any(isinstance(wait.on, Lane) and wait.on.kind == "nccl" for wait in position.pending)

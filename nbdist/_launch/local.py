@@ -51,7 +51,7 @@ class LocalLauncher(Launcher):
             undo.pop_all()
 
     def nodes(self) -> list[Node]:
-        names = (*process_state.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+        names = (*process_state.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm_supervisors.forks())
         reach = (network.LOOPBACK, network.LOOPBACK_INTERFACE)
         environ = {name: os.environ[name] for name in names if name in os.environ}

@@ -10,9 +10,8 @@ import uuid
 from collections.abc import Mapping
 from functools import partial
 
-import psutil
-
 from .._base import text
+from .._compat import python
 from .._compat.torchrun import FLAGS, VARIABLES
 from .._environment import network
 from . import supervisor
@@ -98,7 +97,7 @@ def _serve_store(listener: int, stop: threading.Event) -> None:
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     stop.wait()
     # The agents meet here once more as they end. One connection is the store's own.
-    deadline, connections = time.monotonic() + _LINGER, psutil.Process().net_connections
+    deadline, connections = time.monotonic() + _LINGER, python.connections
     while time.monotonic() < deadline and sum(bool(one.raddr) and one.laddr.port == port for one in connections()) > 1:
         time.sleep(0.05)
     del store

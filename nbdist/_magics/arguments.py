@@ -174,6 +174,7 @@ def line_parser() -> Parser:
     auto.add_argument("state", choices=("on", "off"))
     export = verb("export", "export FILE [--force]: write the cells that succeeded as a torchrun script", "--force")
     export.add_argument("file")
+    _add_world_options(verb("doctor", "try the promises on this machine, with ranks of its own; takes world options"))
     verb("stacks", "show where each rank is")
     verb("log", "log [RANK]: show all that a rank has printed").add_argument("rank", type=_whole, nargs="?")
     parser.verbs = list(verbs.choices)

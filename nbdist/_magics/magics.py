@@ -45,6 +45,7 @@ class Distributed(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
+        ipython.number_cells(shell)
         self.tracker, self.router = Tracker(shell), Router(shell)
         self.editor = Completion(shell, self.router.runs_on_ranks)
         self._publish_defaults()

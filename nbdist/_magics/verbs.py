@@ -8,11 +8,11 @@ from collections.abc import Callable
 from IPython.display import display
 
 from .._base import text
-from .._base.errors import BadOption
+from .._base.errors import BadOption, Explained
 from .._environment import option_checks
 from .._environment.option_checks import rank_list
 from .._output import tables, views
-from .._session import background, everywhere, requests, shared, status
+from .._session import background, doctor, everywhere, requests, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
 from .._tools import export
@@ -43,7 +43,7 @@ def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None
         problems = export.write(session.placement, ran, tracker.cells, given.file, given.force)
         _say(f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems))
     else:
-        _VERBS[given.verb](given)
+        VERBS[given.verb](given)
 
 
 def _current() -> Session:
@@ -99,6 +99,13 @@ def _who(_: argparse.Namespace) -> None:
     display(tables.bundle(notes, inventory.HEADER, rows), raw=True)
 
 
+def _doctor(given: argparse.Namespace) -> None:
+    report, healthy = doctor.examine(arguments.world_options(given))
+    print(report, flush=True)
+    if not healthy:
+        raise Explained("a check failed. The table above can go into a bug report as it is.")
+
+
 def _stacks(_: argparse.Namespace) -> None:
     print(_current().stacks())
 
@@ -140,7 +147,7 @@ def compare(expression: str) -> None:
     display(comparison(run.outcome.values), raw=True)
 
 
-_VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
+VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "start": _start,
     "status": _status,
     "stop": _stop,
@@ -150,6 +157,7 @@ _VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "load": _load,
     "resize": lambda given: _say(*_current().resize(given.n)),
     "who": _who,
+    "doctor": _doctor,
     "stacks": _stacks,
     "log": _log,
     "wait": lambda _: background.wait(),

@@ -4,11 +4,14 @@ import io
 import sys
 import traceback
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import Any
 
 import comm
 from comm.base_comm import BaseComm
 
+from .._base import after_import
+from .._compat import comms
 from .._protocol import messages as m
 from .._protocol.output import Clear, Comm, Display, Event
 from . import rank_capture
@@ -20,12 +23,13 @@ class _Comm(BaseComm):
 
 
 def install() -> None:
-    def create(*args: Any, **kwargs: Any) -> BaseComm:
-        if (output := getattr(sys.modules.get("ipywidgets"), "Output", None)) is not None:
-            output.__enter__, output.__exit__ = _enter, _exit
-        return _Comm(*args, **kwargs)
+    comm.create_comm = _Comm
+    after_import.call("ipykernel.comm", "widgets", partial(comms.stand_in, _Comm))
+    after_import.call("ipywidgets", "widgets", _collect_outputs)
 
-    comm.create_comm = create
+
+def _collect_outputs(ipywidgets: Any) -> None:
+    ipywidgets.Output.__enter__, ipywidgets.Output.__exit__ = _enter, _exit
 
 
 def deliver(request: m.ToWidget) -> m.Done:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .live_widget import Live
 
 MODES = ("auto", "widget", "text")
+HIDDEN = "hidden"  # a mode for nbdist's own cells
 _QUICK, _QUIET = 0.4, 1.0  # seconds before a cell with output, and a silent one, gets a live view
 _BACKLOG = 1_000_000  # lines that may wait for a slow terminal
 
@@ -50,9 +51,17 @@ def in_notebook() -> bool:
 
 def create(transcript: Transcript, mode: str, *, at_once: bool = False) -> View:
     """`at_once` claims a place in the cell now, for a view that is painted after the cell has ended."""
+    if mode == HIDDEN:
+        return NoView()
     if not in_notebook() or (mode == "text" and not at_once):
         return TextView(transcript)
     return NotebookView(transcript, mode, at_once)
+
+
+class NoView:
+    def paint(self, urgent: bool = False) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class NotebookView:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from html import escape, unescape
 from typing import Any
 
-import comm
-
+from .._compat import comms
 from .._protocol.output import Comm
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -70,7 +69,7 @@ class WidgetMirror:
             model.front = False
             for other in _references(model.state):
                 self.open(other)
-            model.front = comm.create_comm(
+            model.front = comms.to_front_end(
                 target_name="jupyter.widget",
                 comm_id=model_id,
                 data={"state": model.state, "buffer_paths": list(model.buffers)},

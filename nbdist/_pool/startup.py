@@ -60,13 +60,15 @@ class Startup:
                 placement.check_memory(len(node.ranks), node.memory, node.forks)
             self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
         if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
-            pool.job.note(f"{crowded[0].reason}, so gloo is used.")
+            then = "NCCL goes through sockets here, which is for learning and testing, and not for speed"
+            then = then if self.placement.backend == "nccl" else "gloo is used. For NCCL, add `--backend nccl`"
+            pool.job.note(f"{crowded[0].reason}. {then}.")
         self._states |= self._states_of(ranks)
         for rank in ranks:
             seat, where = self.seats[rank], self.placement
             environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
-            setting = (seat.device, where.numa, environ, self._states[rank], self.spill(), pool.launcher.remote)
-            pool.start(m.Boot(rank, where.size, next(_lives), pool.marker, *setting))
+            setting = (where.backend, where.numa, environ, self._states[rank], self.spill(), pool.launcher.remote)
+            pool.start(m.Boot(rank, where.size, next(_lives), pool.marker, seat.device, *setting))
 
     def follow(self, ranks: tuple[int, ...], settings: dict[str, bytes]) -> None:
         wanted = {rank: state._replace(settings=settings) for rank, state in self._states_of(ranks).items()}

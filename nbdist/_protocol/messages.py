@@ -69,6 +69,7 @@ class Boot(Message):
     life: int  # tells a replacement from the process that it replaces
     marker: bytes
     device: str
+    backend: str
     numa: int | str | None
     environ: dict[str, str]  # on top of the process state's
     state: ProcessState
@@ -94,6 +95,7 @@ class Failure(Message):
     from_group: bool = False  # the process group raised it, probably because of another rank
     unloadable: bool = False  # the task itself could not be unpickled
     missing_name: str | None = None
+    out_of_memory: bool = False
 
 
 class Failed(Message):
@@ -266,7 +268,13 @@ class Finished(Message):
     plain: bool  # it dealt only in numbers and strings, so nothing else can have changed
 
 
-class Run(Request[Finished]):
+class Broken(Message):
+    """The rank's device cannot be used any more, as after a device-side assert."""
+
+    failure: Failed
+
+
+class Run(Request[Finished | Broken]):
     serial: int  # the same on every rank
     tally: int  # see Traffic
     task: Source | Invoke | Assign
@@ -424,12 +432,15 @@ class Inventory(Message):
     backward: bool = False  # the cell began a backward pass
     torn: bool = False  # it ended inside an optimizer's step
     stopped: bool = False  # it was stopped at the end of an iteration
-    broken: str | None = None  # why this process cannot go on
+    cut_on_gpu: bool = False  # what it had queued behind a collective ran on garbage
+    unsound: bool = False  # and an optimizer's step was among that
+    broken: bool = False  # its device cannot be used any more
 
 
 class Inspect(Request[Inventory]):
     serial: int = -1  # of the cell that failed
     cut: bool = False
+    free_activations: bool = False
 
 
 class Lend(Request[Parcel]):

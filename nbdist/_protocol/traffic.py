@@ -58,6 +58,7 @@ class Wait(NamedTuple):
     name: str
     on: Lane | Route
     ordinal: int
+    on_gpu: bool = False  # NCCL's, which holds up the device and not the caller
 
 
 @dataclass(frozen=True)

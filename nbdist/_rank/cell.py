@@ -50,14 +50,14 @@ class Cells:
     models: ParallelModels
     snapshots: Snapshots
 
-    def run(self, run: m.Run) -> m.Finished:
+    def run(self, run: m.Run) -> m.Finished | m.Broken:
         self.replicas.begin_cell(run.serial)
         self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
         failure = value = profile = None
         notes: list[str] = []
         pid, committed, plain, frames = os.getpid(), False, False, []
         rank_capture.running.set()
-        self.groups.counter.begin_cell(run.tally)
+        self.groups.begin_cell(run.tally)
         try:
             self.variables.prepare(run.preamble)
             committed, plain = True, not run.preamble.commit and self.variables.are_atoms(run.names)
@@ -75,6 +75,9 @@ class Cells:
             frames = [frame for frame, _ in traceback.walk_tb(errors.chain(error)[-1].__traceback__)]
         if os.getpid() != pid:
             os._exit(0)
+        if failure is not None and self.device.is_broken():
+            rank_capture.end(run.serial)
+            return m.Broken(failure)
         self.replicas.steps.end_cell(reversed(frames))
         self.groups.end_cell()
         self.snapshots.follow_redefinitions()
@@ -95,6 +98,7 @@ class Cells:
             self.spare.hold()
             try:
                 result = self._perform(run)
+                self.device.synchronize()  # so that the cell answers for all that it has queued
             finally:
                 self.spare.release()
                 self.variables.identify_classes(run.serial)

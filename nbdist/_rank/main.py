@@ -22,7 +22,7 @@ import zmq
 import nbdist
 
 from .._base import after_import
-from .._collectives import rank_mps, rank_sockets
+from .._collectives import rank_sockets, rank_staging, rank_waking
 from .._collectives.rank_process_groups import RankGroups
 from .._compat import python, rank_frameworks, rank_functional, rank_models
 from .._compat.rank_groups import distributed_namespaces, import_compiler
@@ -76,8 +76,10 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     os.environ.clear()
     os.environ.update(boot.state.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
-    if device.torch.type == "mps":
-        rank_mps.install()
+    if not rank_sockets.CUT_WAKES:
+        rank_waking.install()
+    if device.torch.type != "cpu" and boot.backend == "gloo":
+        rank_staging.install(device.torch.type)
     writer = Writer(boot.marker, boot.spill, boot.remote)
     rank_capture.install(writer)
     rank_widgets.install()
@@ -92,7 +94,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
-    replicas = Replicas(shell.user_ns, device.torch, writer)
+    replicas = Replicas(shell.user_ns, device, writer)
     interrupts, groups = Interrupts(replicas.steps), RankGroups(boot, lambda: follower.timeout)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device, follower.note)
@@ -137,7 +139,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Listen.answered_by(groups.listen),
         m.TryConnect.answered_by(rank_sockets.can_reach),
         m.Join.answered_by(groups.join),
-        m.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs())),
+        m.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
         m.Lend.answered_by(replicas.lend),
         m.CatchUp.answered_by(replicas.follow),
         s.Restore.answered_by(snapshots.restore),

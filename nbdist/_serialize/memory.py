@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -54,15 +55,15 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     itemsize: int
+    storage: int = 0  # off the CPU, where an address may be a mere handle, only one storage's can be compared
 
     @classmethod
     def of(cls, array: Any) -> Layout:
         if is_tensor(array):
             width = array.element_size()
             strides = tuple([step * width for step in array.stride()])
-            return cls(
-                "cpu" if array.is_cpu else str(array.device), array.data_ptr(), tuple(array.shape), strides, width
-            )
+            device, storage = ("cpu", 0) if array.is_cpu else (str(array.device), array.untyped_storage().data_ptr())
+            return cls(device, array.data_ptr(), tuple(array.shape), strides, width, storage)
         return cls("cpu", array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
 
     @property
@@ -95,6 +96,8 @@ class Layout(NamedTuple):
     def overlaps(self, other: Layout) -> bool:
         import numpy as np
 
+        if (self.device, self.storage) != (other.device, other.storage):
+            return False
         try:
             return bool(np.shares_memory(self._phantom(), other._phantom(), max_work=10_000))  # type: ignore[arg-type]
         except RuntimeError:  # NumPy gave up
@@ -124,16 +127,17 @@ def strides(array: Any) -> tuple[int, ...]:
 def clusters(layouts: Sequence[Layout]) -> list[list[int]]:
     """Group the indices of `layouts` whose extents overlap, directly or through others."""
     groups: list[list[int]] = []
-    reach = ("", 0)
-    for device, (start, end), index in sorted((one.device, one.extent, i) for i, one in enumerate(layouts)):
+    reach = (("", 0), 0)
+    spaces = ((one.device, one.storage) for one in layouts)
+    for space, (start, end), index in sorted(zip(spaces, (one.extent for one in layouts), count())):
         if start == end:
             groups.insert(0, [index])
             continue
-        if (device, start) < reach:
+        if (space, start) < reach:
             groups[-1].append(index)
         else:
             groups.append([index])
-        reach = max(reach, (device, end))
+        reach = max(reach, (space, end))
     return groups
 
 
@@ -205,8 +209,8 @@ def is_unwritten(layout: Layout) -> bool:
 
 def is_backed(tensor: Any) -> bool:
     """False for a tensor whose storage was freed under it, as FSDP does."""
-    if not (count := tensor.numel()):
+    if not (length := tensor.numel()):
         return True
     if not tensor.is_contiguous():
-        count = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return bool((tensor.storage_offset() + count) * tensor.element_size() <= tensor.untyped_storage().nbytes())
+        length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool((tensor.storage_offset() + length) * tensor.element_size() <= tensor.untyped_storage().nbytes())

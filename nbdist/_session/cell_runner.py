@@ -16,7 +16,7 @@ from .._environment.options import Options
 from .._environment.placement import Placement
 from .._faults import deadlocks, error_messages, replicas, unmatched
 from .._faults.cell_record import CellRecord
-from .._faults.repair import Fault, Repairer
+from .._faults.repair import Fault, Mended, Repairer
 from .._faults.watch import Watch
 from .._pool.pool import Died, Pool
 from .._pool.startup import Startup
@@ -164,23 +164,23 @@ class CellRunner:
         groups = (last.groups, last.names_used) if self.pool.dead(self.pool.processes) else ()
         try:
             mended = self.repairer.mend(fault, *groups)
-            healed = self._heal(mended.new, fault, request) if mended.new and not self._healing else []
+            healed = self._heal(mended, fault, request) if (mended.new or mended.spoilt) and not self._healing else []
         except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
             self.usable = False
             return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
         return [*filter(None, [mended.why_all]), *mended.lines, *healed]
 
-    def _heal(self, new: tuple[int, ...], fault: Fault, request: CellRequest) -> list[str]:
+    def _heal(self, mended: Mended, fault: Fault, request: CellRequest) -> list[str]:
         self.pool.job.forget_interrupts()
-        self._healing = True
+        self._healing, new = True, mended.new
         try:
             self.startup.follow(new, request.namespace.settings)
             self._catch_up(replace(request, ranks=new))
-            healed = healing.heal(self.pool, self.ledger, self.keeper, new, fault.serial, request.namespace)
+            healed = healing.heal(self.pool, self.ledger, self.keeper, mended, fault.serial, request.namespace)
             self.repairer.reset_models()
         except (Died, RuntimeError, Explained, KeyboardInterrupt) as error:
             cause = "a rank died" if isinstance(error, Died) else text.shorten(text.summary(error), 300)
-            return [f"New ranks took the place of {text.who(new)}, but were not healed ({cause}). {replicas.UNDO}"]
+            return [f"Healing {text.who({*new, *mended.spoilt})} failed ({cause}). {replicas.UNDO}"]
         finally:
             self._healing = False
         self.undone += healed.steps
@@ -212,7 +212,7 @@ class CellRunner:
                 rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
             }
             self.keeper.begin_cell(_step(request, serial))
-            record = Watch(pool, self._groups, runs, request.timeout, self.startup.options.isolation).run()
+            record = Watch(pool, self._groups, runs, request.timeout, self.startup.options).run()
         finally:
             packed.discard()
         with notebook_objects.lock:
@@ -280,7 +280,8 @@ class CellRunner:
         traffic = dict(self._groups.traffic)
         damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
         rebuild = record.severed or damaged or deadlocks.out_of_step(traffic) is not None
-        aftermath += self._mend(Fault(rebuild, serial), request)
+        out_of_memory = any(failure.out_of_memory for failure in record.failures.values())
+        aftermath += self._mend(Fault(rebuild, serial, out_of_memory), request)
         if any(torch_text.is_in_pipeline(failure.traceback) for failure in record.failures.values()):
             aftermath.append(f"A pipeline schedule was left in the middle of a step, and cannot go on. {replicas.UNDO}")
         return error_messages.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)

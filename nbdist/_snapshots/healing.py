@@ -1,11 +1,12 @@
 """Gives a new rank what its forerunner had: its own snapshot where that still holds, and a survivor's replicas."""
 
 import ast
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import accumulate
 
 from .._base import text
+from .._faults.repair import Mended
 from .._pool.pool import Pool, successes
 from .._protocol import snapshots as s
 from .._serialize import global_names
@@ -19,15 +20,14 @@ from .restoring import Choice, public
 _NOTHING = RankState({}, {}, {}, {})
 
 
-def heal(
-    pool: Pool, ledger: Ledger, keeper: Keeper, new: Collection[int], fatal: int, namespace: Namespace
-) -> undo.Undone:
+def heal(pool: Pool, ledger: Ledger, keeper: Keeper, mended: Mended, fatal: int, namespace: Namespace) -> undo.Undone:
     """`fatal` is the serial of the cell in which the ranks died."""
     point, now = keeper.timeline.last, restoring.survey(pool, ledger, pool.processes)
     stored = {rank: state for rank, state in point.ranks.items() if state.store == now[rank].store}
-    survivors = {rank: state for rank, state in now.items() if rank not in new}
-    if not survivors and len(stored) == len(now):
-        heading = f"All ranks were replaced, and are back at their snapshot from {point}."
+    new = mended.new
+    survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in mended.spoilt}
+    if (mended.spoilt or not survivors) and len(stored) == len(now):
+        heading = f"All ranks {'were replaced, and ' * (len(new) == len(now))}are back at their snapshot from {point}."
         steps, lines = undo.go_back(pool, ledger, keeper, point, now, namespace)
         lost = _lost(ledger, new)
         lines += [f"That undid {listed(steps)}."] * (len(steps) > 1) if steps else []
@@ -64,7 +64,10 @@ def heal(
         f"{text.who(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} replaced{report}."
         for report, ranks in text.alike(reports).items()
     ]
-    lines += [f"The variables on {text.who(survivors)} are intact."] * bool(survivors)
+    if sound := survivors.keys() - mended.doubtful:
+        lines.append(f"The variables on {text.who(sound)} are intact.")
+    if mended.spoilt:
+        lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(mended.spoilt)}.")
     if _lost(ledger, new):
         back_to = f", or take all ranks back to {point} with `%distributed undo`" * (
             len(stored) == len(now) and bool(point.steps)

@@ -274,7 +274,7 @@ class Ledger:
         self.ranks[rank].lost = old.lost | {token for token, twin in old.twins.items() if twin.edited}
         for name, slot in old.slots.items():
             if slot.origin is not Origin.COPY and not slot.set_up and not self.is_outdated(name, slot):
-                self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True)
+                self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True, resized=slot.resized)
 
     def explain_missing(self, rank: int, name: str, namespace: Namespace) -> str | None:
         slot = self.ranks[rank].slots.get(name)

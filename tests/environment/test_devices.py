@@ -23,6 +23,7 @@ NONE, MAC, ONE, FOUR = Accelerators(), Accelerators(mps=True), Accelerators(1, T
         (MAC, None, {"device": "mps", "n": 3}, "gloo", "mps mps mps", ""),
         (ONE, None, {}, "nccl", "cuda:0", "0"),
         (ONE, None, {"n": 2}, "gloo", "cuda:0 cuda:0", "0"),
+        (ONE, None, {"n": 2, "backend": "nccl"}, "nccl", "cuda:0 cuda:0", "0"),
         (FOUR, None, {}, "nccl", "cuda:0 cuda:1 cuda:2 cuda:3", "0,1,2,3"),
         (FOUR, None, {"device": "cpu"}, "gloo", "cpu cpu", ""),
         (FOUR, None, {"n": 2, "backend": "gloo"}, "gloo", "cuda:0 cuda:1", "0,1,2,3"),
@@ -66,7 +67,7 @@ def test_a_cluster_is_placed_node_by_node_and_agrees_on_a_backend(second, backen
         (NONE, None, {"backend": "nccl"}, "NCCL needs a GPU"),
         (NONE, None, {"device": "mps"}, "Apple silicon"),
         (ONE, None, {"device": "cpu", "backend": "nccl"}, "cuda device"),
-        (ONE, None, {"n": 2, "backend": "nccl"}, "2 ranks share 1 GPU"),
+        (Accelerators(1, False), None, {"backend": "nccl"}, "built without NCCL"),
         (FOUR, None, {"gpus": "4"}, "no GPU 4"),
         (FOUR, None, {"gpus": "1,1"}, "distinct"),
         (ONE, "GPU-a", {"gpus": "GPU-b"}, "not listed"),
@@ -180,9 +181,10 @@ def test_isolation_needs_a_gpu():
 def test_staging_with_the_cpu_standing_in_for_mps(main, world):
     """Every tensor is taken for a foreign one, so each goes the way that an MPS tensor would."""
     setup = """
-        from nbdist._collectives import rank_mps as staging
-        staged = []
-        staging.install("BackendSelect", lambda tensor: staged.append(1) or True)
+        from nbdist._collectives import rank_staging as staging
+        staged, copy_back = [], staging._copy_back
+        staging._copy_back = lambda copies: (staged.extend(copies), copy_back(copies))
+        staging.install("cpu")
         def ones(*shape): return torch.full(shape, rank + 1.0)
     """
     on(world, setup)
@@ -194,7 +196,7 @@ def test_staging_with_the_cpu_standing_in_for_mps(main, world):
         net = DDP(nn.Linear(1, 1))
         for _ in range(3):
             net.zero_grad(); net(ones(1)).sum().backward()
-        [x.sum().item() for x in (a, b, sum(c), d, e, f + rank, net.module.weight.grad)], len(staged) > 20
+        [x.sum().item() for x in (a, b, sum(c), d, e, f + rank, net.module.weight.grad)], len(staged) > 10
     """
     assert on(world, source) == [([12, 2, 3, 3, 3, 2, 1.5], True)] * 2
     with pytest.raises(nbdist.RankError, match="cannot go through gloo"):

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from support import on, run_script
+from training import run
 
 import nbdist
 
@@ -57,16 +58,39 @@ def test_running_out_of_memory_costs_a_rerun_and_memory_goes_back(make_world):
     assert on(world, "kept.item()") == [1]
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_repair(make_world, backend):
-    if backend == "nccl" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    world = make_world(2, device="cuda", backend=backend)
-    on(world, "net = DDP(nn.Linear(2, 2).to(device))")
-    for source, kind in ((STEP.format("assert rank"), nbdist.RankError), (f"if rank:\n  {SUM}", nbdist.Deadlock)):
-        with pytest.raises(kind, match="All variables are intact"):
-            on(world, source)
-        assert on(world, STEP.format("pass") + "; net.module.weight.grad.mean().item()") == [1.5, 1.5]
+def test_every_operation_works_on_a_shared_gpu_under_gloo(make_world):
+    source = """
+        t, whole = torch.full((2,), rank + 1.0, device=device), torch.zeros(4, device=device)
+        dist.all_gather_into_tensor(whole, t); dist.reduce_scatter_tensor(t, whole); dist.all_to_all_single(whole[:2], t)
+        dist.recv(t, 0) if rank else dist.send(t, 1)
+        whole.tolist(), t.tolist()
+    """
+    assert on(make_world(2, device="cuda", gpus=[0]), source) == [([2, 4, 2, 2], [2, 2])] * 2
+
+
+def test_a_fault_before_a_groups_first_collective(make_world):
+    world = make_world(2, device="cuda", backend="nccl")
+    for _ in range(2):
+        with pytest.raises(nbdist.RankError, match="typo"):
+            on(world, f"rank and typo; {SUM}")
+    assert on(world, SUM) == [(3, 3)] * 2
+
+
+@pytest.mark.parametrize("limits", [({}, 1), ({"collective_timeout": 2}, None)])
+def test_a_timeout_frees_a_rank_that_waits_on_its_gpu(make_world, limits):
+    world = make_world(2, device="cuda", backend="nccl", **limits[0])
+    on(world, "import threading; kept = rank; t = torch.ones(1, device=device)")
+    with pytest.raises(nbdist.RankError, match=r"(?i)timeout"):
+        on(
+            world,
+            "for _ in range(rank * 80): threading.Event().wait(0.1)\ndist.all_reduce(t); t.item()",
+            timeout=limits[1],
+        )
+    assert on(world, "kept") == [0, 1] and on(world, SUM) == [(3, 3)] * 2
+
+
+def test_the_doctor_passes_on_nccl():
+    subprocess.run([sys.executable, "-m", "nbdist", "doctor", "--backend", "nccl"], check=True)
 
 
 def test_nccl_is_rebuilt_with_one_rank(make_world):
@@ -77,11 +101,12 @@ def test_nccl_is_rebuilt_with_one_rank(make_world):
     assert on(world, STEP.format("pass") + f"; {SUM}") == [(1, 1)]
 
 
-def test_a_sticky_error_restarts_the_ranks(make_world):
-    world = make_world(1, device="cuda")
-    with pytest.raises(nbdist.RankError, match=r"(?s)restarted.*`kept`"):
-        on(world, "kept = torch.ones(1, device=device); kept[torch.tensor([5], device=device)].item()")
-    assert on(world, SUM) == [(1, 1)]
+def test_a_device_side_assert_costs_only_its_rank(make_world):
+    world = make_world(2, device="cuda", backend="nccl")
+    run(world, "kept = torch.ones(1, device=device) * rank")
+    with pytest.raises(nbdist.RankError, match=r"(?s)device-side assert.*Rank 1 was replaced"):
+        on(world, "rank and kept[torch.tensor([5], device=device)]; None")
+    assert on(world, "kept.item()") == [0, 1] and on(world, SUM) == [(3, 3)] * 2
 
 
 def test_isolation(make_world):

@@ -2,23 +2,25 @@ import os
 import signal
 
 import pytest
-from support import in_thread, on, sums_rightly, until
+from support import in_thread, on, says_intact, sums_rightly, until
 from training import run
 
 import nbdist
 from nbdist._api.results import results_of
 from nbdist._session.requests import code
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def fails(world, kind, source, **options):
     """The cell raises exactly `kind`, every variable survives, and the next sum is right."""
-    on(world, "import time, sys, os; kept = [rank]; t = torch.ones(4)")
+    on(world, "import time, sys, os; kept = [rank]; t = torch.ones(4, device=device); c = t.cpu()")
     with pytest.raises(kind) as caught:
         on(world, source, **options)
     assert caught.type is kind, caught.value
     assert sums_rightly(world)
     if kind is not nbdist.RankCrashed:
-        assert "All variables are intact" in str(caught.value)
+        assert says_intact(caught.value)
         assert on(world, "kept == [rank]") == [True] * len(world.status())
     return caught.value
 
@@ -32,7 +34,13 @@ def checked(world, source):
 @pytest.mark.parametrize("failure", ["raise KeyError('typo')", "sys.exit(3)"])
 @pytest.mark.parametrize(
     "wait",
-    ["dist.all_reduce(t)", "dist.recv(t, 1)", "dist.irecv(t).wait()", "dist.new_group()", "dist.monitored_barrier()"],
+    [
+        "dist.all_reduce(t); t.tolist()",
+        "dist.recv(t, 1); t.tolist()",
+        "dist.irecv(c).wait()",
+        "dist.new_group()",
+        "dist.monitored_barrier()",
+    ],
 )
 def test_one_rank_fails_while_the_others_wait(make_world, failure, wait):
     error = fails(make_world(3), nbdist.RankError, f"if rank == 1: {failure}\n{wait}")
@@ -63,7 +71,7 @@ def test_an_exception_that_cannot_travel_still_reports(world):
             None,
             ["rank 0 waits in barrier, but ranks 1-2 finished", "line 2:  dist.barrier()"],
         ),
-        ("dist.all_reduce(t)", [0, 1], ["ranks 0-1 wait in all_reduce", "rank 2 did not run this cell"]),
+        ("dist.all_reduce(t); t.tolist()", [0, 1], ["ranks 0-1 wait in all_reduce", "rank 2 did not run this cell"]),
         (
             "if rank:\n  dist.barrier()\nelse:\n  dist.all_reduce(t)",
             None,
@@ -71,8 +79,8 @@ def test_an_exception_that_cannot_travel_still_reports(world):
         ),
         ("dist.recv(t, (rank + 1) % 3)", None, ["rank 0 waits in recv for rank 1", "rank 2 waits in recv for rank 0"]),
         ("dist.send(t, (rank + 1) % 3)", None, ["rank 1 waits in send for rank 2"]),
-        ("dist.send(t, 1, tag=1) if rank == 0 else dist.recv(t, 0, tag=2)", [0, 1], ["in send", "in recv"]),
-        ("dist.broadcast(t, src=rank)", None, ["root=0", "root=1"]),
+        ("dist.send(c, 1, tag=1) if rank == 0 else dist.recv(c, 0, tag=2)", [0, 1], ["in send", "in recv"]),
+        ("dist.broadcast(c, src=rank)", None, ["root=0", "root=1"]),
         (
             "pairs = [dist.new_group([r, (r + 1) % 3]) for r in range(3)]\ndist.all_reduce(t, group=pairs[rank])",
             None,
@@ -84,8 +92,8 @@ def test_an_exception_that_cannot_travel_still_reports(world):
         ("if rank == 0: work = dist.isend(t, 1)", None, ["rank 0 called send(dst=1)"]),
         ("if rank == 0: work = dist.irecv(t, 1)", None, ["rank 0 called recv(src=1)"]),
         ("if rank == 0: dist.all_reduce(t, async_op=True).get_future().wait()", None, ["rank 0 waits in all_reduce"]),
-        ("dist.all_reduce(t.int() if rank else t)", None, ["dtype=float32", "dtype=int32", "result is wrong"]),
-        ("dist.broadcast(torch.ones(8) if rank else t, 0)", None, ["size=4", "size=8"]),
+        ("dist.all_reduce(c.int() if rank else c)", None, ["dtype=float32", "dtype=int32", "result is wrong"]),
+        ("dist.broadcast(torch.ones(8) if rank else c, 0)", None, ["size=4", "size=8"]),
     ],
 )
 def test_deadlocks_and_mismatches(make_world, source, ranks, expected):

@@ -1,10 +1,12 @@
 """After a fault in mid-step, training goes on bit for bit as if there had been none."""
 
 import pytest
-from support import on
+from support import on, says_intact
 from torch.distributed.fsdp import FSDPModule
 
 import nbdist
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 SETUP = """
 import copy, functools
@@ -35,11 +37,11 @@ blank = Net()
 
 class Trainer:
     def __init__(self, wrap):
-        self.model, self.steps = wrap(copy.deepcopy(blank)), 0
+        self.model, self.steps = wrap(copy.deepcopy(blank).to(device)), 0
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01, foreach=False)
     def train(self, steps):
         for _ in range(steps):
-            x = torch.rand(4, 6, generator=torch.Generator().manual_seed(100 * self.steps + rank))
+            x = torch.rand(4, 6, generator=torch.Generator().manual_seed(100 * self.steps + rank)).to(device)
             loss = self.model(x).square().sum()
             trip("between")
             loss.backward()
@@ -64,7 +66,7 @@ def fsdp(net):
 
 def tensor_parallel(net):
     plan = {"b": ColwiseParallel(), "c": RowwiseParallel()}
-    return parallelize_module(net, init_device_mesh("cpu", (world_size,)), plan)
+    return parallelize_module(net, init_device_mesh(device.type, (world_size,)), plan)
 """
 
 WRAPPERS = {
@@ -101,7 +103,7 @@ def test_training_resumes_bit_for_bit(trio, wrapper):
         for where in [] if (wrapper, step) == ("static graph", 1) else faults:  # a documented limit
             with pytest.raises(nbdist.RankError, match=f"rank 1 raised ValueError: {where}") as caught:
                 on(trio, f"fault = '{where}'; hurt.train(1)")
-            assert "All variables are intact" in str(caught.value) and "differ" not in str(caught.value), caught.value
+            assert says_intact(caught.value) and "differ" not in str(caught.value), caught.value
         on(trio, "fault = None; hurt.train(1)")
     on(trio, "hurt.train(2)")
     assert_twins(trio)
@@ -127,7 +129,7 @@ def test_meshes_dtensors_and_every_holder_of_a_group_go_on_working(trio):
             return lambda: group
         getters = [closure(group), lambda g=group: g, functools.partial(lambda g: g, group), functools.partial(lambda g: g, g=group)]
         nested, keyed, plain, method = ([(1, (group,))], {group: 1}, types.SimpleNamespace(group=group), group.allreduce)
-        mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("a", "b"))
+        mesh = init_device_mesh(device.type, (3, 1), mesh_dim_names=("a", "b"))
         sharded = distribute_tensor(torch.arange(6.0), mesh["a"], [Shard(0)])
         twin, hurt = Trainer(tensor_parallel), Trainer(tensor_parallel); twin.train(2); hurt.train(1)
         gather = torch.compile(lambda d: d.full_tensor() * 2, backend="aot_eager"); gather(sharded)
@@ -158,7 +160,7 @@ def test_replicas_that_only_some_ranks_stepped_are_brought_in_step(trio):
 
 def test_a_proxy_that_warns_or_raises_is_left_alone(trio, capsys):
     on(trio, "import types, weakref; dead = weakref.proxy(set()); holder = types.SimpleNamespace(dead=dead)")
-    on(trio, "unnamed = [ddp(Net())]")  # so that every variable is searched for its name
+    on(trio, "unnamed = [ddp(Net().to(device))]")  # so that every variable is searched for its name
     with pytest.raises(nbdist.RankError, match=r"rebuilt\. All variables are intact"):
         on(trio, "rank == 1 and 1 / 0; dist.barrier()")
     assert on(trio, "len(unnamed)") == [1] * 3 and "Warning" not in "".join(capsys.readouterr())
@@ -169,6 +171,7 @@ def test_survivors_models_work_with_a_rebuilt_one_on_the_new_rank(trio):
     with pytest.raises(nbdist.RankCrashed):
         on(trio, "import os; rank == 2 and os._exit(1); hurt.train(1)")
     same = on(
-        trio, "model = DDP(hurt.model.module if rank < 2 else Net()); model(torch.ones(6)).sum().backward(); model"
+        trio,
+        "model = DDP(hurt.model.module if rank < 2 else Net().to(device)); model(torch.ones(6, device=device)).sum().backward(); model",
     )
     assert same[2].a.weight.equal(trio.pull("before", 0)[0])

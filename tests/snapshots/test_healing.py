@@ -7,6 +7,8 @@ from training import run, settle, source, weights
 
 import nbdist
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def crash(world, cell):
     with pytest.raises(nbdist.RankCrashed) as caught:

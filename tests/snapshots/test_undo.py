@@ -5,6 +5,7 @@ from training import run, settle, source, weights
 import nbdist
 
 
+@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "tp"])
 def test_a_cell_gives_the_same_bits_after_an_undo(world, kind):
     run(world, source(kind))
@@ -73,6 +74,7 @@ def test_what_cannot_be_stored_costs_only_itself(world, capsys):
     assert on(world, "n, next(batches), log.closed") == [([1], 2, False)] * 2
 
 
+@pytest.mark.usefixtures("backend")
 def test_a_mark_inside_a_cell_is_a_nearer_point(world, capsys):
     run(world, source())
     marked, ended = run(world, "train(2); before = weights(); nbdist.snapshot(); train(2); before, weights()")[0]

@@ -1,4 +1,8 @@
-"""Takes MPS tensors through gloo, which knows only the CPU. torch's own fallback can be silently wrong."""
+"""Takes a device's tensors through gloo by way of the CPU.
+
+gloo knows no MPS, and torch's fallback for that can be silently wrong. It knows CUDA only in some collectives, and its
+send and receive hand a GPU's address to the socket.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +12,12 @@ import torch
 
 from .._compat import rank_dispatch, rank_groups
 
+_LEFT_TO_GLOO = {"cuda": ("all_reduce", "broadcast", "barrier")}  # so that DDP still overlaps its gradients
 
-def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = lambda tensor: tensor.is_mps) -> None:
-    """`key` is the dispatch key of the `foreign` tensors."""
+
+def install(device: str) -> None:
+    def foreign(tensor: torch.Tensor) -> bool:
+        return tensor.device.type == device
 
     def stage(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
         if isinstance(value, list):
@@ -22,17 +29,23 @@ def install(key: str = "MPS", foreign: Callable[[torch.Tensor], bool] = lambda t
         copies.append((value, value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)))
         return copies[-1][1]
 
-    def collective(arguments: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> None:
+    def collective(operation: rank_dispatch.Operation, issue: Callable[[rank_dispatch.Operation], Any]) -> Any:
+        direct = operation.name in ("send", "recv", *_LEFT_TO_GLOO.get(device, ()))
+        if direct or not any(map(foreign, operation.tensors)) or "nccl" in rank_groups.backends(operation.group):
+            return issue(operation)
         results: list[tuple[torch.Tensor, torch.Tensor]] = []
         # An input may be a view of the output, so only results are copied back.
-        run(
-            {name: stage(value, [] if name.startswith("input") else results) for name, value in arguments.items()}
-        ).wait()
+        given = operation.arguments.items()
+        staged = {name: stage(value, [] if name.startswith("input") else results) for name, value in given}
+        rank_dispatch.wait(issue(operation.on_cpu(staged)))
         _copy_back(results)
+        return rank_dispatch.finished(operation)
 
-    rank_dispatch.reroute(key, foreign, collective)
+    rank_dispatch.add(collective)
 
     def transfer(method: str, original: Callable[..., Any], group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if "nccl" in rank_groups.backends(group):
+            return original(group, tensors, *args, **kwargs)
         copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         work = original(group, stage(list(tensors), copies), *args, **kwargs)
         return rank_groups.WorkThen(work, partial(_copy_back, copies)) if copies and method != "send" else work

@@ -1,0 +1,133 @@
+"""Tries the promises on ranks of its own. Every trial has a deadline."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from dataclasses import replace
+from typing import Any
+
+from .._base import helper_thread, text
+from .._base.errors import Deadlock, RankCrashed, RankError
+from .._environment.options import Options
+from .._output import views
+from .._tools import diagnosis
+from .._tools.diagnosis import FAILED, OK, SKIPPED, WARNING, Finding
+from .._variables.notebook_objects import Namespace
+from . import requests
+from .placing import place
+from .session import Session
+
+_START_SECONDS, _TRIAL_SECONDS = 60, 15
+_DEVICES = """
+import os, torch.cuda as cuda, time, warnings
+with warnings.catch_warnings(record=True) as heard:
+    warnings.simplefilter("always")
+    unused = device.type == "cpu" and os.path.exists("/dev/nvidiactl") and not cuda.is_available()
+why = "".join(str(one.message) for one in heard) if torch.version.cuda else "this torch was built without CUDA"
+name = f"{cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if device.type == "cuda" else device.type
+if "nccl" in dist.get_backend():
+    name += ", NCCL " + ".".join(map(str, cuda.nccl.version()))
+name, why if unused else ""
+"""
+_BANDWIDTH = """
+big = torch.ones(1 << 22, device=device)
+dist.all_reduce(big)
+right, began = bool((big == world_size).all()), time.perf_counter()
+for _ in range(5):
+    dist.all_reduce(big)
+big[0].item()
+right, 5 * big.nbytes / (time.perf_counter() - began)
+"""
+_MODEL = """
+import os, time
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+mark = torch.tensor(rank, device=device)
+def step(trouble=lambda: None):
+    model.zero_grad()
+    loss = model(torch.ones(1, device=device) * rank).sum()
+    rank == 1 and trouble()
+    loss.backward()
+    return abs(model.module.weight.grad.item() - (world_size - 1) / 2) < 1e-4 and mark.item() == rank
+step()
+"""
+
+
+class _Wrong(Exception):
+    pass
+
+
+class _Trials:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.session: Session | None = None
+
+    def run(self, source: str) -> list[Any]:
+        assert self.session is not None
+        code = requests.code(source, "<doctor>", display=False)
+        request = self.session.request(code, None, None, keep=True, namespace=Namespace())
+        return list(self.session.perform(request, views.Settings(views.HIDDEN)).outcome.values.values())
+
+    def start(self) -> tuple[str, str]:
+        options = replace(self._options, n=max(2, place(self._options).size))
+        self.session = Session(options, place(options))
+        self.run("")
+        return OK, self.session.describe()
+
+    def devices(self) -> tuple[str, str]:
+        names, troubles = zip(*self.run(_DEVICES), strict=True)
+        if troubles[0]:
+            return WARNING, f"an NVIDIA GPU is there, but unused: {troubles[0]}"
+        return OK, "; ".join(f"{text.who(ranks)}: {name}" for name, ranks in text.alike(dict(enumerate(names))).items())
+
+    def all_reduce(self) -> tuple[str, str]:
+        right, speeds = zip(*self.run(_BANDWIDTH), strict=True)
+        if not all(right) or not all(self.run(_MODEL)):
+            raise _Wrong("the sum is wrong")
+        return OK, f"16 MiB at {text.size(min(speeds))}/s"
+
+    def fault(self, trouble: str, expected: type[BaseException]) -> tuple[str, str]:
+        assert self.session is not None
+        self.session.who()  # waits for the snapshot
+        began, running = time.monotonic(), helper_thread.start(lambda: self.run(f"step(lambda: {trouble})"))
+        if expected is KeyboardInterrupt:
+            while not futures.wait([running], 0.1).done and "<lambda>" not in self.session.stacks():
+                pass
+            self.session.interrupt()
+        if type(error := running.exception()) is not expected:
+            raise _Wrong(f"expected {expected.__name__}, but got {text.summary(error) if error else 'no error'}")
+        seconds = time.monotonic() - began
+        if not all(self.run("step()")):
+            raise _Wrong("the next training step is wrong")
+        return OK, f"{expected.__name__} in {seconds:.1f} s, and DDP trains on"
+
+
+def examine(given: Mapping[str, Any]) -> tuple[str, bool]:
+    """Return the report, and whether nothing failed."""
+    trials = _Trials(Options().updated(given))
+    steps: dict[str, Callable[[], tuple[str, str]]] = {
+        "start": trials.start,
+        "devices": trials.devices,
+        "all-reduce": trials.all_reduce,
+        "a typo": lambda: trials.fault("typo", RankError),
+        "a deadlock": lambda: trials.fault("dist.recv(mark.clone(), 0)", Deadlock),
+        "an interrupt": lambda: trials.fault("time.sleep(600)", KeyboardInterrupt),
+        "a killed rank": lambda: trials.fault("os.kill(os.getpid(), 9)", RankCrashed),
+    }
+    findings, healthy = [diagnosis.versions(), *diagnosis.shared_memory()], True
+    try:
+        for name, step in steps.items():
+            findings.append(_attempt(name, step) if healthy else Finding(name, SKIPPED))
+            healthy &= findings[-1].verdict != FAILED
+    finally:
+        if trials.session is not None:
+            futures.wait([helper_thread.start(trials.session.close)], _TRIAL_SECONDS)
+    return diagnosis.report(findings, trials.session.placement.backend if trials.session else ""), healthy
+
+
+def _attempt(name: str, step: Callable[[], tuple[str, str]]) -> Finding:
+    seconds = _START_SECONDS if name == "start" else _TRIAL_SECONDS
+    if not futures.wait([outcome := helper_thread.start(step)], seconds).done:
+        return Finding(name, FAILED, f"{diagnosis.HUNG} in {seconds} s")
+    if (error := outcome.exception()) is not None:
+        return Finding(name, FAILED, str(error) or text.summary(error))
+    return Finding(name, *outcome.result())

@@ -1,0 +1,61 @@
+"""What the doctor says about this machine, and what it prescribes."""
+
+import platform
+import re
+import shutil
+from contextlib import suppress
+from importlib import metadata
+from typing import NamedTuple
+
+from .._base import text
+
+OK, WARNING, FAILED, SKIPPED = "ok", "warning", "FAILED", "skipped"
+HUNG = "no answer"
+_PACKAGES = ("nbdist", "torch", "ipython", "ipykernel", "ipywidgets", "numpy")
+_ENOUGH_SHARED = 1 << 30
+_MORE_SHARED = "Give the container more shared memory, as with `docker run --shm-size=8g`."
+_PRESCRIPTIONS = {
+    r"/dev/shm|shared memory segment": _MORE_SHARED,
+    r"driver.*(too old|insufficient)": "Install a torch that was built for the CUDA version which `nvidia-smi` shows.",
+    r"(?i)driver.*mismatch|unsupported display driver|forward compatibility": "The driver was updated: reboot.",
+    r"built without CUDA": "Install a CUDA build of torch.",
+}
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: str
+    detail: str = ""
+
+
+def versions() -> Finding:
+    found = [f"Python {platform.python_version()}"]
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    return Finding("versions", OK, f"{', '.join(found)}; {platform.system()} {platform.machine()}")
+
+
+def shared_memory() -> list[Finding]:
+    with suppress(OSError):
+        free = shutil.disk_usage("/dev/shm").free
+        return [Finding("shared memory", OK if free >= _ENOUGH_SHARED else WARNING, f"{text.size(free)} in /dev/shm")]
+    return []
+
+
+def prescriptions(findings: list[Finding], backend: str) -> list[str]:
+    found = []
+    for one in (one for one in findings if one.verdict in (WARNING, FAILED)):
+        found += [advice for sign, advice in _PRESCRIPTIONS.items() if re.search(sign, one.detail)]
+        if backend == "nccl" and one.check in ("start", "all-reduce") and re.search(f"{HUNG}|timeout|P2P", one.detail):
+            found.append("Peer-to-peer copies may hang between these GPUs: add `--env NCCL_P2P_DISABLE=1`.")
+    return list(dict.fromkeys(found))
+
+
+def report(findings: list[Finding], backend: str) -> str:
+    """A Markdown table that also reads well as it is."""
+    rows = [("check", "result", "detail"), ("-" * 13, "-" * 7, "---")]
+    rows += [(*one[:2], text.shorten(" ".join(one.detail.split()), 400).replace("|", "/")) for one in findings]
+    return "\n".join(
+        [*(f"| {a:13} | {b:7} | {c} |" for a, b, c in rows), "", *prescriptions(findings, backend)]
+    ).strip()
