@@ -78,7 +78,7 @@ def kernel(shared_kernel):
     shared_kernel.run("%reset -f\nimport torch\nfrom torch import nn\ntorch.seed();")
     yield shared_kernel
     shared_kernel.run(
-        "%distributed auto off\n__import__('nbdist._session.everywhere', fromlist='*').cells.clear()\n%distributed stop --all\n%config Distributed.view = 'auto'\n%config Distributed.show = 'all'"
+        "%distributed auto off\n%reset -f\n__import__('nbdist._session.everywhere', fromlist='*').cells.clear()\n%distributed stop --all\n%config Distributed.view = 'auto'\n%config Distributed.show = 'all'"
     )
 
 

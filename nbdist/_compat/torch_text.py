@@ -1,6 +1,9 @@
 """The file names and messages by which torch's frames and errors are recognised."""
 
 # How gloo, NCCL and the stores report that another rank is gone.
+import re
+
+_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number .*\n")
 _GROUP_ERRORS = (
     "gloo/transport",
     "Connection closed by peer",
@@ -16,6 +19,11 @@ _GROUP_ERRORS = (
 
 def is_group_error(message: str) -> bool:
     return any(sign in message for sign in _GROUP_ERRORS)
+
+
+def without_greeting(output: str) -> str:
+    """torch 2.10's gloo prints a line for each group that is made."""
+    return _GREETING.sub("", output) if "[Gloo]" in output else output
 
 
 def is_out_of_memory(message: str) -> bool:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from .._compat import torch_text
 from .._launch.launcher import Exited, Wrote
 from .._protocol import messages as m
 from .._protocol import output
@@ -48,6 +49,9 @@ class RankProcess:
                     self.ended[news.stream] = event.serial
                     continue
                 if isinstance(event, output.Text):
+                    if not (shown := torch_text.without_greeting(event.text)):
+                        continue
+                    event = output.Text(event.stream, shown)
                     self.tail = (self.tail + event.text[-_TAIL:])[-_TAIL:]
                 events.append(event)
         return events

@@ -2,6 +2,7 @@
 
 import re
 
+import IPython
 import pytest
 from support import is_gone
 
@@ -183,7 +184,8 @@ def test_a_traceback_shows_the_users_lines_and_none_of_ours(kernel):
 def test_a_syntax_error_shows_once_and_starts_nothing(kernel):
     cell = kernel.fail("%%distributed\nok = 1\nx = = 2")
     assert cell.error["ename"] == "SyntaxError" and cell.traceback.count("x = = 2") == 1
-    assert "nbdist" not in cell.traceback and "run_cell_magic" not in cell.traceback and "the cell:3" in cell.traceback
+    assert "nbdist" not in cell.traceback and "run_cell_magic" not in cell.traceback
+    assert re.search(r'the cell(:|", line )3', cell.traceback)
     assert "no current world" in kernel.run("%distributed status").text
 
 
@@ -229,6 +231,7 @@ def test_the_help_explains_every_option(kernel):
         assert action.option_strings[0] in shown and " ".join(action.help.split()[:2]) in shown
 
 
+@pytest.mark.skipif(IPython.version_info < (8,), reason="its autoreload needs `imp`, which Python 3.12 lacks")
 def test_autoreload_reaches_the_ranks(new_kernel):
     (source := new_kernel.folder / "mine.py").write_text("def f(): return 1")
     new_kernel.run("%load_ext nbdist\n%load_ext autoreload\n%autoreload 2\nfrom mine import f")

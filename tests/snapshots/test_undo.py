@@ -15,9 +15,9 @@ def test_a_cell_gives_the_same_bits_after_an_undo(world, kind):
     assert run(world, "train(2); weights()") == results[2]
     world.undo(3)
     assert [run(world, cell + "; weights()") for cell in ("train(1)", "train(3)", "train(2)")] == results
-    with pytest.raises(nbdist.RankError, match="ZeroDivisionError"):
+    with pytest.raises(nbdist.RankError, match="ZeroDivisionError") as caught:
         on(world, "train(2); train(1, lambda: rank and 1 / 0)")
-    world.undo(2)
+    world.undo(1 if "back at their snapshot" in str(caught.value) else 2)  # an old torch cannot reset FSDP2
     assert run(world, "train(2); weights()") == results[2]
 
 
