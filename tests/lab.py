@@ -41,6 +41,11 @@ class Lab:
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.folder / name)
         self.open(name)
 
+    def add(self, source):
+        """A cell at the end. Return its index."""
+        script = "source => { const { sharedModel } = jupyterapp.shell.currentWidget.model; sharedModel.addCell({cell_type: 'code', source}); return sharedModel.cells.length - 1 }"
+        return self.page.evaluate(script, dedent(source).strip())
+
     def open(self, name):
         self.page.goto(f"{self._address}doc/tree/{name}?token={self._token}&reset")
         self.page.wait_for_function(
@@ -69,8 +74,11 @@ class Lab:
         self.start(index)
         self.finish(index)
 
-    def save_and_restart(self):
+    def save(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def save_and_restart(self):
+        self.save()
         self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
     def set_theme(self, name):

@@ -11,7 +11,7 @@ from typing import Any
 from IPython.lib.pretty import pretty
 
 from .._base import text
-from .._output import html_displays, html_page, views
+from .._output import html_displays, html_page
 from .._output.transcript import Transcript
 from .._serialize import memory
 from .._session.session import Run
@@ -65,9 +65,9 @@ class Results:
 
     def widget(self) -> Any:
         """The run's output as an ipywidgets view with a tab for each rank. For a silent run, the values."""
-        if self._transcript is not None and views.has_output(self._transcript):
-            return views.widget(self._transcript)
-        return views.widget_of(self._described(), self._transcript)
+        from .._output import widget_view  # ipywidgets is slow to import
+
+        return widget_view.of_run(self._transcript, self._described())
 
     def _described(self) -> dict[int, str]:
         return {rank: text.shorten(pretty(value), 4000) for rank, value in self._values.items()}

@@ -114,3 +114,11 @@ def _complete_too(usual: Any, complete: Callable[[str, str], tuple[str, list[str
     fragment, found = complete(cell, cell.split("\n")[where["cursor_line"] or 0][: where["cursor_pos"]])
     ours = [word.removesuffix(fragment) + name for name in found]
     return word, [*ours, *matches], [*["nbdist"] * len(ours), *origins], jedi
+
+
+def cell_publisher() -> Callable[[str, dict[str, Any]], object] | None:
+    """Sends a message for the cell that runs now, from any thread and at any time. None if its output is captured."""
+    publisher = getattr(get_ipython(), "display_pub", None)
+    if publisher is None or getattr(publisher, "session", None) is None:
+        return None
+    return partial(publisher.session.send, publisher.pub_socket, parent=publisher.parent_header, ident=publisher.topic)

@@ -170,6 +170,7 @@ def line_parser() -> Parser:
     debug = verb("debug", "debug [RANK]: debug the last failure, by default on the rank that caused it")
     debug.add_argument("rank", type=_whole, nargs="?")
     verb("compare", "compare EXPR: tabulate a tensor, module, optimizer or nested value across ranks")
+    verb("show", "show EXPR: draw how a tensor, model or optimizer is spread over the ranks")
     auto = verb("auto", "auto on|off: run plain cells on the ranks, and %%%%local ones in the notebook")
     auto.add_argument("state", choices=("on", "off"))
     export = verb("export", "export FILE [--force]: write the cells that succeeded as a torchrun script", "--force")

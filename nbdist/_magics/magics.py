@@ -80,8 +80,8 @@ class Distributed(Magics):
     def distributed_line(self, line: str) -> None:
         with usage_errors():
             verb, _, rest = line.strip().partition(" ")
-            if verb == "compare":  # its argument is Python, not words
-                verbs.compare(rest.strip())
+            if verb in ("compare", "show"):  # its argument is Python, not words
+                verbs.look(verb, rest.strip())
             else:
                 arguments.check_kind(words := self._words(line) or ["status"], _LINE.verbs, in_cell=False)
                 verbs.perform(_LINE.parse_args(words), self.router, self.tracker)

@@ -16,6 +16,7 @@ from .._session import background, doctor, everywhere, requests, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
 from .._tools import export
+from .._tools.spread_pictures import picture
 from .._tools.tables import comparison
 from .._variables.ordinary_cells import Tracker
 from . import arguments
@@ -136,15 +137,16 @@ def _debug(given: argparse.Namespace) -> None:
     session.perform(session.request(code, rank, None, remember=False), views.Settings("text"))
 
 
-def compare(expression: str) -> None:
+def look(verb: str, expression: str) -> None:
     try:
         name = ast.unparse(ast.parse(expression, mode="eval"))
     except SyntaxError:
-        raise BadOption("compare takes one Python expression, as in %distributed compare model") from None
+        raise BadOption(f"{verb} takes one Python expression, as in %distributed {verb} model") from None
     session = _current()
-    code = requests.code(f"get_ipython().summarise({name}, {name!r})", "<compare>", display=False)
+    code = requests.code(f"get_ipython().summarise({verb!r}, ({name}), {name!r})", f"<{verb}>", display=False)
     run = session.perform(session.request(code, None, None, keep=True, remember=False))
-    display(comparison(run.outcome.values), raw=True)
+    found = run.outcome.values
+    display(comparison(found) if verb == "compare" else picture(name, found), raw=True)
 
 
 VERBS: dict[str, Callable[[argparse.Namespace], None]] = {

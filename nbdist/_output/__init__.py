@@ -1,6 +1,7 @@
 """From a rank's print to the page.
 
-    rank_capture -> pipe -> transcript -> screen -> merge -> html_page -> views: live_widget, saved HTML or text
+    rank_capture -> pipe -> transcript (screen, metrics) -> merge -> html_page -> views
 
-`html_page` draws with `ansi`, `html_displays` and `chart`. `rank_widgets` are copied into a `widget_mirror`.
+`html_page` draws with `ansi`, `html_displays` and `chart`. `views` chooses `notebook_view` (with `view.js`),
+`widget_view` or `text_view`. `rank_widgets` are copied into a `widget_mirror`.
 """

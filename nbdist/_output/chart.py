@@ -1,99 +1,139 @@
-"""The chart of `nbdist.report`: a panel for each metric, and a line for each rank.
+"""The chart of `nbdist.report`: a panel for each metric, with a line for each rank or the spread of many.
 
-It is an SVG inside an `<img>`, because an untrusted notebook loses inline SVG.
+A panel is an SVG inside an `<img>`, because an untrusted notebook loses inline SVG. `view.js` unpacks it.
 """
 
-import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from html import escape
 
-from . import ansi, palette
-from .transcript import CHART_POINTS, thin
+from .._base import text
+from . import ansi, axes, html_displays, palette
+from .metrics import CHART_POINTS, Metric, Points, thin
 
-Points = list[tuple[float, float]]
-MOST_PANELS = 6
-_LETTERING = f'font-family="system-ui,sans-serif" font-size="11" fill="{palette.SHARED}"'
-_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 170, 46, 14, 26, 22
-
-
-def to_html(series: Mapping[str, Mapping[int, Points]], x_name: str) -> str:
-    names = list(series)[:MOST_PANELS]
-    columns = min(len(names), 2 if len(names) == 4 else 3)
-    width = {1: 520, 2: 340}.get(columns, 250)
-    panels = "".join(
-        f'<g transform="translate({index % columns * width},{index // columns * _HEIGHT})">'
-        f"{_panel(name, series[name], width, x_name)}</g>"
-        for index, name in enumerate(names)
-    )
-    size = f'width="{columns * width}" height="{math.ceil(len(names) / columns) * _HEIGHT}"'
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {_LETTERING}>{panels}</svg>'
-    encoded = base64.b64encode(svg.encode(errors="replace")).decode()
-    return f'<img class="nbd-chart" src="data:image/svg+xml;base64,{encoded}" alt="{escape(to_text(series))}">'
+MOST_PANELS = 12
+_FEW = 8  # ranks, which have colours that can be told apart
+_HEIGHT, _RIGHT, _TOP, _BOTTOM = 150, 16, 8, 22
+_BAD = "#e5484d"
 
 
-def to_text(series: Mapping[str, Mapping[int, Points]]) -> str:
-    return "; ".join(f"{name}: {_latest(lines)}" for name, lines in series.items())
+def to_html(metrics: Mapping[str, Metric], x_name: str) -> str:
+    names = list(metrics)[:MOST_PANELS]
+    width = {1: 520, 2: 360, 4: 360}.get(len(names), 270)
+    panels = "".join(_panel(name, metrics[name], width, x_name) for name in names)
+    style = "display:flex;flex-wrap:wrap"
+    return f'<div class="nbd-charts tex2jax_ignore mathjax_ignore" style="{style}">{panels}</div>'
 
 
-def _latest(lines: Mapping[int, Points]) -> str:
-    values = [points[-1][1] for points in lines.values()]
+def to_text(metrics: Mapping[str, Metric]) -> str:
+    return "; ".join(", ".join([f"{name}: {_latest(one)}", *_bad(one, "step")]) for name, one in metrics.items())
+
+
+def _latest(metric: Metric) -> str:
+    values = [curve.points[-1][1] for curve in metric.values()]
     if any(not math.isfinite(value) for value in values):
         return ", ".join(sorted({f"{value:.4g}" for value in values if not math.isfinite(value)}))
     low, high = f"{min(values):.4g}", f"{max(values):.4g}"
     return low if low == high else f"{low} to {high}"
 
 
-def ticks(low: float, high: float, about: int) -> list[float]:
-    """Round numbers that span from `low` to `high`."""
-    if high - low <= 1e-9 * max(abs(low), abs(high)):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    rough = (high - low) / about
-    unit = 10.0 ** math.floor(math.log10(rough))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
-    return [step * index for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+def _bad(metric: Metric, x_name: str) -> list[str]:
+    firsts = {rank: (curve.first_bad[0], str(curve.first_bad[1])) for rank, curve in metric.items() if curve.first_bad}
+    groups = sorted(text.alike(firsts).items())
+    return [f"{value} on {text.who(ranks)}, first at {x_name} {x:.10g}" for (x, value), ranks in groups[:4]]
 
 
 def _drawable(x: float, y: float) -> bool:
     return abs(x) < 1e300 and abs(y) < 1e300  # false for NaN too
 
 
-def _panel(name: str, lines: Mapping[int, Points], width: int, x_name: str) -> str:
-    heading = f'<tspan font-weight="600" font-size="12">{escape(ansi.strip(name)[:30])}</tspan>'
-    title = f'<text x="{_LEFT}" y="14">{heading}<tspan dx="8">{_latest(lines)}</tspan></text>'
-    lines = {
-        rank: thin(points, max(40, min(CHART_POINTS, 4000 // len(lines)))) for rank, points in sorted(lines.items())
-    }
-    if not (finite := [point for points in lines.values() for point in points if _drawable(*point)]):
-        return title
-    xs, ys = zip(*finite, strict=True)
-    levels, first, last = ticks(min(ys), max(ys), 4), min(xs), max(xs)
+def _panel(name: str, metric: Metric, width: int, x_name: str) -> str:
+    latest = f'<span class="nbd-crowd">latest {_latest(metric)}</span>' + "".join(
+        f'<span class="nbd-s{rank}" style="display:none">latest {_latest({rank: curve})}</span>'
+        for rank, curve in metric.items()
+    )
+    parts = [f'<div style="display:flex;flex-wrap:wrap"><b>{escape(ansi.strip(name))}&nbsp;&nbsp;</b>{latest}</div>']
+    count = max(40, min(CHART_POINTS, 1600 // len(metric)))
+    lines = {rank: thin(curve.points, count) for rank, curve in metric.items()}
+    if finite := [point for points in lines.values() for point in points if _drawable(*point)]:
+        marks = {
+            rank: one.first_bad[0] for rank, one in metric.items() if one.first_bad and _drawable(one.first_bad[0], 0)
+        }
+        plot = _Plot(finite, marks.values(), width, x_name)
+        legend = plot.draw(lines)
+        for rank, x in marks.items():
+            plot.mark(rank, x)
+        parts += [plot.image(to_text({name: metric})), f'<div class="nbd-crowd">{" &nbsp;".join(legend)}</div>']
+    parts += [f'<div style="color:{_BAD}">▼ {words}</div>' for words in _bad(metric, x_name)]
+    return f'<div class="nbd-panel" style="width:{width}px">{"".join(parts)}</div>'
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        across = (x - first) / (last - first) if last > first else 0.5
-        return _LEFT + across * (width - _LEFT - _RIGHT), _TOP + (levels[-1] - y) / (levels[-1] - levels[0]) * (
-            _HEIGHT - _TOP - _BOTTOM
-        )
 
-    parts = [title]
-    for level in levels:
-        _, y = place(first, level)
-        parts.append(f'<path d="M{_LEFT} {y:.0f}.5H{width - _RIGHT}" stroke="{palette.SHARED}" opacity=".22"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.0f}" text-anchor="end">{level:.4g}</text>')
-    marks = [mark for mark in ticks(first, last, width // 90) if first <= mark <= last]
-    marks = [mark for mark in marks if mark.is_integer() or last - first < 1]
-    for mark in marks:
-        label = f"{x_name} {mark:g}" if mark == marks[0] else f"{mark:g}"
-        parts.append(f'<text x="{place(mark, 0)[0]:.0f}" y="{_HEIGHT - 7}" text-anchor="middle">{label}</text>')
-    for rank, points in lines.items():
+def _key(sign: str, colour: str, words: str) -> str:
+    return f'<span style="white-space:nowrap"><span style="color:{colour}">{sign}</span> {words}</span>'
+
+
+class _Plot:
+    def __init__(self, finite: Points, marks: Iterable[float], width: int, x_name: str) -> None:
+        self._y = axes.for_values([y for _, y in finite])
+        xs = [*(x for x, _ in finite), *marks]
+        self._x = axes.for_steps(min(xs), max(xs), width // 90)
+        self._width, self._x_name = width, x_name
+        self._left = 14 + round(6.3 * max(map(len, self._y.ticks.values())))
+        self._parts: list[str] = []
+        for level, label in self._y.ticks.items():
+            y = self._down(level)
+            self._parts.append(
+                f'<path d="M{self._left} {y:.0f}.5H{width - _RIGHT}" stroke="{palette.SHARED}" opacity=".22"/>'
+            )
+            self._parts.append(f'<text x="{self._left - 6}" y="{y + 4:.0f}" text-anchor="end">{label}</text>')
+        for index, (mark, label) in enumerate(self._x.ticks.items()):
+            words = label if index else f"{x_name} {label}"
+            self._parts.append(
+                f'<text x="{self._across(mark):.0f}" y="{_HEIGHT - 7}" text-anchor="middle">{words}</text>'
+            )
+
+    def _across(self, x: float) -> float:
+        return self._left + self._x.share(x) * (self._width - self._left - _RIGHT)
+
+    def _down(self, y: float) -> float:
+        return _HEIGHT - _BOTTOM - self._y.share(y) * (_HEIGHT - _TOP - _BOTTOM)
+
+    def draw(self, lines: Mapping[int, Points]) -> list[str]:
+        """Return the legend."""
+        named, legend = list(lines), []
+        if len(lines) > _FEW:
+            finite = {rank: sorted(point for point in own if _drawable(*point)) for rank, own in lines.items()}
+            spread = axes.spread({rank: own for rank, own in finite.items() if own}, self._y)
+            band = self._path([*spread.low, *reversed(spread.high)])
+            self._parts.append(f'<path class="nbd-crowd" d="{band}z" fill="{palette.SHARED}" opacity=".3"/>')
+            self._line(spread.median, "median", palette.SHARED, 'class="nbd-crowd"')
+            named = spread.outliers
+            legend = [_key("━", palette.SHARED, f"median of {len(lines)} ranks"), _key("▒", palette.SHARED, "spread")]
+        for rank, points in lines.items():
+            shown = f'class="nbd-of nbd-r{rank}"' if rank in named else f'class="nbd-s{rank}" display="none"'
+            self._line(points, f"rank {rank}", palette.colour(rank), shown)
+        outlier = " (outlier)" * (len(lines) > _FEW)
+        legend += [_key("━", palette.colour(rank), f"rank {rank}{outlier}") for rank in named]
+        return legend + ["log scale"] * self._y.is_log
+
+    def _path(self, points: Points) -> str:
         path, pen_down = "", False
-        for point in points:
-            if drawable := _drawable(*point):
-                path += ("L{:.1f} {:.1f}" if pen_down else "M{:.1f} {:.1f}h0").format(*place(*point))
+        for x, y in points:
+            if drawable := _drawable(x, y):
+                path += ("L{:.1f} {:.1f}" if pen_down else "M{:.1f} {:.1f}h0").format(self._across(x), self._down(y))
             pen_down = drawable
-        weight = 5 if len(points) == 1 else 1.6 if len(lines) <= 8 else 1
-        style = (
-            f'stroke="{palette.colour(rank)}" stroke-width="{weight}" stroke-linecap="round" stroke-linejoin="round"'
-        )
-        parts.append(f'<path d="{path}" fill="none" {style} opacity=".9"/>')
-    return "".join(parts)
+        return path
+
+    def _line(self, points: Points, who: str, colour: str, attributes: str) -> None:
+        values = " ".join(f"{x:.10g},{y:.5g}" for x, y in points if _drawable(x, y))
+        stroke = f'stroke="{colour}" stroke-width="{5 if len(points) == 1 else 1.6}" stroke-linecap="round"'
+        facts = f'data-who="{who}" data-points="{values}"'
+        self._parts.append(f'<path {attributes} d="{self._path(points)}" fill="none" {stroke} opacity=".9" {facts}/>')
+
+    def mark(self, rank: int, x: float) -> None:
+        shape = f"M{self._across(x):.1f} {_HEIGHT - _BOTTOM}V{_TOP}l-3 -6h6l-3 6"
+        self._parts.append(f'<path class="nbd-of nbd-r{rank}" d="{shape}" stroke="{_BAD}" fill="{_BAD}"/>')
+
+    def image(self, description: str) -> str:
+        more = f'class="nbd-chart" data-x="{self._x_name}" stroke-linejoin="round"'
+        return html_displays.drawing("".join(self._parts), self._width, _HEIGHT, description, "nbd-chart", more)

@@ -6,8 +6,9 @@ import re
 from functools import lru_cache
 from html import escape
 from html.parser import HTMLParser
+from typing import Any
 
-from . import ansi, screen
+from . import ansi, palette, screen
 from .screen import Shown
 from .widget_mirror import WIDGET, WidgetMirror
 
@@ -19,6 +20,25 @@ _LONGEST = 4 << 20
 
 def pre(text: str) -> str:
     return f"<pre>{ansi.to_html(text)}</pre>"
+
+
+def drawing(shapes: str, width: int, height: int, description: str, kind: str = "nbd-drawing", more: str = "") -> str:
+    """An SVG as an image, which an untrusted notebook keeps."""
+    lettering = f'font-family="system-ui,sans-serif" font-size="11" fill="{palette.SHARED}"'
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {lettering} {more}>{shapes}</svg>'
+    encoded = base64.b64encode(svg.encode(errors="replace")).decode()
+    return f'<img class="{kind}" src="data:image/svg+xml;base64,{encoded}" alt="{escape(description)}">'
+
+
+def widget_bundle(model_id: str) -> dict[str, Any]:
+    return {"text/plain": "", WIDGET: {"version_major": 2, "version_minor": 0, "model_id": model_id}}
+
+
+def still(shown: Shown, widgets: WidgetMirror) -> str:
+    """What an interactive widget shows now, for when its kernel is gone."""
+    parts = widgets.contents(shown.data[WIDGET]["model_id"]) if WIDGET in shown.data else []
+    return "".join(to_html(Shown(data, {}), widgets) or "" for data in parts)
 
 
 def to_html(shown: Shown, widgets: WidgetMirror) -> str | None:

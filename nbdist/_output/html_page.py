@@ -1,16 +1,17 @@
-"""A transcript as HTML and as text. The live view and the saved one are made of the same pieces.
+"""A transcript as HTML and as text.
 
 Layout is inline, since an untrusted notebook loses `<style>`. It then shows all rows, and no tabs.
 """
 
 import re
-import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from html import escape
 from importlib.resources import files
 from itertools import groupby
 from typing import NamedTuple
+
+import xxhash
 
 from .._base import text
 from . import ansi, chart, html_displays, merge, palette, screen
@@ -26,15 +27,20 @@ _MARKS = {
     "stopped": ("■", "var(--quiet)"),
 }
 _LONG = 25  # lines, from which a block scrolls
+_PINNED = 2  # of a rank's latest bars stay below a log that scrolls
+_SCROLLS = ' style="max-height:24em;overflow-y:auto"'
+AS_TEXT = "tex2jax_ignore mathjax_ignore"
 
 
 class Block(NamedTuple):
-    """Part of the view's body. `foreign` is a display that only the front end can draw; `html` is then its label."""
+    """Part of the view's body."""
 
     html: str
     ranks: tuple[int, ...] = ()
-    foreign: Shown | None = None
-    heavy: bool = False
+    foreign: Shown | None = None  # a display that only the front end can draw
+    light: str = ""  # its place alone, if it is too heavy to be sent with each new line
+    lines: int = 0  # if it is part of the log
+    needs_script: bool = False
 
 
 @cache
@@ -55,11 +61,15 @@ def row_classes(ranks: Iterable[int]) -> list[str]:
 
 def row(ranks: Sequence[int], body: str, width: int, named: bool = True) -> str:
     classes, label = " ".join(row_classes(ranks)), gutter(ranks, width, named)
-    return f'<div class="{classes}" style="display:flex">{label}<div class="nbd-body">{body}</div></div>'
+    key = "-".join(map(str, ranks[:9]))
+    return (
+        f'<div class="{classes}" data-key="{key}" style="display:flex">{label}<div class="nbd-body">{body}</div></div>'
+    )
 
 
 def note(message: str) -> str:
-    return '<div class="nbd-note">{}</div>'.format(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
+    html = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message))
+    return f'<div class="nbd-note {AS_TEXT}">{html}</div>'
 
 
 def standalone(html: str) -> str:
@@ -70,7 +80,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = ["".join(f"<th>{escape(cell)}</th>" for cell in header)]
     lines += ["".join(f"<td>{escape(str(cell))}</td>" for cell in cells) for cells in rows]
     head, *body = (f"<tr>{line}</tr>" for line in lines)
-    return f'<table class="nbd-table"><thead>{head}</thead><tbody>{"".join(body)}</tbody></table>'
+    return f'<table class="nbd-table {AS_TEXT}"><thead>{head}</thead><tbody>{"".join(body)}</tbody></table>'
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -95,32 +105,27 @@ class Page:
 
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
-        self.name = f"nbd-{uuid.uuid4().hex[:8]}"
 
-    def tabs(self) -> str:
-        """Never redrawn, so the chosen tab stays chosen. `status` colours it."""
-        ranks, me = list(self._transcript.panes), f".{self.name}"
-        many = len(ranks) > 8
-        labels = [f'<label class="nbd-all"><input type="radio" name="{self.name}" checked><b>All</b></label>']
-        rules = [f"{me}:has(.nbd-tab :checked) .nbd-summary{{display:none}}"]
-        for rank in ranks:
+    def tabs(self, states: bool = True) -> str:
+        """The form keeps them apart from those of a pasted copy."""
+        panes, rules = self._transcript.panes, []
+        many = len(panes) > 8
+        labels = ['<label class="nbd-all"><input type="radio" name="tab" checked><b>All</b></label>']
+        for rank, pane in panes.items():
+            mark, tone = _MARKS[phase := pane.state.phase]
+            state = f'<i class="nbd-{phase}" style="color:{tone}">{mark}{"" if many else " " + phase}</i>' * states
             labels.append(
                 f'<label class="nbd-tab nbd-t{rank}" style="--own:{palette.colour(rank)}" title="rank {rank}">'
-                f'<input type="radio" name="{self.name}"><b>{"" if many else "rank "}{rank}</b><i></i></label>'
+                f'<input type="radio" name="tab" value="{rank}"><b>{"" if many else "rank "}{rank}</b>{state}</label>'
             )
-            chosen = f"{me}:has(.nbd-t{rank} :checked)"
-            rules.append(f"{chosen} .nbd-row:not(.nbd-r{rank}){{display:none!important}}")
+            chosen = f".nbd:has(.nbd-t{rank} :checked)"
+            rules.append(f"{chosen} :is(.nbd-row,.nbd-of):not(.nbd-r{rank}){{display:none!important}}")
             rules.append(f"{chosen} .nbd-s{rank}{{display:block!important}}")
-        strip = f'<div class="nbd-tabs{" nbd-many" * many}" style="display:none">{"".join(labels)}</div>'
-        return f"<style>{stylesheet()}{''.join(rules)}</style>{strip}"
+        strip = f'<form class="nbd-tabs{" nbd-many" * many}" style="display:none">{"".join(labels)}</form>'
+        return f"<style>{stylesheet()}{''.join(rules)}</style>{strip * bool(panes)}"
 
     def status(self) -> str:
         transcript, panes = self._transcript, self._transcript.panes
-        rules = []
-        for phase, ranks in text.alike({rank: pane.state.phase for rank, pane in panes.items()}).items():
-            mark, tone = _MARKS[phase]
-            tabs = ",".join(f".nbd-t{rank}" for rank in ranks)
-            rules.append(f'.{self.name} :is({tabs}){{--mark:"{mark}";--word:" {phase}";--tone:{tone}}}')
         states = text.alike({rank: _state(pane) for rank, pane in panes.items()})
         devices = sorted({pane.device.partition(":")[0] for pane in panes.values()})
         summary = [f"{text.who(ranks)} {state}" for state, ranks in states.items()]
@@ -132,21 +137,16 @@ class Page:
             took = _duration(pane.seconds or transcript.seconds)
             parts = [f"rank {rank} {_state(pane)}", took, *memory, pane.device, *hidden]
             lines.append(f'<div class="nbd-status nbd-own nbd-s{rank}" style="display:none">{" · ".join(parts)}</div>')
-        return f"<style>{''.join(rules)}</style>{''.join(lines)}"
+        if not transcript.ended:
+            lines.append('<div class="nbd-status nbd-last">This is the last that was heard of the cell.</div>')
+        return f'<div class="nbd-states">{"".join(lines)}</div>' if panes else ""
 
     def notes(self) -> list[str]:
         cut = {rank: pane.left_out for rank, pane in self._transcript.shown().items() if pane.left_out}
         more = [f"{count:,} more displays of {text.who(ranks)} were cut." for count, ranks in text.alike(cut).items()]
-        if (extra := len(self._series()) - chart.MOST_PANELS) > 0:
+        if (extra := len(self._transcript.metrics.of(self._transcript.shown())) - chart.MOST_PANELS) > 0:
             more.append(f"{extra} more metrics are not charted; `results.metrics` has them.")
         return self._transcript.notes + more
-
-    def _series(self) -> Mapping[str, Mapping[int, chart.Points]]:
-        shown = self._transcript.shown()
-        series = {
-            name: {r: p for r, p in lines.items() if r in shown} for name, lines in self._transcript.series.items()
-        }
-        return {name: lines for name, lines in series.items() if lines}
 
     def _rows(self) -> list[merge.Row]:
         return merge.rows({rank: pane.screen.entries() for rank, pane in self._transcript.shown().items()})
@@ -158,27 +158,60 @@ class Page:
         longest = max((len(text.who(ranks)) for ranks in (*(one.ranks for one in rows), *errors.values())), default=0)
         width = min(130, max(62, 20 + 6 * longest))
         blocks = [Block(row(ranks, _error(report), width)) for report, ranks in errors.items()]
-        if series := self._series():
-            blocks.append(Block(chart.to_html(series, "step" if transcript.stepped else "report"), heavy=True))
-        for ranks, entries in rows:
-            named = not blocks or blocks[-1].ranks != ranks or blocks[-1].foreign is not None
+        if metrics := transcript.metrics.of(transcript.shown()):
+            blocks.append(Block(chart.to_html(metrics, transcript.metrics.x_name), needs_script=True))
+        rows, bars = self._without_latest_bars(rows)
+        for index, (ranks, entries) in enumerate([*rows, *bars]):
+            named = not blocks or blocks[-1].ranks != ranks or blocks[-1].foreign is not None or index >= len(rows)
+            in_log = index < len(rows)
             if not isinstance(shown := entries[0], Shown):
-                blocks.append(Block(row(ranks, _lines(entries), width, named), ranks))
+                blocks.append(Block(row(ranks, _lines(entries), width, named), ranks, lines=len(entries) * in_log))
             elif (html := html_displays.to_html(shown, transcript.widgets)) is None:
-                blocks.append(Block(gutter(ranks, width), ranks, shown))
+                blocks.append(Block("", ranks, shown, needs_script=True))
+            elif html and (WIDGET in shown.data or set(shown.data) == {"text/plain"}):
+                blocks.append(Block(row(ranks, html, width, named), ranks, lines=in_log and WIDGET in shown.data))
             elif html:
-                blocks.append(Block(row(ranks, html, width, named), ranks, heavy=len(html) > 5000 or "$" in html))
+                opening = f'<div class="nbd-rich" data-key="{xxhash.xxh3_64_hexdigest(text.encodable(html).encode())}">'
+                light = row(ranks, f"{opening}</div>", width, named) if len(html) > 5000 or "$" in html else ""
+                blocks.append(Block(row(ranks, f"{opening}{html}</div>", width, named), ranks, light=light))
         return blocks + ([Block(_error(transcript.error))] if transcript.error else [])
 
-    def html(self, body: list[Block]) -> str:
-        notes = "".join(map(note, self.notes()))
-        if not body:
-            return standalone(notes)
-        rows = "".join(block.html for block in body if block.foreign is None)
-        return f'<div class="nbd {self.name}">{self.tabs()}{self.status()}{notes}{rows}</div>'
+    def _without_latest_bars(self, rows: list[merge.Row]) -> tuple[list[merge.Row], list[merge.Row]]:
+        if sum(len(one.entries) for one in rows) <= _LONG + _PINNED * len(self._transcript.panes):
+            return rows, []
+        bars: dict[tuple[int, ...], list[Entry]] = {}
+        for ranks, entries in rows:
+            bars.setdefault(ranks, []).extend(filter(self._is_bar, entries))
+        pinned = [merge.Row(ranks, [bar]) for ranks in sorted(bars) for bar in bars[ranks][-_PINNED:]]
+        taken = {id(one.entries[0]) for one in pinned}
+        rest = [merge.Row(ranks, [one for one in entries if id(one) not in taken]) for ranks, entries in rows]
+        return [one for one in rest if one.entries], pinned
+
+    def _is_bar(self, entry: Entry) -> bool:
+        if isinstance(entry, Shown):
+            return WIDGET in entry.data and self._transcript.widgets.is_bar(entry.data[WIDGET]["model_id"])
+        return isinstance(entry, Line) and entry.rewritten
+
+    def html(self, body: list[Block], light: bool = False) -> str:
+        if not body and self._transcript.ended:
+            return standalone("".join(map(note, self.notes())))
+        return f'<div class="nbd">{self.tabs()}{self.below_tabs(body, light)}</div>'
+
+    def below_tabs(self, body: list[Block], light: bool = False) -> str:
+        parts = [self.status(), *map(note, self.notes())]
+        for is_log, run in groupby(body, lambda block: bool(block.lines)):
+            blocks = list(run)
+            html = "".join((light and block.light) or block.html for block in blocks)
+            if is_log:  # a long row scrolls by itself, and many short ones together
+                scrolls = len(blocks) > len({block.ranks for block in blocks}) + 2
+                scrolls &= sum(block.lines for block in blocks if block.lines <= _LONG) > _LONG
+                html = f'<div class="nbd-log">{_box(html, scrolls)}</div>'
+            parts.append(html)
+        return "".join(parts)
 
     def text(self) -> str:
-        lines = self.notes() + ([chart.to_text(series)] if (series := self._series()) else [])
+        metrics = self._transcript.metrics.of(self._transcript.shown())
+        lines = self.notes() + ([chart.to_text(metrics)] if metrics else [])
         for ranks, entries in self._rows():
             lines += labelled(
                 ranks, (line for entry in entries for line in as_text(entry, self._transcript).split("\n"))
@@ -207,6 +240,12 @@ def _kind(entry: Entry) -> str:
     return "gap" if isinstance(entry, Gap) else "stdout"
 
 
+def _box(html: str, scrolls: bool, is_head: bool = False) -> str:
+    """The same elements whether it scrolls or not, so that a selection outlasts the change."""
+    classes = f"nbd-lines nbd-scroll{' nbd-head' * is_head}" if scrolls else "nbd-lines"
+    return f'<div class="{classes}"{_SCROLLS * scrolls}><div>{html}</div></div>'
+
+
 def _lines(entries: list[Entry]) -> str:
     """A long block scrolls. It starts at its end, unless it is the head above a gap."""
     parts = []
@@ -215,7 +254,6 @@ def _lines(entries: list[Entry]) -> str:
         lines = list(stretch)
         runs = [(kind, "\n".join(map(str, run))) for kind, run in groupby(lines, _kind)]
         html = "".join(f'<pre class="nbd-{kind}">\n{ansi.to_html(content)}\n</pre>' for kind, content in runs)
-        scroller = "nbd-long nbd-head" if is_head else "nbd-long"
-        parts.append(f'<div class="{scroller}"><div>{html}</div></div>' if len(lines) > _LONG else html)
+        parts.append(_box(html, len(lines) > _LONG, is_head))
         is_head &= not is_gap
     return "".join(parts)

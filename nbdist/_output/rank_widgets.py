@@ -13,7 +13,7 @@ from comm.base_comm import BaseComm
 from .._base import after_import
 from .._compat import comms
 from .._protocol import messages as m
-from .._protocol.output import Clear, Comm, Display, Event
+from .._protocol.output import Callback, Clear, Comm, Display, Event
 from . import rank_capture
 
 
@@ -36,7 +36,11 @@ def deliver(request: m.ToWidget) -> m.Done:
     message = request.comm
     content = {"comm_id": message.comm_id, "data": message.data}
     packet = {"content": content, "buffers": [memoryview(buffer) for buffer in message.buffers], "header": {}}
-    comm.get_comm_manager().comm_msg(None, "", packet)  # type: ignore[arg-type]
+    rank_capture.emit(Callback(message.comm_id))
+    try:
+        comm.get_comm_manager().comm_msg(None, "", packet)  # type: ignore[arg-type]
+    finally:
+        rank_capture.emit(Callback(None))
     return m.Done()
 
 

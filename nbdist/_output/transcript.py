@@ -1,6 +1,5 @@
 """All that a run has shown so far, by rank. The world's thread feeds it, and a view reads it under `lock`."""
 
-import math
 import threading
 import time
 from collections import deque
@@ -11,12 +10,13 @@ from typing import Any
 
 from .._base import text
 from .._protocol import output, progress
+from .metrics import Metrics
 from .screen import Screen, Shown
-from .widget_mirror import WidgetMirror
+from .widget_mirror import WIDGET, WidgetMirror
 
-# The caps of one run. All but the last two are shared evenly between its ranks.
+# The caps of one run. All but the last are shared evenly between its ranks.
 LINES, KEPT_CHARACTERS, DISPLAY_BYTES, REPORTS = 4000, 128 << 20, 32 << 20, 1_000_000
-DISPLAYS, CHART_POINTS = 200, 400
+DISPLAYS = 200
 
 
 class Kept:
@@ -62,6 +62,9 @@ class Pane:
     reports: list[dict[str, Any]] = field(default_factory=list)
     reported: int = 0
 
+    def has_widgets(self) -> bool:
+        return any(WIDGET in shown.data for shown in self.displays)
+
 
 class Transcript:
     def __init__(self, widgets: WidgetMirror, show: Collection[int] | None = None) -> None:
@@ -69,8 +72,7 @@ class Transcript:
         self.widgets, self._show = widgets, show
         self.panes: dict[int, Pane] = {}
         self.notes: list[str] = []
-        self.series: dict[str, dict[int, list[tuple[float, float]]]] = {}
-        self.stepped = False  # whether the reports give their own x
+        self.metrics = Metrics()
         self.error: str | None = None  # for a run whose caller is not there to get it
         self.revision = 0
         self.listener: Any = None  # a text view, which is told of each finished line and display
@@ -121,7 +123,7 @@ class Transcript:
         elif isinstance(event, progress.Raised):
             pane.raised = text.encodable(event.report)
         elif isinstance(event, output.Report):
-            self._report(rank, pane, event.values)
+            self._report(rank, pane, event)
         elif isinstance(event, output.Display) and event.update:
             for shown in pane.by_id.get(event.display_id or "", ()):
                 fresh = self._fit(pane, event, shown.size)
@@ -163,32 +165,12 @@ class Transcript:
         summary = text.shorten(str(event.data.get("text/plain", "")), 2000)
         return Shown({"text/plain": f"{summary}\n[... a display of {text.size(size)} was cut ...]"}, {}, event.result)
 
-    def _report(self, rank: int, pane: Pane, values: dict[str, Any]) -> None:
+    def _report(self, rank: int, pane: Pane, report: output.Report) -> None:
+        self.metrics.add(rank, report.values, pane.reported, report.automatic)
+        if report.automatic:
+            return
+        pane.reported += 1
         if len(pane.reports) < REPORTS // len(self.panes):
-            pane.reports.append(values)
+            pane.reports.append(report.values)
         else:
             self(None, progress.Note(f"Only the first {len(pane.reports):,} reports of a rank are kept as metrics."))
-        step, pane.reported = values.get("step"), pane.reported + 1
-        self.stepped |= isinstance(step, int | float)
-        for name, value in values.items():
-            if name != "step" and isinstance(value, int | float):
-                points = self.series.setdefault(text.encodable(name), {}).setdefault(rank, [])
-                points.append((step if isinstance(step, int | float) else pane.reported - 1, value))
-                if len(points) > 2 * CHART_POINTS:
-                    points[:] = thin(points, CHART_POINTS)
-
-
-def thin(points: list[tuple[float, float]], count: int) -> list[tuple[float, float]]:
-    """About `count` points that keep the ends, every spike and every gap: the extremes of equal stretches of x."""
-    if len(points) <= count:
-        return points
-    finite = [x for x, _ in points if math.isfinite(x)] or [0]
-    low, span = min(finite), (max(finite) - min(finite)) or 1
-    stretches: dict[int, list[int]] = {}
-    for index, (x, _) in enumerate(points):
-        stretches.setdefault(int((x - low) / span * (count // 2 - 1)) if math.isfinite(x) else 0, []).append(index)
-    kept = {0, len(points) - 1}
-    for indices in stretches.values():
-        kept.add(min(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
-        kept.add(max(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
-    return [points[index] for index in sorted(kept)]

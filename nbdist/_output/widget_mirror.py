@@ -5,20 +5,22 @@ widget that the user can operate is opened in the front end, and then kept in st
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape, unescape
 from typing import Any
 
 from .._compat import comms
-from .._protocol.output import Comm
+from .._protocol.output import Callback, Comm, Event
+from .._protocol.progress import Sink
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _REFERENCE = "IPY_MODEL_"
 _BOXES = ("BoxModel", "HBoxModel", "VBoxModel")
 _BARS = ("FloatProgressModel", "IntProgressModel")
 _BAR_COLOURS = {"success": "#2ea35a", "danger": "#e5484d", "warning": "#e09112"}
-_MOST = 20_000
+_MOST, _MOST_FOLLOWERS = 20_000, 20
 
 
 @dataclass
@@ -28,6 +30,7 @@ class _Model:
     state: dict[str, Any]
     buffers: dict[tuple[Any, ...], bytes]
     front: Any = None  # its comm to the front end, once it is open there
+    sink: Sink | None = None  # of the cell that shows it
 
 
 class WidgetMirror:
@@ -35,9 +38,42 @@ class WidgetMirror:
         self._to_rank = to_rank
         self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
+        self._followers: deque[Callable[[], object]] = deque(maxlen=_MOST_FOLLOWERS)
+        self._calling: dict[int, Sink | None] = {}
+        self._stirred, self._telling = False, threading.Lock()
         self.revision = 0
 
-    def hear(self, rank: int, message: Comm) -> None:
+    def follow(self, refresh: Callable[[], object]) -> None:
+        """It is called soon after any change, on another thread."""
+        self._followers.append(refresh)
+        self._stir()
+
+    def _stir(self) -> None:
+        if self._followers and not self._stirred:
+            self._stirred, timer = True, threading.Timer(0.2, self._tell_followers)
+            timer.daemon = True
+            timer.start()
+
+    def _tell_followers(self) -> None:
+        with self._telling:
+            self._stirred = False
+            for refresh in list(self._followers):
+                refresh()
+
+    def take(self, rank: int, event: Event) -> bool:
+        """Return whether it was a widget's own, or came from one's callback."""
+        if isinstance(event, Comm):
+            self._hear(rank, event)
+        elif isinstance(event, Callback):
+            self._calling[rank] = model.sink if (model := self._models.get(event.comm_id or "")) else None
+        elif sink := self._calling.get(rank):
+            sink(rank, event)
+        else:
+            return False
+        self._stir()
+        return True
+
+    def _hear(self, rank: int, message: Comm) -> None:
         if not isinstance(message.data.get("state", {}), dict):
             raise TypeError(f"a widget's state must be a dict, not {message.data['state']!r:.80}")
         with self._lock:
@@ -57,18 +93,18 @@ class WidgetMirror:
             model.buffers.update(zip(map(tuple, message.data.get("buffer_paths", ())), message.buffers, strict=False))
             if model.front is not None:
                 for other in _references(message.data.get("state")):
-                    self.open(other)
+                    self.open(other, model.sink)
                 model.front.send(message.data, message.metadata, message.buffers)
 
-    def open(self, model_id: str) -> None:
+    def open(self, model_id: str, sink: Sink | None) -> None:
         """Open a widget in the front end, after those that it refers to."""
         with self._lock:
             model = self._models.get(model_id)
             if model is None or model.front is not None:
                 return
-            model.front = False
+            model.front, model.sink = False, sink
             for other in _references(model.state):
-                self.open(other)
+                self.open(other, sink)
             model.front = comms.to_front_end(
                 target_name="jupyter.widget",
                 comm_id=model_id,
@@ -103,14 +139,31 @@ class WidgetMirror:
                 return label + (f"<pre>{escape(value)}</pre>" if value else "")
             return None
 
-    def to_text(self, model_id: str) -> str:
+    def _leaves(self, model_id: str) -> list[dict[str, Any]]:
         with self._lock:
             state = self._models[model_id].state if model_id in self._models else {"value": ""}
-            if state.get("_model_name") in _BOXES:
-                return " ".join(filter(None, map(self.to_text, _references(state.get("children")))))
+            if "children" not in state:
+                return [state]
+            return [leaf for child in _references(state["children"]) for leaf in self._leaves(child)]
+
+    def is_bar(self, model_id: str) -> bool:
+        return any(state.get("_model_name") in _BARS for state in self._leaves(model_id))
+
+    def contents(self, model_id: str) -> list[dict[str, Any]]:
+        """As display bundles."""
+        found = []
+        for state in self._leaves(model_id):
+            found += [
+                one.get("data") or {"text/plain": one.get("text", "").rstrip()} for one in state.get("outputs", ())
+            ]
             if state.get("_model_name") in _BARS:
-                return f"|{'█' * round(10 * _fraction(state)):<10}|"
-            return unescape(f"{state.get('description', '')} {state.get('value', '')}").replace("\u2007", " ").strip()
+                found.append({"text/plain": f"|{'█' * round(10 * _fraction(state)):<10}|"})
+            elif words := f"{state.get('description', '')} {state.get('value', '')}".replace("\u2007", " ").strip():
+                found.append({"text/plain": unescape(words)})
+        return found
+
+    def to_text(self, model_id: str) -> str:
+        return " ".join(str(data.get("text/plain", "")) for data in self.contents(model_id))
 
 
 def _fraction(state: dict[str, Any]) -> float:

@@ -43,7 +43,7 @@ class Owner(Protocol):
 
     wakeup: Wakeup
     job: Job
-    on_widget: Callable[[int, output.Comm], None]
+    on_widget: Callable[[int, output.Event], bool]
 
     def between_polls(self) -> None: ...
 
@@ -144,11 +144,10 @@ class Pool:
                     self.job.note(f"Some output of rank {news.rank} could not be shown ({text.summary(error)}).")
 
     def _show(self, rank: int, event: output.Event) -> None:
-        if isinstance(event, output.Comm):
-            return self._owner.on_widget(rank, event)
         if isinstance(event, output.Text):
             self.logs.add(rank, event.text)
-        self.job.sink(rank, event)
+        if not self._owner.on_widget(rank, event):
+            self.job.sink(rank, event)
 
     def _receive(self, peer: Peer, number: int, message: object) -> None:
         process = self._processes.get(peer.rank)

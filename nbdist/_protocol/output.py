@@ -41,6 +41,7 @@ class Clear:
 @dataclass(frozen=True)
 class Report:
     values: dict[str, Any]
+    automatic: bool = False  # a framework logged it
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,20 @@ class Comm:
 
 
 @dataclass(frozen=True)
+class Callback:
+    """What follows comes from this widget's callback, or, after None, from the cell again."""
+
+    comm_id: str | None
+
+
+@dataclass(frozen=True)
 class End:
     """Follows a cell's last output, in each pipe."""
 
     serial: int
 
 
-Event = Text | Display | Clear | Report | Comm | End
+Event = Text | Display | Clear | Report | Comm | Callback | End
 
 _HEADER = struct.Struct("<cIH")  # 7 bytes: kind, writer, length
 _STDERR, _MORE, _LAST = b"e", b"m", b"l"

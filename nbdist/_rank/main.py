@@ -24,7 +24,7 @@ import nbdist
 from .._base import after_import
 from .._collectives import rank_sockets, rank_staging, rank_waking
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks, rank_functional, rank_models
+from .._compat import python, rank_frameworks, rank_functional, rank_logged, rank_models
 from .._compat.rank_groups import distributed_namespaces, import_compiler
 from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
@@ -34,7 +34,7 @@ from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.channel import Caller, Link, Peer
-from .._protocol.output import Writer
+from .._protocol.output import Report, Writer
 from .._serialize import rank_workers
 from .._snapshots.rank_snapshots import Snapshots
 from .._tools.rank_debugger import Console
@@ -108,6 +108,8 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     after_import.call(rank_functional.MODULE, "guarding", rank_functional.guard)
     for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.families.serial).items():
         after_import.call(module, "joining", hook)
+    for module, hook in rank_logged.hooks(lambda values: rank_capture.emit(Report(values, automatic=True))).items():
+        after_import.call(module, "charting", hook)
     rank_models.number_hooks_apart()
     reserves.keep_garbage_from_forks()
     rank_workers.install(shell.user_module)

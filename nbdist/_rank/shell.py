@@ -19,7 +19,7 @@ from .._base import sources
 from .._compat import ipython
 from .._output import rank_capture
 from .._protocol.output import Clear, Display
-from .._tools import compare
+from .._tools import compare, spread
 
 
 def _encoded(data: dict[str, Any]) -> dict[str, Any]:
@@ -68,9 +68,8 @@ class RankShell(InteractiveShell):
     def debugger(self, force: bool = False) -> None:
         self.console.post_mortem()
 
-    def summarise(self, value: object, name: str) -> dict[str, compare.Leaf]:
-        """For `%distributed compare`."""
-        return compare.of(value, name)
+    def summarise(self, verb: str, value: object, name: str) -> object:
+        return (compare.of if verb == "compare" else spread.of)(value, name, self.user_ns)
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""

@@ -54,7 +54,7 @@ class Session:
     def _open(self, options: Options, asked: Placement) -> None:
         self.asked, self.size = asked, asked.size
         self._widgets = WidgetMirror(lambda rank, comm: thread.tell(rank, m.ToWidget(comm)))
-        self._thread = thread = WorldThread(asked, options, self._widgets.hear)
+        self._thread = thread = WorldThread(asked, options, self._widgets.take)
         weakref.finalize(self, thread.close_soon).atexit = False
 
     @property

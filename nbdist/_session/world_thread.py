@@ -22,7 +22,7 @@ from .._launch.selection import LauncherSource
 from .._pool.job import Job
 from .._pool.pool import Pool
 from .._protocol import messages as m
-from .._protocol.output import Comm
+from .._protocol.output import Event
 from .cell_runner import CellRunner
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
 
 class WorldThread:
-    def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Comm], None]) -> None:
+    def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Event], bool]) -> None:
         self._asked = self.placement = placement
         self.options, self.on_widget = options, on_widget
         self.runner: CellRunner | None = None

@@ -10,6 +10,7 @@ import xxhash
 from .._base import text
 from .._compat import torch_values
 from .._serialize import memory
+from . import spread
 
 
 class Leaf(NamedTuple):
@@ -20,22 +21,23 @@ class Leaf(NamedTuple):
     value: str = ""  # a tensor's norm, or the thing itself
     nans: int = 0
     placements: str = ""
-    shard: tuple[int, ...] = ()  # ranks that hold the same shard are replicas of each other
+    shard: tuple[int, ...] = ()  # ranks that hold the same shard are replicas of each other, in whichever submesh
 
 
-def of(value: Any, name: str) -> dict[str, Leaf]:
-    return {path: _leaf(item) for path, item in _leaves(value, name, frozenset())}
+def of(value: Any, name: str, namespace: Mapping[str, Any]) -> dict[str, Leaf]:
+    return {path: _leaf(item) for path, item in _leaves(value, name, namespace, frozenset())}
 
 
-def _leaves(value: Any, path: str, above: frozenset[int]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozenset[int]) -> Iterator[tuple[str, Any]]:
     torch = sys.modules["torch"]
-    while (inner := torch_values.unwrap(value)) is not value:
-        value = inner
+    value = spread.unwrapped(value)
     if isinstance(value, torch.nn.Module):
         parts = [(f".{name}", item) for name, item in (*value.named_parameters(), *value.named_buffers())]
         parts += [(f".{name}.grad", item.grad) for name, item in value.named_parameters() if item.grad is not None]
     elif isinstance(value, torch.optim.Optimizer):
-        parts = [(f".{name}", item) for name, item in value.state_dict().items()]
+        named = spread.optimized(value, namespace).items()
+        parts = [(f".{name}.{key}", item) for name, one in named for key, item in value.state.get(one, {}).items()]
+        parts.append((".param_groups", value.state_dict()["param_groups"]))
     elif isinstance(value, Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float | str) for item in value):
@@ -44,7 +46,7 @@ def _leaves(value: Any, path: str, above: frozenset[int]) -> Iterator[tuple[str,
         yield path, value
         return
     for suffix, item in parts if id(value) not in above else ():
-        yield from _leaves(item, path + suffix, above | {id(value)})
+        yield from _leaves(item, path + suffix, namespace, above | {id(value)})
 
 
 def _leaf(value: Any) -> Leaf:
@@ -64,8 +66,6 @@ def _leaf(value: Any) -> Leaf:
     if torch_values.is_dtensor(value):
         places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=False)
         shard = tuple(0 if placement.is_replicate() else at for at, placement in places)
-        if value.device_mesh.size() != torch.distributed.get_world_size():
-            shard += tuple(value.device_mesh.mesh.flatten().tolist())
         local = local.to_local()
         placements = f"{', '.join(map(repr, value.placements))}: {tuple(local.shape)} here"
     dense = torch.zeros(0) if local.is_meta else local.to_dense().resolve_conj().contiguous()

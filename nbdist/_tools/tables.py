@@ -1,25 +1,39 @@
 """A comparison and a profile, each as HTML and as text."""
 
+import math
 from collections.abc import Mapping
 
 from .._base import text
 from .._output import html_page, palette
 from .._output.tables import bar, bundle
-from . import compare, profiles
+from . import compare, folding, profiles
 
 _MOST_ROWS = 200
+_MISSING = compare.Leaf(0, value="missing")
+
+
+def _facts(leaves: Mapping[int, compare.Leaf]) -> tuple[tuple[tuple[int, ...], object], ...]:
+    """The ranks that hold the same, and all about it that parts must share to be folded."""
+    groups = text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()})
+    return tuple(
+        (tuple(ranks), (leaf.shape or leaf.value, leaf.dtype, leaf.placements, bool(leaf.nans)))
+        for leaf, ranks in groups.items()
+    )
 
 
 def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, str]:
     differing = compare.differing(by_rank)
     paths = list(dict.fromkeys(path for leaves in by_rank.values() for path in leaves))
     rows = []
-    for path in [*differing, *(path for path in paths if path not in differing)]:
-        leaves = {rank: own.get(path, compare.Leaf(0, value="missing")) for rank, own in by_rank.items()}
-        for leaf, ranks in text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()}).items():
-            devices = ", ".join(dict.fromkeys(leaves[rank].device for rank in ranks))
-            facts = [leaf.shape, leaf.dtype, devices, leaf.value, leaf.nans or "", leaf.placements]
-            rows.append([path, text.spans(ranks), *facts, "differs" if path in differing else ""])
+    leaves = {path: {rank: own.get(path, _MISSING) for rank, own in by_rank.items()} for path in paths}
+    facts = {path: _facts(leaves[path]) for path in [*differing, *paths]}
+    for name, members in folding.fold(facts).items():
+        for ranks, _ in facts[members[0]]:
+            own = [leaves[path][ranks[0]] for path in members]
+            leaf, devices = own[0], ", ".join(dict.fromkeys(leaves[members[0]][rank].device for rank in ranks))
+            value = f"{math.hypot(*(float(one.value) for one in own)):.6g}" if leaf.shape else leaf.value
+            described = [leaf.shape, leaf.dtype, devices, value, sum(one.nans for one in own) or "", leaf.placements]
+            rows.append([name, text.spans(ranks), *described, "differs" if members[0] in differing else ""])
     shards = {len({own[path].shard for own in by_rank.values() if path in own}) for path in paths}
     if differing:
         path, sides = next(iter(differing.items()))

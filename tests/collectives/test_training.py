@@ -1,5 +1,7 @@
 """Code written for torchrun, run twice in a row and compared with one process."""
 
+import re
+
 import pytest
 import torch
 from support import on, sums_rightly
@@ -211,11 +213,12 @@ FRAMEWORKS = {
         class Module(lightning.LightningModule):
             def training_step(self, batch):
                 trip()
-                return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+                self.log("error", error := nn.functional.mse_loss(self.net(batch[0]), batch[1]))
+                return error
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.5)
         module = Module(); module.net = copy.deepcopy(blank)
-        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False)
+        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, log_every_n_steps=1, enable_checkpointing=False)
         trainer.fit(module, torch.utils.data.DataLoader(list(zip(X, Y)), 4))
         module.net
     """,
@@ -245,9 +248,10 @@ def twice_around_a_fault(world, source):
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
-def test_frameworks_average_gradients(main, world, name):
+def test_frameworks_average_gradients(main, world, name, capsys):
     main(SHARED)
     assert_trained(main, twice_around_a_fault(world, FRAMEWORKS[name]))
+    assert ("[rank 1] error: " in capsys.readouterr().out) == (name == "lightning")  # the chart, as text
 
 
 def test_accelerate_takes_new_settings_in_a_later_cell(world):
@@ -257,7 +261,7 @@ def test_accelerate_takes_new_settings_in_a_later_cell(world):
         assert on(world, "one.mixed_precision, one.num_processes") == [(precision, 2)] * 2
 
 
-def test_the_hugging_face_trainer_averages_gradients(main, make_world, tmp_path):
+def test_the_hugging_face_trainer_averages_gradients(main, make_world, tmp_path, capsys):
     main(
         f"""
 import copy, transformers
@@ -266,7 +270,7 @@ blank, tokens, folder = transformers.GPT2LMHeadModel(config), torch.randint(16, 
 def train(batch, *callbacks):
     arguments = transformers.TrainingArguments(
         folder, per_device_train_batch_size=batch, num_train_epochs=3, optim="sgd", learning_rate=0.1, max_grad_norm=0,
-        save_strategy="no", report_to=[], use_cpu=torch.cuda.is_available())
+        save_strategy="no", report_to=[], logging_steps=1, use_cpu=torch.cuda.is_available())
     data = [dict(input_ids=row, labels=row) for row in tokens]
     trainer = transformers.Trainer(copy.deepcopy(blank), arguments, train_dataset=data, callbacks=list(callbacks))
     assert trainer.train().global_step == 3
@@ -276,3 +280,4 @@ reference = train(8)
     )
     source = "class Trip(transformers.TrainerCallback):\n  def on_step_begin(self, *_, **__): trip()\ntrain(4, Trip())"
     assert_trained(main, twice_around_a_fault(make_world(2), source))
+    assert re.search(r"\[rank 1\] loss: [\d.]+; .*learning_rate", capsys.readouterr().out)

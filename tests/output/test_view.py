@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from nbdist._output import ansi, chart, merge, transcript
+from nbdist._output import ansi, axes, chart, merge, metrics
 from nbdist._output.screen import Gap, Line, Screen
 from nbdist._protocol import output
 from nbdist._protocol.spill import Spill
@@ -57,13 +57,31 @@ def test_ansi_becomes_styles_and_markup_stays_text():
 
 def test_thinning_keeps_spikes_gaps_and_ends():
     points = [(x, {777: 50.0, 4000: math.nan}.get(x, 1.0)) for x in range(10_000)]
-    thinned = transcript.thin(points, 100)
+    thinned = metrics.thin(points, 100)
     assert len(thinned) <= 102 and {0, 777, 4000, 9999} <= {x for x, _ in thinned}
 
 
 @pytest.mark.parametrize("values", [[1], [0, 0], [math.nan], [1e-30, 2e-30], [-1e308, math.inf, 1e308, 5], [True]])
 def test_any_numbers_can_be_charted(values):
-    assert "&lt;x&gt;" in chart.to_html({"<x>": {0: list(enumerate(values))}}, "step")
+    for size in (1, 9):
+        assert "&lt;x&gt;" in chart.to_html(
+            {"<x>": dict.fromkeys(range(size), metrics.Curve(list(enumerate(values))))}, "step"
+        )
+
+
+@pytest.mark.parametrize("values", [[1.00001, 1.00004], [123456, 123459], [1e-7, 3.0], [-5, 5], [0.25]])
+def test_ticks_differ_and_decades_get_a_log_scale(values):
+    axis = axes.for_values(values)
+    assert len(set(axis.ticks.values())) == len(axis.ticks) > 1 and axis.is_log == (values == [1e-7, 3.0])
+    assert all(float(label) == pytest.approx(tick, rel=1e-9) for tick, label in axis.ticks.items())
+
+
+def test_of_many_ranks_only_the_outliers_are_named():
+    rng = random.Random(0)
+    lines = {rank: [(x, 1 + rng.random() / 10 + (rank == 5)) for x in range(50)] for rank in range(16)}
+    lines[11][20] = (20, 3.0)
+    spread = axes.spread(lines, axes.for_values([1, 3]))
+    assert spread.outliers == [5, 11] and max(y for _, y in spread.high) < 1.1
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -9,7 +9,7 @@ def test_compare_says_where_replicas_first_differ(kernel):
     kernel.run("%%distributed\nmodel(torch.ones(2)).sum().backward(); opt.step()")
     assert "agree in 4 parts" in kernel.run("%distributed compare model").text
     agreed = kernel.run("%distributed compare opt").text
-    assert "agree" in agreed and "opt.state[0]['exp_avg']" in agreed
+    assert "agree" in agreed and "opt.weight.exp_avg" in agreed
     kernel.run("%%distributed\nif rank == 1: model.module.bias.data[0] = float('nan')")
     cell = kernel.run("%distributed compare {'<m>': [model], 'n': 1}  # a comment")
     assert re.search(r"differ in 1 of 5 parts, first at `.*\[0\].bias`: ranks 0, 2 against rank 1", cell.text)
@@ -29,6 +29,60 @@ def test_compare_knows_shards_from_replicas(kernel):
     assert "replicas agree" in shown and "Replicate(), Shard(dim=0): (4,) here" in shown
     kernel.run("%%distributed --ranks 3\nd.to_local().add_(1e-3);")
     assert "rank 1 against rank 3" in kernel.run("%distributed compare d").text
+
+
+LAYERS = """
+    %%distributed -n 4
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "<tp>"))
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"layers": nn.ModuleList(nn.ModuleDict({"up": nn.Linear(4, 8), "norm": nn.LayerNorm(4)}) for _ in range(32))})
+    for layer in model.layers:
+        parallelize_module(layer.up, mesh["<tp>"], ColwiseParallel()); fully_shard(layer.up, mesh=mesh["dp"]); fully_shard(layer.norm, mesh=mesh["dp"])
+    opt = torch.optim.Adam(model.parameters(), foreach=False)
+    for one in model.parameters(): one.grad = torch.zeros_like(one)
+    opt.step()
+"""
+
+
+def rows(cell):
+    return [re.split(r"\s{2,}", line.strip()) for line in cell.text.splitlines()]
+
+
+def test_show_and_compare_on_a_mesh_of_two_dimensions(kernel):
+    kernel.run(LAYERS)
+    for name in ("model", "opt"):
+        cell = kernel.run(f"%distributed show {name}")
+        assert len(rows(cell)) == 8 and ["layers.0-31"] in rows(cell) and "<tp>" not in cell.html
+        assert [
+            "up.weight",
+            "8 \u00d7 4",
+            "float32",
+            "dim 0 split over dp (2), dim 0 split over <tp> (2)",
+            "2 \u00d7 4",
+        ] in rows(cell)
+        assert cell.text.endswith("[ranks 0-3] 2 KiB parameters, 2 KiB gradients, 4 KiB optimizer state")
+    held = [row[2] for row in rows(kernel.run("%distributed show model.layers[0].up.weight"))[2:]]
+    assert held == ["[0:2, :]", "[4:6, :]", "[2:4, :]", "[6:8, :]"]
+    where = "weight = model.layers[0].up.weight; (weight.full_tensor() == weight.to_local()[0]).all(1).int().argmax().item()"
+    assert kernel.ranks(where) == [0, 4, 2, 6]
+    uneven = kernel.run("%distributed show distribute_tensor(torch.ones(5, 1), mesh, [Shard(0), Shard(1)])")
+    assert [row[2] for row in rows(uneven)[2:]] == [
+        "[0:3, :]",
+        "nothing",
+        "[3:5, :]",
+        "nothing",
+    ] and "<img" in uneven.html
+    partial = kernel.run("%distributed show DTensor.from_local(torch.ones(3), mesh, [Replicate(), Partial()])")
+    assert "replicated over dp (2), partial, awaiting a sum over <tp> (2)" in partial.text
+    assert "compare rank" in kernel.fail("%distributed show rank").error["evalue"]
+
+    assert "model.layers.0-31.norm.weight" in kernel.run("%distributed compare model").text
+    kernel.run("%%distributed --ranks 1,3\nmodel.layers[7].norm.weight.detach().to_local().add_(1);")
+    differing = kernel.run("%distributed compare model").text
+    assert "first at `model.layers.7.norm.weight`" in differing and "layers.0-6,8-31.norm.weight" in differing
 
 
 def test_the_profile_finds_a_planted_straggler(kernel):

@@ -1,0 +1,37 @@
+"""Outputs of the running cell that can be rewritten, also after it has ended."""
+
+import threading
+import uuid
+from typing import Any
+
+from IPython.display import publish_display_data
+
+from .._base import text
+from .._compat import ipython
+
+
+class CellOutputs:
+    def __init__(self) -> None:
+        self._send, self._thread = ipython.cell_publisher(), threading.current_thread()
+        self._prefix = uuid.uuid4().hex
+        self._shown: dict[str, object] = {}
+        self.are_captured = self._send is None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._shown
+
+    def put(self, key: str, bundle: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+        """The first bundle under a key comes after the cell's other outputs, and later ones replace it."""
+        if self._shown.get(key, {}) == bundle and (key in self._shown or not bundle):
+            return
+        update, self._shown[key] = key in self._shown, bundle
+        data = {kind: text.encodable(one) if isinstance(one, str) else one for kind, one in bundle.items()}
+        content = {
+            "data": data or {"text/plain": ""},
+            "metadata": metadata or {},
+            "transient": {"display_id": f"{self._prefix}-{key}"},
+        }
+        if self._send is None or threading.current_thread() is self._thread:
+            publish_display_data(**content, update=update)
+        else:
+            self._send("update_display_data" if update else "display_data", content)

@@ -1,0 +1,84 @@
+"""The view as an ipywidget, for `--view widget` and `Results.widget`. It runs no script."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import ipywidgets
+import traitlets
+
+from .._base import text
+from .._protocol import output, progress
+from . import html_displays, html_page
+from .cell_outputs import CellOutputs
+from .html_page import Page
+from .transcript import Transcript
+from .widget_mirror import WIDGET, WidgetMirror
+
+
+class _Row(ipywidgets.HBox):  # type: ignore[misc]
+    """Holds widgets by their model ids, since a rank's have no Python object in the notebook."""
+
+    children = traitlets.List(traitlets.Unicode()).tag(sync=True)
+
+
+class WidgetView:
+    def __init__(self, transcript: Transcript, at_once: bool = False) -> None:
+        self._transcript, self._page, self._outputs = transcript, Page(transcript), CellOutputs()
+        self._tabs, self._body = ipywidgets.HTML(), ipywidgets.HTMLMath().add_class("jp-RenderedHTMLCommon")
+        self._rows: dict[str, Any] = {}
+        self._due = 0.0
+        self.widget = ipywidgets.VBox([self._tabs, self._body], _dom_classes=["nbd"])
+        self._bundle = html_displays.widget_bundle(self.widget.model_id)
+        if at_once:
+            self.paint()
+
+    def paint(self, urgent: bool = False) -> None:
+        if urgent or time.monotonic() > self._due:
+            self._due = time.monotonic() + 0.5
+            self.draw()
+            if self._transcript.panes or self._transcript.notes or not self._transcript.ended:
+                self._outputs.put("view", self._bundle)
+
+    def finish(self) -> None:
+        body = self.draw()
+        with self._transcript.lock:
+            self._outputs.put(
+                "view", self._bundle | {"text/plain": self._page.text(), "text/html": self._page.html(body)}
+            )
+        for index, block in enumerate(body):
+            if block.foreign and WIDGET not in block.foreign.data:
+                self._outputs.put(f"label{index}", {"text/plain": f"[{text.who(block.ranks)}]"})
+                self._outputs.put(f"display{index}", block.foreign.data, block.foreign.metadata)
+        self._transcript.widgets.follow(self.draw)
+
+    def draw(self) -> list[html_page.Block]:
+        with self._transcript.lock:
+            body = self._page.body()
+            self._tabs.value = self._page.tabs(states=False)  # never redrawn, so the chosen one stays chosen
+            self._body.value = text.encodable(self._page.below_tabs(body))
+        rows = [self._row(block) for block in body if block.foreign and WIDGET in block.foreign.data]
+        self.widget.children = [self._tabs, self._body, *rows]
+        return body
+
+    def _row(self, block: html_page.Block) -> Any:
+        assert block.foreign is not None
+        if (model_id := block.foreign.data[WIDGET]["model_id"]) not in self._rows:
+            self._transcript.widgets.open(model_id, self._transcript)
+            label = ipywidgets.HTML(html_page.gutter(block.ranks, 62))
+            parts = [f"IPY_MODEL_{one}" for one in (label.model_id, model_id)]
+            self._rows[model_id] = _Row(parts, _dom_classes=html_page.row_classes(block.ranks))
+        return self._rows[model_id]
+
+
+def of_run(run: Transcript | None, values: Mapping[int, str]) -> Any:
+    """Its output or, if it has none, one text for each rank."""
+    if run is None or not Page(run).body():
+        devices = {rank: run.panes[rank].device if run and rank in run.panes else "cpu" for rank in values}
+        (run := Transcript(WidgetMirror(lambda rank, message: None)))(None, progress.Began(devices))
+        for rank, value in values.items():
+            run(rank, output.Display({"text/plain": value}, {}))
+            run(rank, progress.State("done"))
+        run.end()
+    (view := WidgetView(run)).draw()
+    return view.widget
