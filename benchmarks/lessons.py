@@ -23,7 +23,7 @@ def memory(runner):
 if __name__ == "__main__":
     print("| Notebook | Time | Peak memory |\n| --- | --- | --- |")
     one_cpu = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-    for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
+    for notebook in sorted(set(NOTEBOOKS.glob("*.ipynb")) - {NOTEBOOKS / "finetune.ipynb"}):
         began, peak = time.monotonic(), 0
         command = [*one_cpu, sys.executable, NOTEBOOKS / "run.py", notebook]
         runner = psutil.Popen(command, stdout=subprocess.DEVNULL)

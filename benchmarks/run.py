@@ -12,6 +12,7 @@ from pathlib import Path
 
 import everyday
 import growth
+import mapping
 import peers
 import psutil
 import snapshots
@@ -139,7 +140,9 @@ def compare(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("peers", "everyday", "snapshots", "growth"), help="default: all")
+    parser.add_argument(
+        "part", nargs="?", choices=("peers", "everyday", "snapshots", "map", "growth"), help="default: all"
+    )
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
     isolate()
@@ -149,6 +152,8 @@ if __name__ == "__main__":
         publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
     if given.part in (None, "snapshots"):
         publish("snapshots", table(snapshots.costs()))
+    if given.part in (None, "map"):
+        publish("map", table(mapping.overhead()))
     if given.part in (None, "growth"):
         parts = (growth.ranks, growth.values, growth.cells, growth.floods)
         publish("growth", "\n\n".join(table(part()) for part in parts))

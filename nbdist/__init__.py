@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._api.sweeps import sweep
     from ._api.world import World
     from ._api.worlds import current, distributed, launch
+    from ._api.worlds import map as map
     from ._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
 
 __all__ = [
@@ -31,21 +32,21 @@ __all__ = [
 ]
 # Each is imported when it is first used, since a rank or a node's worker needs almost none.
 _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
-_HOMES |= dict.fromkeys(("current", "distributed", "launch"), "_api.worlds")
+_HOMES |= dict.fromkeys(("current", "distributed", "launch", "map"), "_api.worlds")
 _HOMES |= {"snapshot": "_api.marks"}
 _moved.install()
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in __dir__():
             raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
         globals()[name] = value = getattr(_import(f".{_HOMES.get(name, '_base.errors')}", __name__), name)
         return value
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "map"]  # which `import *` leaves out, so as not to hide the built-in
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -131,8 +131,11 @@ class Kernel:
         self.manager.shutdown_kernel(now=True)
         self.sockets.cleanup()
 
-    def start(self, source, stdin=False):
-        cell = Cell(self.client.execute(dedent(source).lstrip("\n"), allow_stdin=stdin, stop_on_error=False))
+    def start(self, source, stdin=False, cell_id=None):
+        content = {"code": dedent(source).lstrip("\n"), "silent": False, "allow_stdin": stdin, "stop_on_error": False}
+        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
+        self.client.shell_channel.send(message)
+        cell = Cell(message["header"]["msg_id"])
         self.cells[cell.id] = cell
         return cell
 
@@ -160,8 +163,8 @@ class Kernel:
             pass
         return reply["content"]
 
-    def run(self, source):
-        cell = self.finish(self.start(source))
+    def run(self, source, cell_id=None):
+        cell = self.finish(self.start(source, cell_id=cell_id))
         assert cell.error is None, cell.error["evalue"] + cell.traceback
         return cell
 

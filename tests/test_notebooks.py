@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import nbformat
 import pytest
 from support import NO_GPU
@@ -15,6 +16,7 @@ SHOWN = {
     "collectives": r"\[ranks 0-3\] all_reduce: \[60.0, 64.0.*\[rank 3\] reduce_scatter: \[72.0\].*\[rank 0\] heard from rank 3",
     "sharding": r"\[0:16, 64:128\].*The replicas agree.*optimizer state.*reversed is \[6, 2, 9, 5, 1, 4, 1, 3\]",
     "faults": r"RankError: rank 1 raised NameError.*Deadlock: rank 0 waits.*RankCrashed: rank 2.*loss: nan.*Undid Cell.*loss: 0\.0.*The replicas agree",
+    "finetune": r"Taken while.*at optimizer step.*\n(1[2-6] of 16 right[^\n]*).*Undid Cell.*\n\1",
     "hosted": r"Ready: 2 ranks on cpu.*accuracy: (9[5-9]|100)",
     "api": r"rate is 0.3\n.*\[rank 0\] (final loss [\d.]+).*Rank 1 is the straggler.*\n\1",
 }
@@ -24,8 +26,14 @@ def test_every_notebook_is_run():
     assert {path.stem for path in FOLDER.glob("*.ipynb")} == SHOWN.keys()
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", SHOWN)
 def test_a_notebook_runs_and_shows_what_it_teaches(name):
+    if name == "finetune":
+        try:
+            huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+        except OSError:
+            pytest.skip("the Hugging Face hub is out of reach")
     command = [sys.executable, FOLDER / "run.py", FOLDER / f"{name}.ipynb"]
     environment = os.environ | NO_GPU | {"GLOO_SOCKET_IFNAME": "lo"}
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -27,7 +27,7 @@ def test_the_reference_has_every_option_verb_and_export():
 
 
 def test_only_the_designs_names_are_public():
-    assert dir(nbdist) == sorted(nbdist.__all__) and all(getattr(nbdist, name) for name in nbdist.__all__)
+    assert dir(nbdist) == sorted([*nbdist.__all__, "map"]) and all(getattr(nbdist, name) for name in nbdist.__all__)
     assert [path.name for path in (ROOT / "nbdist").iterdir() if not path.name.startswith("_")] == ["py.typed"]
 
 

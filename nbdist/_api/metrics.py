@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .._protocol import output
+from .._protocol import output, visits
 
 
 def report(**values: Any) -> None:
@@ -16,6 +16,8 @@ def report(**values: Any) -> None:
         warnings.warn("nbdist.report has no effect outside a rank", stacklevel=2)
     else:
         output.emit(output.Report(plain))
+    if visits.reach is not None:
+        visits.reach(visits.REPORT)
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -103,6 +103,12 @@ def _combine(values: Sequence[Any], how: str, where: str) -> Any:
             raise ValueError(f"{where} has different lengths on the ranks: {sorted(lengths)}")
         items = [_combine(column, how, f"{where}[{index}]") for index, column in enumerate(zip(*values, strict=True))]
         return getattr(first, "_make", list if isinstance(first, list) else tuple)(items)
+    if (
+        how == "concat"
+        and (pandas := sys.modules.get("pandas"))
+        and isinstance(first, pandas.DataFrame | pandas.Series)
+    ):
+        return pandas.concat(values)
     if any(memory.is_tensor(value) or type(value).__module__ == "numpy" for value in values):
         return _combine_arrays(values, how, where)
     if how == "concat":

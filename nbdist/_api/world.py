@@ -12,7 +12,8 @@ from .._base.errors import BadOption
 from .._environment import option_checks
 from .._environment.options import Options
 from .._output import html_page, tables
-from .._session import background, status
+from .._session import background, looks, status
+from .._session.mapping import Mapper
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
 from .._session.session import Ranks, Run, Session
@@ -60,6 +61,10 @@ class World:
         request = self._session.request(function(fn, args, kwargs), ranks, timeout, keep=True)
         return background.submit(self._session, request, lambda run: results_of(run()))
 
+    def map(self, fn: Callable[[Any], Any], items: Iterable[Any], *, batch_size: int | None = None) -> list[Any]:
+        """`fn(item)` for each item, in order. With `batch_size`, `fn` takes a slice, and gives one result for each."""
+        return Mapper(fn, items, batch_size).run(self._session)
+
     def execute(self, source: str, *, ranks: Ranks = None, timeout: float | None = None) -> Results:
         """Run `source` as an IPython cell on the ranks, and return its last expression."""
         return results_of(self._perform(code(source, "<execute>", display=False), ranks, timeout, keep=True))
@@ -84,7 +89,7 @@ class World:
         """Return copies of a variable of the ranks'. Nothing in the notebook is assigned."""
         check_names([name], sending=False)
         request = self._session.request(code("", "<pull>", display=False), ranks, None, pull=(name,))
-        outcome = self._session.perform(replace(request, pull_from=request.ranks)).outcome
+        outcome = looks.pull(self._session, replace(request, pull_from=request.ranks)).outcome
         results = Results({rank: values[name] for rank, values in outcome.pulled.items()})
         for value in (results, *results):
             notebook_objects.note_pulled(name, value, outcome.source, atoms=False)

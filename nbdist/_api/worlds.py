@@ -1,12 +1,13 @@
-"""`current`, `launch` and `distributed`, which use the worlds that the magics use."""
+"""`current`, `launch`, `map` and `distributed`, which use the worlds that the magics use."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, overload
 
 from .._environment.options import Options
 from .._session import shared
+from .._session.mapping import Mapper
 from .._session.requests import function
 from .._session.session import Session
 from .results import Results, results_of
@@ -40,6 +41,12 @@ def launch(
     task = function(fn, args, kwargs)
     session, notes = shared.obtain(shared.choose({"n": n, **options}), make_current=False)
     return results_of(session.perform(session.request(task, None, timeout, keep=True), notes=notes))
+
+
+def map(fn: Callable[[Any], Any], items: Iterable[Any], *, batch_size: int | None = None, **options: Any) -> list[Any]:
+    """`World.map`, on a warm world that is shared with the magics."""
+    mapper = Mapper(fn, items, batch_size)
+    return mapper.run(*shared.obtain(shared.choose(options), make_current=False))
 
 
 @overload

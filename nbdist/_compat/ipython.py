@@ -122,3 +122,9 @@ def cell_publisher() -> Callable[[str, dict[str, Any]], object] | None:
     if publisher is None or getattr(publisher, "session", None) is None:
         return None
     return partial(publisher.session.send, publisher.pub_socket, parent=publisher.parent_header, ident=publisher.topic)
+
+
+def running_cell_id(shell: Any) -> str | None:
+    """The front end's name for the cell, which outlasts an edit."""
+    metadata = (getattr(shell, "parent_header", None) or {}).get("metadata") or {}
+    return metadata.get("cellId") or (metadata.get("colab") or {}).get("cell_id") or None

@@ -102,6 +102,14 @@ def _loguru_file(sink: Any, homeward: bool) -> Recipe:
     return in_place(object.__new__, (type(sink),), vars(sink) | closed, set_attributes)
 
 
+@for_instances_of("transformers.tokenization_utils_base.PreTrainedTokenizerBase")
+def _tokenizer(tokenizer: Any, homeward: bool) -> Recipe | None:
+    """Which warnings it has given in this process is no change of the user's."""
+    if any("__getstate__" in vars(kind) for kind in type(tokenizer).__mro__[:-1]):
+        return None
+    return in_place(object.__new__, (type(tokenizer),), vars(tokenizer) | {"deprecation_warnings": {}}, set_attributes)
+
+
 # What noted that it is the only process
 
 

@@ -3,12 +3,15 @@
 import re
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from .._base import errors, sources, stacks, text
 from .._base.errors import TransferError
 from .._collectives.rank_check import Refused
 from .._compat import torch_text
+from .._environment import warning_filters
 from .._protocol import messages as m
 from .._protocol.spill import IN_MEMORY, Spill
 from .._serialize import pickling
@@ -67,3 +70,12 @@ def _format(error: BaseException) -> str:
             frame.filename = sources.label(frame.filename) or frame.filename
         pending += filter(None, [report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())])
     return "".join(top.format())
+
+
+def answer(handlers: Mapping[type, Callable[[Any], object]], spill: Spill, request: m.Request[Any]) -> object:
+    """In the middle of a cell, which the request's own error must not end."""
+    try:
+        with warning_filters.muted():
+            return handlers[type(request)](request)
+    except Exception as error:
+        return pack(error, spill)

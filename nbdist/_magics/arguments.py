@@ -60,12 +60,12 @@ def split(line: str) -> list[str]:
     return joined
 
 
-def ranks(value: str) -> tuple[int, ...]:
+def ranks(value: str, what: str = "ranks") -> tuple[int, ...]:
     chosen: list[int] = []
     for part in value.strip("[]() ").rstrip(",").split(","):
         match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
         if match is None or not int(match[1]) <= int(match[2] or match[1]) < 1000 * MAX_RANKS:
-            raise argparse.ArgumentTypeError(f"expected ranks such as 0,2-3, not {value!r}")
+            raise argparse.ArgumentTypeError(f"expected {what} such as 0,2-3, not {value!r}")
         chosen += range(int(match[1]), int(match[2] or match[1]) + 1)
     return tuple(chosen)
 
@@ -158,7 +158,7 @@ def line_parser() -> Parser:
     _add_world_options(verb("start", "start a world, or switch to it; takes the world options of %%%%distributed"))
     verb("status", "list the current world's ranks, and the other worlds")
     verb("stop", "end the current world; with --all, every world", "--all")
-    verb("restart", "replace the ranks; with --replay, rerun the cells that had succeeded", "--replay")
+    restart = verb("restart", "replace the ranks; with --replay, rerun the cells that had succeeded", "--replay")
     undo = verb("undo", "undo [K]: go back to before the last K cells that changed the ranks' variables")
     undo.add_argument("steps", type=_whole, nargs="?", default=1, metavar="K")
     verb("save", "save DIR [--force]: store the ranks' state", "--force").add_argument("folder", metavar="DIR")
@@ -175,6 +175,8 @@ def line_parser() -> Parser:
     auto.add_argument("state", choices=("on", "off"))
     export = verb("export", "export FILE [--force]: write the cells that succeeded as a torchrun script", "--force")
     export.add_argument("file")
+    for own in (restart, export):
+        own.add_argument("--cells", type=partial(ranks, what="cell numbers"), metavar="3,5-9")
     _add_world_options(verb("doctor", "try the promises on this machine, with ranks of its own; takes world options"))
     verb("stacks", "show where each rank is")
     verb("log", "log [RANK]: show all that a rank has printed").add_argument("rank", type=_whole, nargs="?")

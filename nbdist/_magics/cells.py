@@ -18,12 +18,12 @@ from .._base.errors import BadOption, Explained
 from .._environment.option_checks import rank_list, seconds
 from .._output import views
 from .._serialize import definitions, global_names
-from .._session import background, everywhere, requests, shared
+from .._session import background, everywhere, looks, requests, shared
 from .._session.requests import Code
 from .._session.session import Run, Session
 from .._tools import profiles, tables
 from .._variables import notebook_objects, parts
-from . import arguments
+from . import arguments, history
 
 
 def run(given: argparse.Namespace, code: Code) -> None:
@@ -37,7 +37,8 @@ def run(given: argparse.Namespace, code: Code) -> None:
     settings = replace(views.defaults, view=given.view or views.defaults.view)
     if given.show is not None:
         settings.show = None if given.show == "all" else rank_list(given.show, choice.placement.size)
-    if given.background or given.fresh or choice.session is None:
+    only_pulls = pulls and code.python.strip() in ("", "pass") and not (given.push or given.o or given.background)
+    if given.background or given.fresh or choice.session is None or only_pulls:
         background.raise_failure()
     else:
         background.wait(choice.session)
@@ -62,6 +63,7 @@ def run(given: argparse.Namespace, code: Code) -> None:
         with closing(session) if given.fresh else nullcontext():
             ended = perform()
         _keep(ended, pulls, given.o, ranks[0])
+        history.gifts += [history.Gift(code.label, request.time, gives)] * bool(gives)
         if ended.outcome.profiles:
             bundle = tables.profile(ended.outcome.profiles, _save_trace(ended))
             (report.update if placed else report.display)(bundle, raw=True)
@@ -72,6 +74,8 @@ def run(given: argparse.Namespace, code: Code) -> None:
         _run_here_too(session, code, number, request.time)
     elif given.background:
         background.submit(session, request, finish, settings, notes, cell=True)
+    elif only_pulls and background.running(session):
+        finish(lambda: looks.pull(session, request))
     else:
         finish(lambda: session.perform(request, settings, notes))
 

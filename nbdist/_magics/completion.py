@@ -10,15 +10,19 @@ from IPython.utils.tokenutil import token_at_cursor
 from .._compat import ipython
 from .._protocol import messages as m
 from .._session import shared
+from . import arguments
 
 _PATIENCE = 0.5  # seconds, for a rank that holds the GIL
 _DOTTED = re.compile(r"(?<![\w.)\]])((?:[^\W\d]\w*\.)*)(\w*)$")
+_KEY = re.compile(r"""(?<![\w.)\]])([^\W\d][\w.]*)\[\s*["']([^"']*)$""")
+_RANKS = re.compile(r"\s*%%distributed\b.*--ranks[ =]+(\d+(?:\s*[-,]\s*\d+)*)")
 
 
-def _look_up(request: m.Control[m.R]) -> list[m.R]:
+def _look_up(request: m.Control[m.R], cell: str) -> list[m.R]:
     with suppress(Exception):
         if (session := shared.current()) is not None and session.running:
-            return [answer for answer in session.consult(request, _PATIENCE) if answer]
+            ranks = arguments.ranks(chosen[1]) if (chosen := _RANKS.match(cell)) else range(session.size)
+            return [answer for answer in session.consult(request, _PATIENCE, ranks) if answer]
     return []
 
 
@@ -36,17 +40,20 @@ class Completion:
             self._kernel.do_inspect = self._inspect
 
     def _complete(self, cell: str, line: str) -> tuple[str, list[str]]:
+        if (key := _KEY.search(line)) and self._runs_on_ranks(cell):
+            keys = set[str]().union(*_look_up(m.Complete(key[1], keys=True), cell))
+            return key[2], sorted(one for one in keys if one.startswith(key[2]))
         match = _DOTTED.search(line)
         if match is None or not match[0] or not self._runs_on_ranks(cell):
             return "", []
         owner, start = match.groups()
-        answers = _look_up(m.Complete(owner.rstrip(".")))
+        answers = _look_up(m.Complete(owner.rstrip(".")), cell)
         names = set[str]().union(*(answers[:1] if owner else answers))
         fitting = [name for name in names if name.startswith(start) and (start or not name.startswith("_"))]
         return start, sorted(fitting)
 
     def _do_inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> Any:
         name = token_at_cursor(code, cursor_pos)
-        if name and self._runs_on_ranks(code) and (found := _look_up(m.Describe(name, detail_level))):
+        if name and self._runs_on_ranks(code) and (found := _look_up(m.Describe(name, detail_level), code)):
             return {"status": "ok", "found": True, "data": {"text/plain": found[0]}, "metadata": {}}
         return self._inspect(code, cursor_pos, detail_level, *args, **kwargs)

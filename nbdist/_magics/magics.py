@@ -13,8 +13,9 @@ from .._output import views
 from .._session import requests
 from .._variables.ordinary_cells import Tracker
 from . import arguments, cells, verbs
+from .auto_mode import AUTOMATIC
 from .completion import Completion
-from .routing import AUTOMATIC, Router
+from .routing import Router
 from .usage import usage_errors
 
 _CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
@@ -71,7 +72,10 @@ class Distributed(Magics):
     def distributed_cell(self, line: str, cell: str) -> None:
         with usage_errors():
             code = requests.code(
-                cell, ipython.running_cell_name(self.shell), display=True, skipped=int(line != AUTOMATIC)
+                cell,
+                ipython.running_cell_name(self.shell),
+                display=True,
+                skipped=int(line not in (AUTOMATIC, f"--ranks 0 {AUTOMATIC}")),
             )
             arguments.check_kind(words := self._words(line), _LINE.verbs, in_cell=True)
             cells.run(_CELL.parse_args(words), code)

@@ -9,16 +9,15 @@ from IPython.core.error import UsageError
 from .._serialize import global_names
 from .._session import requests
 from . import hints
+from .auto_mode import AutoMode
 
-AUTOMATIC = "# auto"  # the option line of a cell that had none
 _CELL_MAGIC = re.compile(r"get_ipython\(\)\.run_cell_magic(\('(?:distributed|local)', .*\))\s*")
 _MISPLACED = re.compile(r"^\s*get_ipython\(\)\.run_line_magic\('%distributed'", re.MULTILINE)
-_STAYS = re.compile(r"run_line_magic\('(distributed'|(re|un)?load_ext', 'nbdist|config', 'Distributed)")
 
 
 class Router:
     def __init__(self, shell: Any) -> None:
-        self.auto = False
+        self.auto = AutoMode(shell)
         self._shell, self._depth = shell, 0
         self._hooks: dict[str, Any] = {
             "pre_execute": self._enter,
@@ -41,7 +40,7 @@ class Router:
         self._depth = max(0, self._depth - 1)
 
     def runs_on_ranks(self, cell: str) -> bool:
-        return cell.lstrip().startswith("%%distributed") or (self.auto and not cell.lstrip().startswith("%%local"))
+        return cell.lstrip().startswith("%%distributed") or (self.auto.on and not cell.lstrip().startswith("%%local"))
 
     def _route(self, lines: list[str]) -> list[str]:
         """Raised here, a syntax error shows as in any cell: once, and with no stack."""
@@ -49,6 +48,7 @@ class Router:
         if match := _CELL_MAGIC.fullmatch(python):
             magic, line, body = ast.literal_eval(match[1])
             if magic == "distributed":
+                self.auto.forget_cell()
                 requests.code(body, "the cell", display=True, skipped=1)
                 if not body:  # IPython refuses an empty body, but `--pull` alone is useful
                     return [f"get_ipython().run_cell_magic('distributed', {line!r}, 'pass')\n"]
@@ -56,8 +56,6 @@ class Router:
                 return global_names.to_python("\n" + body).splitlines(keepends=True)
         elif _MISPLACED.search(python):
             raise UsageError("%%distributed must be the cell's first line, with not even a comment above it")
-        elif self.auto and not self._depth and python.strip() and not _STAYS.search(python):
-            # Code that a running cell hands to IPython, as `%time` does, stays where that cell is.
-            requests.code(python, "the cell", display=True)
-            return [f"get_ipython().run_cell_magic('distributed', {AUTOMATIC!r}, {python!r})\n"]
+        elif not self._depth:  # code that a running cell hands to IPython, as `%time` does, stays where that cell is
+            return self.auto.route(python).splitlines(keepends=True)
         return lines

@@ -12,14 +12,13 @@ from .._base.errors import BadOption, Explained
 from .._environment import option_checks
 from .._environment.option_checks import rank_list
 from .._output import tables, views
-from .._session import background, doctor, everywhere, requests, shared, status
+from .._session import background, doctor, looks, requests, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
-from .._tools import export
 from .._tools.spread_pictures import picture
 from .._tools.tables import comparison
 from .._variables.ordinary_cells import Tracker
-from . import arguments
+from . import arguments, history
 from .routing import Router
 
 _LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed text, but not of displays
@@ -27,22 +26,9 @@ _LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed
 
 def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None:
     if given.verb == "auto":
-        router.auto = given.state == "on"
-        place = "on the ranks, unless they start with `%%local`" if router.auto else "in the notebook"
-        _say(f"Cells now run {place}.")
+        _say(*router.auto.switch(given.state == "on"))
     elif given.verb == "export":
-        session = _current()
-        ran = [
-            export.Distributed(one.task.label, one.task.python, one.time, one.ranks, one.gives, one.push)
-            for one in session.history
-            if isinstance(one.task, requests.Code)
-        ]
-        whole = tuple(range(session.size))
-        ran += [
-            export.Distributed(one.code.label, one.code.python, one.time, whole, (), ()) for one in everywhere.cells
-        ]
-        problems = export.write(session.placement, ran, tracker.cells, given.file, given.force)
-        _say(f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems))
+        history.write_script(_current(), given, tracker)
     else:
         VERBS[given.verb](given)
 
@@ -82,10 +68,12 @@ def _stop(given: argparse.Namespace) -> None:
 
 
 def _restart(given: argparse.Namespace) -> None:
-    session = _current()
-    session.replay() if given.replay else session.restart()
-    cells = len(session.history)
-    _say(f"Restarted {session.describe()}" + (f", and replayed {text.count(cells, 'cell')}." if given.replay else "."))
+    if given.replay:
+        return history.replay(_current(), given.cells)
+    if given.cells:
+        raise BadOption("--cells chooses what to replay, so add --replay")
+    (session := _current()).restart()
+    _say(f"Restarted {session.describe()}.")
 
 
 def _load(given: argparse.Namespace) -> None:
@@ -96,7 +84,7 @@ def _load(given: argparse.Namespace) -> None:
 
 
 def _who(_: argparse.Namespace) -> None:
-    notes, rows = _current().who()
+    notes, rows = looks.who(_current())
     display(tables.bundle(notes, inventory.HEADER, rows), raw=True)
 
 
@@ -142,10 +130,7 @@ def look(verb: str, expression: str) -> None:
         name = ast.unparse(ast.parse(expression, mode="eval"))
     except SyntaxError:
         raise BadOption(f"{verb} takes one Python expression, as in %distributed {verb} model") from None
-    session = _current()
-    code = requests.code(f"get_ipython().summarise({verb!r}, ({name}), {name!r})", f"<{verb}>", display=False)
-    run = session.perform(session.request(code, None, None, keep=True, remember=False))
-    found = run.outcome.values
+    found = looks.summaries(_current(), verb, name)
     display(comparison(found) if verb == "compare" else picture(name, found), raw=True)
 
 

@@ -72,6 +72,15 @@ def note(message: str) -> str:
     return f'<div class="nbd-note {AS_TEXT}">{html}</div>'
 
 
+def bar(width: float, colour: str) -> str:
+    return f'<div style="width:{width:.1%};height:10px;background-color:{colour}"></div>'
+
+
+def progress_bar(done: int, total: int, words: str) -> str:
+    filled = f'<div class="nbd-bar" style="width:300px">{bar(done / max(1, total), palette.colour(0))}</div>'
+    return f'<div style="display:flex;align-items:center">{filled}{note(words)}</div>'
+
+
 def standalone(html: str) -> str:
     return f'<div class="nbd"><style>{stylesheet()}</style>{text.encodable(html)}</div>'
 
@@ -158,6 +167,8 @@ class Page:
         longest = max((len(text.who(ranks)) for ranks in (*(one.ranks for one in rows), *errors.values())), default=0)
         width = min(130, max(62, 20 + 6 * longest))
         blocks = [Block(row(ranks, _error(report), width)) for report, ranks in errors.items()]
+        if transcript.progress:
+            blocks.append(Block(progress_bar(*transcript.progress, str(transcript.progress))))
         if metrics := transcript.metrics.of(transcript.shown()):
             blocks.append(Block(chart.to_html(metrics, transcript.metrics.x_name), needs_script=True))
         rows, bars = self._without_latest_bars(rows)
@@ -212,6 +223,7 @@ class Page:
     def text(self) -> str:
         metrics = self._transcript.metrics.of(self._transcript.shown())
         lines = self.notes() + ([chart.to_text(metrics)] if metrics else [])
+        lines += [str(self._transcript.progress)] * bool(self._transcript.progress)
         for ranks, entries in self._rows():
             lines += labelled(
                 ranks, (line for entry in entries for line in as_text(entry, self._transcript).split("\n"))

@@ -130,6 +130,8 @@ class NotebookView:
             "page", {"text/plain": "", **bundle, "text/html": page + _SYNC} if bundle or self._feed else {}
         )
         self._outputs.put("pictures", {"text/plain": "", "text/html": pictures + _SYNC} if pictures else {})
+        if not beat:
+            self._outputs.put("feed", {})
         if self._feed and (not beat or time.monotonic() >= self._feed.due):
             self._feed.due = time.monotonic() + _FEED_PERIOD
             for name, value in (("pictures", pictures), ("page", page)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from IPython.display import display
 
 from .._base import text
-from . import html_page, palette, views
+from . import html_page, views
 
 
 def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequence[object]] = ()) -> dict[str, str]:
@@ -23,12 +23,9 @@ def say(notes: Sequence[str]) -> None:
         print(bundle(notes)["text/plain"])
 
 
-def bar(width: float, colour: str) -> str:
-    return f'<div style="width:{width:.1%};height:10px;background-color:{colour}"></div>'
-
-
 def progress(done: int, total: int, failed: int) -> dict[str, str]:
     words = f"{done} of {text.count(total, 'config')}" + f", {failed} failed" * bool(failed)
-    filled = f'<div class="nbd-bar" style="width:300px">{bar(done / max(1, total), palette.colour(0))}</div>'
-    row = f'<div style="display:flex;align-items:center">{filled}{html_page.note(words)}</div>'
-    return {"text/plain": f"Sweep: {words}", "text/html": html_page.standalone(row)}
+    return {
+        "text/plain": f"Sweep: {words}",
+        "text/html": html_page.standalone(html_page.progress_bar(done, total, words)),
+    }

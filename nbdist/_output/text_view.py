@@ -10,6 +10,7 @@ from .screen import Gap, Shown
 from .transcript import LINES, Transcript
 from .widget_mirror import WIDGET
 
+_PROGRESS_PERIOD = 5.0
 _BACKLOG = 1_000_000  # lines that may wait for a slow terminal
 
 
@@ -19,6 +20,7 @@ class TextView:
         self._transcript, transcript.listener = transcript, self
         self._queue: deque[tuple[int, list[str], str]] = deque()
         self._waiting = self._notes = self._printed = 0
+        self._progress_due = time.monotonic() + _PROGRESS_PERIOD
         self._raised: set[int] = set()
         self._idle: dict[tuple[int, str], tuple[str, float]] = {}
         self._later: list[tuple[int, Shown, int]] = []
@@ -44,6 +46,9 @@ class TextView:
                     self._raised.add(rank)
                     batches.append((rank, pane.raised.split("\n"), "stderr"))
         notes += [transcript.error] if transcript.ended and transcript.error else []
+        if transcript.progress and (transcript.ended or time.monotonic() > self._progress_due):
+            self._progress_due = time.monotonic() + _PROGRESS_PERIOD
+            notes.append(str(transcript.progress))
         sys.stderr.writelines(f"{one}\n" for one in notes)
         for rank, lines, stream in self._thinned(batches) if self._in_notebook else batches:
             target = getattr(sys, stream)

@@ -73,6 +73,7 @@ class Transcript:
         self.panes: dict[int, Pane] = {}
         self.notes: list[str] = []
         self.metrics = Metrics()
+        self.progress: progress.Progress | None = None
         self.error: str | None = None  # for a run whose caller is not there to get it
         self.revision = 0
         self.listener: Any = None  # a text view, which is told of each finished line and display
@@ -103,12 +104,16 @@ class Transcript:
             self.revision += not isinstance(event, progress.State)
             if isinstance(event, progress.Began):
                 self._begin(event.devices)
+            elif isinstance(event, progress.Progress):
+                self.progress = event
             elif isinstance(event, progress.Note):
                 self.notes += {text.encodable(event.text)}.difference(self.notes)
             elif rank in self.panes:
                 self._apply(rank, self.panes[rank], event)
 
     def _begin(self, devices: dict[int, str]) -> None:
+        if self.panes:  # a map goes on after a crash
+            return
         self._began = time.monotonic()
         for rank, device in devices.items():
             streams = {name: Kept(KEPT_CHARACTERS // len(devices) // 2) for name in ("stdout", "stderr")}

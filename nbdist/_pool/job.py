@@ -11,6 +11,8 @@ from .._protocol.messages import Prompt
 @dataclass
 class Job:
     sink: progress.Sink = lambda rank, event: None
+    label: str = "other work"
+    started: bool = False  # its turn has come
     interrupts: int = 0
     begun: threading.Event = field(default_factory=threading.Event)  # the ranks have all that they need
     prompts: list[tuple[int, int, Prompt]] = field(default_factory=list)  # rank, number and prompt

@@ -219,6 +219,7 @@ class Source(Message):
 
 class Invoke(Message):
     parcel: Parcel  # (function, args, kwargs)
+    mapped: bool = False  # over the notebook's `pieces`
 
 
 class Assign(Message):
@@ -371,9 +372,10 @@ class Prompt(Request[Answer]):
 
 
 class Complete(Control[list[str]]):
-    """The attributes of a dotted name, or the rank's variables for an empty one."""
+    """The attributes or string keys of a dotted name, or the rank's variables for an empty one."""
 
     name: str
+    keys: bool = False
 
 
 class Describe(Control[str]):

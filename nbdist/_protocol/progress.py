@@ -24,9 +24,19 @@ class Raised(NamedTuple):
     report: str
 
 
+class Progress(NamedTuple):
+    """Of a map, in items."""
+
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.done:,} of {self.total:,} items"
+
+
 class Note(NamedTuple):
     text: str
 
 
-Event = output.Event | Began | State | Raised | Note
+Event = output.Event | Began | State | Raised | Progress | Note
 Sink = Callable[[int | None, Event], None]  # the rank, or None for the whole run

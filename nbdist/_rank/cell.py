@@ -30,7 +30,9 @@ from .._tools.profiles import Profile
 from .._variables import rank_fetch
 from .._variables.rank_parallel import ParallelModels
 from .._variables.rank_variables import Variables
+from . import mapping
 from .interrupts import Interrupts
+from .pauses import Pauses
 from .reserves import Descriptors
 from .shell import RankShell
 
@@ -49,6 +51,7 @@ class Cells:
     spare: Descriptors
     models: ParallelModels
     snapshots: Snapshots
+    pauses: Pauses
 
     def run(self, run: m.Run) -> m.Finished | m.Broken:
         self.replicas.begin_cell(run.serial)
@@ -96,10 +99,12 @@ class Cells:
         profiled = rank_profiler.profiled(self.caller, run.profile, spill.folder, found, notes)
         with profiled if run.profile else nullcontext():
             self.spare.hold()
+            self.pauses.begin_cell()
             try:
                 result = self._perform(run)
                 self.device.synchronize()  # so that the cell answers for all that it has queued
             finally:
+                self.pauses.end_cell()
                 self.spare.release()
                 self.variables.identify_classes(run.serial)
         profile = pickling.dumps(found[0], spill) if found else None
@@ -115,6 +120,8 @@ class Cells:
         elif isinstance(task, m.Invoke):
             with self.shell.cell():
                 function, args, kwargs = self._load(task)
+                if task.mapped:
+                    return mapping.serve(function, self.caller, self.writer.spill, str(self.device.torch))
                 result = function(*args, **kwargs)
                 if inspect.iscoroutine(result):
                     result = asyncio.run(result)

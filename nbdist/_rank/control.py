@@ -15,6 +15,7 @@ from .._collectives import rank_sockets
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol import snapshots as s
+from .._protocol import visits
 from .._protocol.channel import Link
 from .._protocol.traffic import Activity
 from .._tools import rank_completion
@@ -26,6 +27,7 @@ class Control:
         self._link, self._remote, self._process = link, remote, psutil.Process()
         self._groups, self._interrupts, self._steps = cells.groups, cells.interrupts, cells.replicas.steps
         self._device, self._spare, self._snapshots = cells.device, cells.spare, cells.snapshots
+        self._pauses = cells.pauses
         self._process.cpu_percent()
         self.threads = torch.get_num_threads()  # the main thread's, which it keeps current
 
@@ -40,6 +42,7 @@ class Control:
             s.Abandon.answered_by(self._abandon),
             s.Prune.answered_by(self._snapshots.prune),
             m.Cut.answered_by(self._cut),
+            visits.Expect.answered_by(self._pauses.expect),
         ]
         self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
         while True:

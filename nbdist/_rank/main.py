@@ -33,6 +33,7 @@ from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
 from .._protocol import snapshots as s
+from .._protocol import visits
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Report, Writer
 from .._serialize import rank_workers
@@ -45,6 +46,7 @@ from . import reserves
 from .cell import Cells
 from .control import Control
 from .interrupts import Interrupts
+from .pauses import Pauses
 from .shell import RankShell
 
 
@@ -102,9 +104,22 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     models = ParallelModels(shell.user_ns, replicas.families.ddp_models)
     snapshots = Snapshots(shell.user_ns, variables, groups, replicas.families, device.torch, boot.spill.folder)
     s.mark = partial(snapshots.mark, caller, writer)
-    cells = Cells(
-        shell, variables, follower, groups, replicas, interrupts, writer, caller, device, spare, models, snapshots
+    visits.reach = (pauses := Pauses(caller)).reach
+    parts = (
+        variables,
+        follower,
+        groups,
+        replicas,
+        interrupts,
+        writer,
+        caller,
+        device,
+        spare,
+        models,
+        snapshots,
+        pauses,
     )
+    cells = Cells(shell, *parts)
     after_import.call(rank_functional.MODULE, "guarding", rank_functional.guard)
     for module, hook in rank_frameworks.hooks(device.torch.type, lambda: replicas.families.serial).items():
         after_import.call(module, "joining", hook)
@@ -117,6 +132,14 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     groups.announce = Link(context, boot.address, Peer(boot.rank, boot.life, "news")).send
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
 
+    looking = [
+        m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill)),
+        m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, shell.user_ns)),
+        m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, shell.user_ns, writer.spill)),
+        s.ListVariables.answered_by(snapshots.list_variables),
+        visits.Summarise.answered_by(shell.summarise_expression),
+    ]
+    pauses.serve = partial(rank_failures.answer, dict(looking), writer.spill)
     interruptible = [
         m.Trace.answered_by(variables.trace),
         m.Compare.answered_by(variables.compare),
@@ -125,13 +148,10 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Digest.answered_by(models.digest),
         m.Try.answered_by(variables.attempt),
         m.ToWidget.answered_by(rank_widgets.deliver),
-        m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, shell.user_ns, writer.spill)),
-        m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, shell.user_ns)),
-        m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, shell.user_ns, writer.spill)),
+        *looking,
         s.Survey.answered_by(snapshots.survey),
         s.Write.answered_by(snapshots.write),
         s.Export.answered_by(snapshots.export),
-        s.ListVariables.answered_by(snapshots.list_variables),
     ]
     whole = [
         m.Follow.answered_by(lambda request: follower.follow(request.state)),

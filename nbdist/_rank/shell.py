@@ -18,6 +18,7 @@ from traitlets.config import Config
 from .._base import sources
 from .._compat import ipython
 from .._output import rank_capture
+from .._protocol import visits
 from .._protocol.output import Clear, Display
 from .._tools import compare, spread
 
@@ -70,6 +71,9 @@ class RankShell(InteractiveShell):
 
     def summarise(self, verb: str, value: object, name: str) -> object:
         return (compare.of if verb == "compare" else spread.of)(value, name, self.user_ns)
+
+    def summarise_expression(self, request: visits.Summarise) -> object:
+        return self.summarise(request.verb, eval(request.expression, self.user_ns, {}), request.expression)
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from .._base.errors import Explained, interruption
 from .._output import views
+from .._output.notice import Notice
 from .._protocol.spill import IN_MEMORY
-from . import tasks, waiting
+from . import tasks
 from .cell_runner import CellRunner
 from .requests import CellRequest, Outcome
 from .session import Run, Session
@@ -61,7 +62,7 @@ def submit(
             if not result.cancelled():
                 result.set_exception(error)
 
-    watched = session.watch(begin, settings, notes, attended=False)
+    watched = session.watch(begin, settings, notes, attended=False, label=request.label)
     watched.detach(settle, until_begun=not queued)
     if cell:
         _cells[result] = session
@@ -69,32 +70,37 @@ def submit(
     return result
 
 
-def wait(session: Session | None = None) -> None:
-    """For one session's cells, or for all, but only until any has failed."""
-    raise_failure()
-    while awaited := _running(session):
-        with waiting.passing_interrupts(lambda: interrupt(session)) as interrupts:
-            futures.wait(_running() | awaited, return_when=futures.FIRST_COMPLETED)
-            if interrupts:
-                futures.wait(awaited)
-                raise next(iter(awaited)).exception() or KeyboardInterrupt()
+def wait(session: Session | None = None, until: Future[Any] | None = None) -> None:
+    """For one session's cells, or for all, but only until any has failed. An interrupt leaves them running."""
+    notice = Notice()
+    try:
+        while (awaited := running(session)) and not (until and until.done()):
+            raise_failure()
+            label = next(iter(awaited.values())).ahead() or "a cell"
+            pause = "the next optimizer step or `nbdist.report` of " * bool(until)
+            notice.say(f"{pause}{label}, which runs in the background")
+            futures.wait([*running(), *filter(None, [until])], 0.15, futures.FIRST_COMPLETED)
+    except KeyboardInterrupt:
+        raise interruption("stopped waiting. To stop the background cell too, run `%distributed interrupt`.") from None
+    finally:
+        notice.say(None)
+    if not (until and until.done()):
         raise_failure()
-    raise_failure()
 
 
-def _running(session: Session | None = None) -> dict[Future[Any], Session]:
+def running(session: Session | None = None) -> dict[Future[Any], Session]:
     return {future: owner for future, owner in _cells.copy().items() if session in (None, owner) and not future.done()}
 
 
 def interrupt(session: Session | None = None) -> int:
-    running = _running(session)
-    for owner in set(running.values()):
+    cells = running(session)
+    for owner in set(cells.values()):
         owner.interrupt()
-    return len(running)
+    return len(cells)
 
 
 def raise_failure() -> None:
     """Only once the cells behind it have been skipped. Other worlds' cells run on."""
     for session in list(_failures)[:1]:
-        futures.wait(_running(session))
+        futures.wait(running(session))
         raise _failures.pop(session).with_traceback(None)

@@ -33,6 +33,7 @@ from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
 from .._variables.sync import Sync
 from . import everywhere, tasks
+from .meeting import Meeting
 from .notes import Notes
 from .requests import CellRequest, Code, Outcome, Values
 
@@ -56,6 +57,8 @@ class CellRunner:
         self.repairer.start()
         self.keeper = Keeper(pool, self.ledger, self.startup)
         self.undone: list[Step] = []  # by a crash, for the session's history to drop
+        self.meeting = Meeting(pool)
+        self.had_effect = False  # the last cell may have changed something
         self._healing = False
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
@@ -63,6 +66,7 @@ class CellRunner:
         self._late.append((rank, event))
 
     def run(self, request: CellRequest) -> Outcome:
+        self.had_effect = False
         self.pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
         while self._late:
             self.pool.job.sink(*self._late.popleft())
@@ -212,8 +216,10 @@ class CellRunner:
                 rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
             }
             self.keeper.begin_cell(_step(request, serial))
+            self.meeting.running = request.ranks
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options).run()
         finally:
+            self.meeting.running = ()
             packed.discard()
         with notebook_objects.lock:
             for rank in request.ranks:
@@ -229,6 +235,7 @@ class CellRunner:
         writes = [one.writes for one in record.finished.values()]
         bound = frozenset[str]().union(*(one.bound for one in writes), *(one.deleted for one in writes))
         plain = sum(one.plain for one in record.finished.values()) == len(request.ranks)
+        self.had_effect = self.had_effect or bool(bound) or not plain
         self.keeper.end_cell(bound, frozenset(sync.needs.names), plain=plain, counts=not request.setup)
         pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
         record.mismatch = record.mismatch or (
@@ -288,11 +295,8 @@ class CellRunner:
 
 
 def _step(request: CellRequest, serial: int) -> Step:
-    task = request.task
-    if isinstance(task, Code):
-        return Step(serial, task.label, task.python, request.time, request.ranks)
-    label = "a push" if isinstance(task, Values) else f"the call of `{getattr(task.function, '__name__', 'fn')}`"
-    return Step(serial, label, "", request.time, request.ranks)
+    python = request.task.python if isinstance(request.task, Code) else ""
+    return Step(serial, request.label, python, request.time, request.ranks)
 
 
 def _assigned(request: CellRequest, rank: int) -> frozenset[str]:

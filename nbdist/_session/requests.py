@@ -26,6 +26,7 @@ class Function:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    mapped: bool = False  # `args` then only bring the definitions that the items need
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class CellRequest:
     packed: Any = None  # the task, where it had to be pickled before its turn
     gives: tuple[str, ...] = ()  # the names that it assigns in the notebook
     time: float = field(default_factory=monotonic)
+
+    @property
+    def label(self) -> str:
+        if isinstance(task := self.task, Code):
+            return task.label
+        return "a push" if isinstance(task, Values) else f"the call of `{getattr(task.function, '__name__', 'fn')}`"
 
 
 @dataclass

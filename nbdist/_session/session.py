@@ -4,8 +4,10 @@ import os
 import shlex
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,10 +23,12 @@ from .._output.widget_mirror import WidgetMirror
 from .._protocol import messages as m
 from .._snapshots import folder as folders
 from .._snapshots import restoring, saving
+from .._tools.export import LeftOut
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
 from . import state, status
 from .cell_runner import CellRunner
+from .meeting import Visit
 from .placing import place
 from .requests import CellRequest, Code, Function, Outcome, Values
 from .waiting import Watched
@@ -49,6 +53,7 @@ class Session:
         self.failed_to_start = False
         self.failed_rank: int | None = None
         self.history: list[CellRequest] = []  # the cells that succeeded on these ranks
+        self.left_out: list[LeftOut] = []
         self._open(options, asked)
 
     def _open(self, options: Options, asked: Placement) -> None:
@@ -82,7 +87,7 @@ class Session:
         self._thread.adjust(options)
 
     def start(self, notes: Iterable[str] = ()) -> None:
-        self._attend(self.watch(lambda runner: None, None, notes))
+        self.attend(self.watch(lambda runner: None, None, notes))
 
     def start_or_close(self, notes: Iterable[str] = ()) -> None:
         try:
@@ -96,8 +101,8 @@ class Session:
         return CellRequest(task, rank_list(ranks, self.size), timeout=limit, **more)
 
     def perform(self, request: CellRequest, settings: views.Settings | None = None, notes: Iterable[str] = ()) -> Run:
-        watched = self.watch(self.work_for(request), settings, notes)
-        return Run(self._attend(watched), watched.transcript)
+        watched = self.watch(self.work_for(request), settings, notes, label=request.label)
+        return Run(self.attend(watched), watched.transcript)
 
     def work_for(self, request: CellRequest) -> Callable[[CellRunner], Outcome]:
         notebook_objects.count_run()
@@ -105,8 +110,11 @@ class Session:
         def work(runner: CellRunner) -> Outcome:
             try:
                 outcome = runner.run(request)
-            except RankError as error:
-                self.failed_rank = error.rank
+            except BaseException as error:
+                self.failed_rank = error.rank if isinstance(error, RankError) else self.failed_rank
+                if request.remember and runner.had_effect:
+                    how = "was interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                    self.left_out.append(LeftOut(request.label, request.time, f"{how} after it had run in part"))
                 raise
             finally:
                 request.namespace.values.clear()  # an error's traceback holds the request
@@ -115,6 +123,8 @@ class Session:
                 self.history.append(
                     replace(request, namespace=Namespace(), keep=False, pull=(), timeout=None, profile=False)
                 )
+            elif request.remember and not isinstance(request.task, Code):
+                self.left_out.append(LeftOut(request.label, request.time, "came through the Python API"))
             return outcome
 
         return work
@@ -123,6 +133,7 @@ class Session:
         if runner.undone:
             since, runner.undone = min(step.time for step in runner.undone), []
             self.history = [request for request in self.history if request.time < since]
+            self.left_out = [one for one in self.left_out if one.time < since]
 
     def _with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
         namespace = Namespace.capture()
@@ -134,7 +145,7 @@ class Session:
                 namespace.values.clear()
                 self._drop_undone(runner)
 
-        return self._attend(self.watch(attended, None, notes))
+        return self.attend(self.watch(attended, None, notes))
 
     def undo(self, steps: int) -> list[str]:
         """Like the next four, it returns what to tell the user."""
@@ -153,6 +164,7 @@ class Session:
     def load(self, path: str, saved: folders.Saved, notes: Iterable[str] = ()) -> list[str]:
         loading = saving.Loading(path, saved, self.size)
         lines = self._with_state(state.load, loading, f"the load of {path}", notes=notes)
+        self.left_out.append(LeftOut(f"the load of {path}", time.monotonic(), "is no cell"))
         return [f"Loaded {path} onto {text.count(self.size, 'rank')}.", *lines]
 
     def resize(self, size: int) -> list[str]:
@@ -204,10 +216,11 @@ class Session:
         settings: views.Settings | None,
         notes: Iterable[str],
         attended: bool = True,
+        label: str = "other work",
     ) -> Watched[T]:
-        return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended)
+        return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended, label)
 
-    def _attend(self, watched: Watched[T]) -> T:
+    def attend(self, watched: Watched[T]) -> T:
         try:
             return watched.attend()
         except (RankCrashed, BadOption):
@@ -216,22 +229,37 @@ class Session:
                 self.close()
             raise
 
+    def visit(self, look: Callable[[CellRunner, str], T]) -> Future[T]:
+        """Call `look` once the ranks of a running cell all pause. It is told where. Cancel it if none runs."""
+
+        def with_runner(where: str) -> T:
+            assert self._thread.runner is not None
+            return look(self._thread.runner, where)
+
+        self._thread.visit(Visit(with_runner, future := Future[T]()))
+        return future
+
+    def ahead(self) -> str | None:
+        return self._thread.ahead()
+
     def interrupt(self) -> None:
         self._thread.interrupt()
 
     def restart(self) -> None:
-        self.history = []
+        self.history, self.left_out = [], []
         self._thread.abandon()
         self.start()
 
-    def replay(self) -> None:
-        history = self.history
+    def replay(self, chosen: list[CellRequest], announce: Callable[[CellRequest], object]) -> None:
+        history, left_out = self.history, self.left_out
         self.restart()
         try:
-            for request in history:
+            for request in chosen:
+                announce(request)
                 self.perform(replace(request, namespace=Namespace.capture()))
-        finally:
-            self.history = history  # after a failure, it can be tried again
+        except BaseException:
+            self.history, self.left_out = history, left_out  # so that it can be tried again
+            raise
 
     def close(self) -> None:
         self._thread.close()
@@ -250,11 +278,14 @@ class Session:
             self.start()
         return self._thread.aside(question).result()
 
-    def consult(self, request: m.Control[T], seconds: float) -> list[T]:
+    def consult(self, request: m.Control[T], seconds: float, ranks: Iterable[int]) -> list[T]:
         """The first ranks' answers, of those that come in time. Raises if the ranks are not running."""
-        asked = self._thread.aside(
-            lambda it: it.pool.consult(dict.fromkeys(it.pool.alive()[:_CONSULTED], request), seconds)
-        )
+
+        def ask(runner: CellRunner) -> dict[int, T]:
+            chosen = sorted(set(ranks).intersection(runner.pool.alive()))[:_CONSULTED]
+            return runner.pool.consult(dict.fromkeys(chosen, request), seconds)
+
+        asked = self._thread.aside(ask)
         return list(asked.result(2 * seconds).values())
 
     def holds(self, name: str) -> bool:

@@ -60,7 +60,7 @@ def pack(request: CellRequest, spill: Spill) -> Tasks:
         tasks.by_rank = dict.fromkeys(request.ranks, m.Source(task.python, task.label, task.display))
     elif isinstance(task, Function):
         call = parcel((task.function, task.args, dict(task.kwargs)), named_parts(request, 0))
-        tasks.by_rank = dict.fromkeys(request.ranks, m.Invoke(call))
+        tasks.by_rank = dict.fromkeys(request.ranks, m.Invoke(call, task.mapped))
     else:
         packed: dict[int, m.Assign] = {}
         for rank, values in task.by_rank.items():

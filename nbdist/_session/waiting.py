@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from .._base import text
 from .._base.errors import interruption
 from .._output import views
+from .._output.notice import Notice
 from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
 from .._pool.job import Job
@@ -36,9 +37,11 @@ class Watched(Generic[T]):
         settings: views.Settings,
         notes: Iterable[str],
         attended: bool,
+        label: str,
     ) -> None:
         self.transcript = Transcript(widgets, settings.show)
-        self._job, self._attended = Job(self.transcript), attended
+        self._job, self._attended = Job(self.transcript, label), attended
+        self._ahead = thread.ahead
         self._job.note(*notes)
         self.interrupt = partial(thread.interrupt, self._job)
         self._submit = [partial(thread.submit, self._job, work)]  # emptied, since a traceback may hold this object
@@ -62,15 +65,17 @@ class Watched(Generic[T]):
                 self._job.begun.wait()
 
     def _follow(self, future: Future[T]) -> T:
-        pause = _PERIOD
+        pause, notice = _PERIOD, Notice()
         while not wait([future], pause).done:
             began = time.monotonic()
+            notice.say(self._ahead() if self._attended and not self._job.started else None)
             try:
                 self._view.paint(urgent=bool(self._job.prompts))
             except Exception as trouble:  # which must not stop the ranks
                 self._job.note(_unshown(trouble))
             self._prompter.serve(self.interrupt)
             pause = max(_PERIOD, 5 * (time.monotonic() - began))  # the world's thread needs the GIL to drain the ranks
+        notice.say(None)
         error = None if self._attended else future.exception()
         self.transcript.end(None if error is None else text.summary(error))
         try:

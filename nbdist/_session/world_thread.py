@@ -24,6 +24,7 @@ from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol.output import Event
 from .cell_runner import CellRunner
+from .meeting import Visit
 
 T = TypeVar("T")
 _Work = tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]
@@ -42,6 +43,7 @@ class WorldThread:
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[_Work] = deque()
         self._asides: deque[tuple[Callable[[CellRunner], Any], Future[Any]]] = deque()
+        self.visits: deque[Visit] = deque()  # they wait for a pause in a running cell
         self._current: _Work | None = None
         self._doomed: Job | None = None
         self._closing, self._end = False, "was closed"
@@ -56,6 +58,16 @@ class WorldThread:
     @property
     def busy(self) -> bool:
         return self._current is not None or bool(self._queue)
+
+    def ahead(self) -> str | None:
+        """What the ranks are busy with."""
+        return current[0].label if (current := self._current) else None
+
+    def visit(self, visit: Visit) -> None:
+        with self._lock:
+            self.visits.append(visit)
+            if not self._closing:
+                self.wakeup.ring()
 
     def adjust(self, options: Options) -> None:
         """From the next piece of work on."""
@@ -150,6 +162,7 @@ class WorldThread:
             self.wakeup.close()
 
     def _work(self, job: Job, work: Callable[[CellRunner], Any] | None, future: Future[Any]) -> None:
+        job.started = True
         try:
             if work is None:
                 self._stop_ranks()
@@ -201,6 +214,8 @@ class WorldThread:
             raise RuntimeError("the ranks were stopped while this was running")
         if self.runner is not None:
             self.runner.keeper.advance()
+            self.runner.meeting.advance(self.visits)
+        self._drop_interrupted()
         if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()
             try:
@@ -211,6 +226,12 @@ class WorldThread:
                 future.set_exception(error)
             if self._asides:
                 self.wakeup.ring()
+
+    def _drop_interrupted(self) -> None:
+        with self._lock:
+            for work in [work for work in self._queue if work[0].interrupts and work[1] is not None]:
+                self._queue.remove(work)
+                work[2].set_exception(errors.interruption("stopped before its turn came. Nothing ran."))
 
     def _stop_ranks(self) -> None:
         runner, self.runner = self.runner, None

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from .._base import collector, text
 from .._collectives.rank_process_groups import RankGroups
 from .._compat import rank_groups, rank_stored, torch_values
-from .._environment import hardware, warning_filters
+from .._environment import hardware
 from .._faults import rank_failures
 from .._faults.rank_families import Families
 from .._protocol import messages as m
@@ -87,20 +88,12 @@ class Snapshots:
     def mark(self, caller: Caller, writer: Writer) -> None:
         """The barrier turns a call that only some ranks make into a deadlock that the notebook can see."""
         handlers = dict([s.Survey.answered_by(self.survey), s.Write.answered_by(self.write)])
-
-        def serve(request: m.Request[Any]) -> object:
-            try:
-                with warning_filters.muted():
-                    return handlers[type(request)](request)
-            except Exception as error:
-                return rank_failures.pack(error, writer.spill)
-
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
         dist.all_reduce(torch.zeros(1, device="cpu"))
         self._variables.identify_classes(self._families.serial)
         try:
-            caller.ask(s.Mark(), serve)
+            caller.ask(s.Mark(), partial(rank_failures.answer, handlers, writer.spill))
         finally:
             self.release()
 
@@ -204,7 +197,10 @@ class Snapshots:
                 rank_stored.rebase_fsdp_classes(old, new)
 
     def list_variables(self, request: s.ListVariables) -> dict[str, s.Variable]:
-        return {name: _describe(value) for name, value in self._variables.by_age(request.names).items()}
+        names = request.names
+        if self._variables.in_cell:
+            names |= {name for name in self._variables.unreported(())[1] if not name.startswith("_")}
+        return {name: _describe(value) for name, value in self._variables.by_age(names).items()}
 
 
 def _describe(value: Any) -> s.Variable:

@@ -22,6 +22,7 @@ class Step:
     ranks: tuple[int, ...] | None = None  # None for the notebook
     pulls: frozenset[str] = frozenset()  # what it gave the notebook
     pushed: frozenset[str] = frozenset()
+    trouble: str = ""  # why it cannot be exported
     tree: ast.Module = field(init=False)
     cell: global_names.Cell = field(init=False)
 
@@ -85,6 +86,9 @@ def needed(steps: Sequence[Step], modules: set[str], reserved: frozenset[str]) -
                 changes = (step.bound() | (step.touched(modules) - pulled)) - reserved - {"get_ipython"}
                 if not kept or not (changes & wanted or step.is_setting(modules)):
                     continue
+                if step.trouble:
+                    problems.append(f"{step.label} {step.trouble}")
+                    continue
             for name in sorted(pulled & (step.pushed if step.ranks is not None else step.cell.reads.keys())):
                 problems.append(
                     f"{step.label}, line {step.line}: `{name}` is the notebook's copy, made by --pull or -o"
@@ -92,5 +96,5 @@ def needed(steps: Sequence[Step], modules: set[str], reserved: frozenset[str]) -
             kept.append(step)
             wanted = wanted - step.cell.assigned | step.cell.reads.keys() | step.pushed | always
         if (latent := set().union(*(step.latent() for step in kept))) <= always:
-            return kept[::-1], problems[::-1]
+            return kept[::-1], list(dict.fromkeys(problems[::-1]))
         always |= latent

@@ -6,6 +6,7 @@ Only dotted names are evaluated, but a property may take any time, and the contr
 from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
@@ -20,7 +21,12 @@ _PATIENCE = 0.4  # seconds; the notebook waits a little longer
 def complete(request: m.Complete) -> list[str]:
     shell: Any = get_ipython()
     first, *rest = request.name.split(".")
-    return _in_time(lambda: dir(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns), [])
+    names = _keys if request.keys else dir
+    return _in_time(lambda: names(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns), [])
+
+
+def _keys(value: Any) -> list[str]:
+    return [key for key in islice(value.keys(), 10_000) if isinstance(key, str)]
 
 
 def describe(request: m.Describe) -> str:

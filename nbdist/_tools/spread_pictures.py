@@ -8,7 +8,8 @@ from itertools import product
 from .._base import text
 from .._base.errors import BadOption
 from .._output import html_displays, html_page, palette
-from .._output.tables import bar, bundle
+from .._output.html_page import bar
+from .._output.tables import bundle
 from . import folding
 from .spread import Holding, Piece, Stretches
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from .._base import text
 from .._output import html_page, palette
-from .._output.tables import bar, bundle
+from .._output.html_page import bar
+from .._output.tables import bundle
 from . import compare, folding, profiles
 
 _MOST_ROWS = 200

@@ -20,6 +20,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)}
 LEAST = 1000  # members
 _PICKLING = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _UNHELD = next(map(sys.getrefcount, [[]]))  # of an object that only one list holds
+_EVERYONES = {id(())}  # as a member, it would change the fingerprint of all else that holds it
 _plain: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
@@ -60,7 +61,7 @@ def gather(items: Sequence[Any], taken: Sequence[Container[int]]) -> "Block | No
     """A block of the plain objects in and under `items` whose ids are not taken, if there are enough."""
     found: dict[int, Any] = {}
     while layer := of_kinds(items, is_plain):
-        for ids in (*taken, found):
+        for ids in (*taken, found, _EVERYONES):
             layer = outside(layer, ids) if ids else layer
         found.update(fresh := dict(zip(map(id, layer), layer, strict=True)))
         items = contents(list(fresh.values()))

@@ -15,11 +15,12 @@ _ONLY_DISTRIBUTED = re.compile(r"\s*%%distributed\b(?!.*--everywhere)[^\n{$]*\n"
 
 
 class Ordinary(NamedTuple):
-    """A cell that succeeded in the notebook itself."""
+    """A cell that ran in the notebook itself."""
 
     label: str
     python: str
     time: float
+    trouble: str = ""  # why its effects cannot be had by running it again
 
 
 class Tracker:
@@ -44,12 +45,12 @@ class Tracker:
         for name, hook in self._hooks.items():
             self._shell.events.unregister(name, hook)
 
-    def _remember(self, label: str, python: str) -> frozenset[str]:
+    def _remember(self, label: str, python: str, trouble: str = "") -> frozenset[str]:
         """Return the names that the cell surely assigned."""
         with suppress(SyntaxError, ValueError):
             assigned = global_names.of_cell(python).assigned
-            self.cells.append(Ordinary(label, python, self._began))
-            return assigned
+            self.cells.append(Ordinary(label, python, self._began, trouble))
+            return frozenset() if trouble else assigned
         return frozenset()
 
     def pre_execute(self) -> None:
@@ -77,10 +78,11 @@ class Tracker:
             return
         patches.notice()
         assigned: frozenset[str] = frozenset()
-        if result.success and result.info.store_history:
-            assigned = self._remember(
-                ipython.running_cell_name(self._shell), self._shell.history_manager.input_hist_parsed[-1]
-            )
+        if result.error_before_exec is None and result.info.store_history:
+            how = "was interrupted" if isinstance(result.error_in_exec, KeyboardInterrupt) else "failed"
+            trouble = "" if result.success else f"{how} in the notebook, after it had run in part"
+            python = self._shell.history_manager.input_hist_parsed[-1]
+            assigned = self._remember(ipython.running_cell_name(self._shell), python, trouble)
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
         if before is not None and notebook_objects.runs == self._runs:
             values = notebook_objects.visible()

@@ -13,7 +13,7 @@ def test_the_notebook_goes_on_and_the_view_updates_in_place(kernel, gate):
     assert "busy" in kernel.run("%distributed status").text and "open(" in kernel.run("%distributed stacks").text
     queued = kernel.run("%%distributed --background\nn * 100")
     gate.write_text("")
-    assert kernel.run("%distributed wait").outputs == []
+    assert kernel.run("%distributed wait").text == ""
     assert (
         "[rank 1] done 2" in cell.text
         and "[rank 1] 200" in queued.text

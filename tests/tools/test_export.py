@@ -64,3 +64,39 @@ def test_only_what_the_ranks_depend_on_is_exported(new_kernel):
     kernel.run("%%distributed\nderived + conjured")
     said = kernel.run("%distributed export 'my script.py' --force").text
     assert "line 1: `total` is the notebook's copy" in said and "defines `conjured`" in said
+
+
+def test_export_and_replay_name_what_they_leave_out(kernel):
+    def number(cell):
+        return cell.reply["execution_count"]
+
+    other = kernel.run("%%distributed -n 1 --pull foreign\nforeign = 5")
+    kernel.run("import nbdist as nb, os\nfrom nbdist import report\nsizes = [1]")
+    broken = kernel.fail("sizes.append(2); 1 / 0")
+    kernel.fail("unused = 1; 1 / 0")
+    first = kernel.run(
+        "%%distributed -n 2 --threads 3 --env 'WORD=a \"b\"'\nlog = [*sizes]; nb.report(a=1); report(b=2)"
+    )
+    failed = kernel.fail("%%distributed\nlog.append(3); 1 / 0")
+    stopped = kernel.start("%%distributed\nlog.append(4); print('begun'); __import__('time').sleep(600)")
+    kernel.wait(lambda: stopped.has_sent("begun\\n"))
+    kernel.manager.interrupt_kernel()
+    kernel.finish(stopped)
+    last = kernel.run("%%distributed\nlog, os.environ['WORD'], torch.get_num_threads()  # é")
+    kernel.run("%%distributed\nforeign")
+    said = kernel.run("%distributed export all.py").text
+    for cell, words in (
+        (other, "gave the notebook `foreign`"),
+        (broken, "failed in the notebook"),
+        (failed, "failed"),
+        (stopped, "was interrupted"),
+    ):
+        assert f"Not exported: Cell In[{number(cell)}] {words}" in said
+    assert said.count("in the notebook") == 1
+    cells = f"--cells {number(first)},{number(stopped)}-{number(last)}"
+    assert "foreign" not in kernel.run(f"%distributed export some.py {cells}").text
+    assert """rank 1: ([1], 'a "b"', 3)""" in torchrun(kernel.folder, 2, "some.py")
+    (kernel.folder / "nbdist.py").unlink()
+    assert "--cells names no cell" in kernel.fail("%distributed restart --replay --cells 99999").error["evalue"]
+    said = kernel.run(f"%distributed restart --replay {cells}").text
+    assert said.count("Replaying Cell") == 2 and said.count("Not replayed") == 3 and kernel.ranks("log") == [[1, 2]] * 2

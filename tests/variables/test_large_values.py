@@ -61,3 +61,10 @@ def test_an_object_that_the_ranks_changed_and_dropped_does_not_come_back_old_in_
     with pytest.raises(nbdist.TransferError, match=r"(?s)`second` and then let go.*run the cell again"):
         on(world, "second")
     assert on(world, "second.tolist()") == [[0, 0]] * 2
+
+
+def test_an_empty_tuple_among_many_objects_changes_nothing_else(main, world):
+    main("def early(): return 1\nrows = [{'id': i, 'tags': ()} for i in range(2000)]")
+    on(world, "early()")
+    on(world, "len(rows)")
+    assert on(world, "early(), rows[5]") == [(1, {"id": 5, "tags": ()})] * 2

@@ -1,0 +1,27 @@
+"""Says what a cell is waiting for, while it does."""
+
+import sys
+import time
+
+from . import tables, views
+from .cell_outputs import CellOutputs
+
+_AFTER = 0.3  # seconds
+
+
+class Notice:
+    def __init__(self) -> None:
+        self._due, self._said = time.monotonic() + _AFTER, ""
+        self._outputs: CellOutputs | None = None
+
+    def say(self, awaited: str | None) -> None:
+        """None takes it back."""
+        words = f"Waiting for {awaited}. An interrupt ends only this wait." if awaited else ""
+        if words == self._said or (words and time.monotonic() < self._due):
+            return
+        self._said = words
+        if views.in_notebook():
+            self._outputs = self._outputs or CellOutputs()
+            self._outputs.put("notice", tables.bundle([words]) if words else {})
+        elif words:
+            print(words, file=sys.stderr)

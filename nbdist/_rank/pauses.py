@@ -1,0 +1,39 @@
+"""The places in a cell at which a rank lets the notebook look at its variables."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from .._protocol import messages as m
+from .._protocol import visits
+from .._protocol.channel import Caller
+
+
+class Pauses:
+    def __init__(self, caller: Caller) -> None:
+        self.serve: Callable[[m.Request[Any]], object] | None = None
+        self._caller, self._pid, self._expected = caller, os.getpid(), False
+        self._counts: Counter[str] | None = None  # None between cells
+
+    def expect(self, request: visits.Expect) -> m.Done:
+        self._expected = request.visitor
+        return m.Done()
+
+    def begin_cell(self) -> None:
+        self._counts = Counter()
+
+    def end_cell(self) -> None:
+        self._counts = None
+
+    def reach(self, kind: str) -> None:
+        if (counts := self._counts) is None or threading.current_thread() is not threading.main_thread():
+            return
+        counts[kind] += 1
+        if self._expected and os.getpid() == self._pid:
+            self._counts = None  # what the visitor evaluates may report too
+            try:
+                self._caller.ask(visits.Paused(kind, counts[kind]), self.serve)
+            finally:
+                self._counts = counts

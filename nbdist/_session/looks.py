@@ -1,0 +1,71 @@
+"""What only looks at the ranks. While a background cell runs, it is answered at that cell's next pause."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._base.errors import RankCrashed, RankError, TransferError
+from .._output import tables
+from .._output.transcript import Transcript
+from .._output.widget_mirror import WidgetMirror
+from .._pool.pool import Died, successes
+from .._protocol import messages as m
+from .._protocol import visits
+from .._snapshots import inventory
+from .._variables import fetch
+from . import background, requests
+from .cell_runner import CellRunner
+from .requests import CellRequest, Outcome
+from .session import Run, Session
+
+T = TypeVar("T")
+
+
+def _look(session: Session, paused: Callable[[CellRunner], T], idle: Callable[[], T]) -> T:
+    if not background.running(session):
+        return idle()
+    visit = session.visit(lambda runner, where: (paused(runner), f"Taken while {runner.pool.job.label} runs, {where}."))
+    try:
+        background.wait(session, until=visit)
+    finally:
+        visit.cancel()
+    if visit.cancelled():
+        return idle()
+    try:
+        found, note = visit.result()
+    except Died:
+        raise RankCrashed("a rank died meanwhile. For the rest, run `%distributed wait`.") from None
+    tables.say([note])
+    return found
+
+
+def pull(session: Session, request: CellRequest) -> Run:
+    """`request` has no code of its own."""
+
+    def paused(runner: CellRunner) -> Run:
+        try:
+            pulled = fetch.variables(runner.pool, request.pull, request.pull_from)
+        except fetch.Missing as missing:
+            raise TransferError(f"rank {missing.rank} has no variable `{missing.name}` so far.") from None
+        return Run(Outcome(runner.ledger.source, pulled=pulled), Transcript(WidgetMirror(lambda *_: None)))
+
+    return _look(session, paused, lambda: session.perform(request))
+
+
+def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
+    def paused(runner: CellRunner) -> dict[int, Any]:
+        answers = runner.pool.ask(dict.fromkeys(runner.pool.alive(), visits.Summarise(verb, expression)))
+        for rank, answer in answers.items():
+            if isinstance(answer, m.Failure):
+                raise RankError(f"rank {rank} raised {answer.kind}: {answer.message}", rank)
+        return successes(answers)
+
+    def idle() -> dict[int, Any]:
+        source = f"get_ipython().summarise({verb!r}, ({expression}), {expression!r})"
+        code = requests.code(source, f"<{verb}>", display=False)
+        return session.perform(session.request(code, None, None, keep=True, remember=False)).outcome.values
+
+    return _look(session, paused, idle)
+
+
+def who(session: Session) -> tuple[list[str], list[list[object]]]:
+    return _look(session, lambda runner: inventory.take(runner.pool, runner.ledger, runner.keeper), session.who)
