@@ -22,7 +22,7 @@ _HOLD = ["sh", "-c", "echo && exec cat"]
 
 
 class Host:
-    def __init__(self, name, address, holder):
+    def __init__(self, name, address, holder, as_root):
         self.name, self.address = name, address
         self._holder = subprocess.Popen([*holder, *_HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._holder.stdout.readline()
@@ -30,8 +30,7 @@ class Host:
         self.prefix = [
             "nsenter",
             f"--target={self.pid}",
-            "--user",
-            "--preserve-credentials",
+            *["--user", "--preserve-credentials"] * (not as_root),
             "--net",
             "--mount",
             "--uts",
@@ -81,8 +80,8 @@ class Host:
 
 
 @contextlib.contextmanager
-def network(*names):
-    """The first host has the switch. Another's cable is `eth0`."""
+def network(*names, as_root=False):
+    """The first host has the switch. Another's cable is `eth0`. Daemons that change their user need the real root."""
 
     def setup(name, address):
         known = "".join(f"10.9.0.{number} {one}\\n" for number, one in enumerate(names, 1))
@@ -104,11 +103,13 @@ def network(*names):
                     f'{setup(name, address)} && exec "$@"',
                     "sh",
                 ]
-                hosts.append(host := Host(name, address, [*hosts[0].prefix, *inside]))
+                hosts.append(host := Host(name, address, [*hosts[0].prefix, *inside], as_root))
                 hosts[0].sh(f"ip link add to-{name} type veth peer name eth0 netns {host.pid}")
                 hosts[0].sh(f"ip link set to-{name} master eth0 up")
             else:
-                hosts.append(host := Host(name, address, unshared("--net --mount --uts", setup(name, address))))
+                hosts.append(
+                    host := Host(name, address, unshared("--net --mount --uts", setup(name, address), as_root), as_root)
+                )
                 host.sh("ip link add eth0 type bridge")
             host.sh(f"ip address add {address}/24 dev eth0; ip link set eth0 up")
         yield hosts

@@ -62,9 +62,17 @@ def is_gone(pid):
         return True
 
 
-def unshared(flags, setup):
+def unshared(flags, setup, as_root=False):
     """A command prefix for new namespaces, in which the shell command `setup` has run."""
-    prefix = ["unshare", "--map-root-user", *flags.split(), "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    prefix = [
+        "unshare",
+        *["--map-root-user"] * (not as_root),
+        *flags.split(),
+        "sh",
+        "-c",
+        f'{setup} && exec "$@"',
+        "sh",
+    ]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         assert not os.environ.get("CI"), "CI must be able to make namespaces"
         pytest.skip("this machine does not let the tests make namespaces")

@@ -40,11 +40,11 @@ def test_the_manuals_examples_run(kernel, page):
 
 
 def test_the_manuals_cluster_lines_are_valid():
-    lines = re.findall(r"```ipython\n%distributed (.*)", (ROOT / "docs/clusters.md").read_text())
+    lines = re.findall(r"(?m)^%distributed (.*)", (ROOT / "docs/clusters.md").read_text())
     chosen = [
         shared.choose(arguments.world_options(arguments.line_parser().parse_args(line.split()))) for line in lines
     ]
-    assert [choice.placement.launcher for choice in chosen] == ["torchrun", "ray"]
+    assert [choice.placement.launcher for choice in chosen] == ["slurm", "ssh", "torchrun", "ray"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

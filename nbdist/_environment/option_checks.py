@@ -116,3 +116,37 @@ def elastic(value: object) -> dict[str, str]:
         elif name == "monitor_interval" and not re.fullmatch(r"\d*\.?\d+", checked[name]):
             raise BadOption(f"monitor_interval must be a number of seconds, not {item!r}")
     return checked
+
+
+def hosts(value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    names = tuple(str(item).strip() for item in items)
+    if not names or not all(re.fullmatch(r"[\w\[][\w.@:/%+\[\]-]*", name) for name in names):
+        raise BadOption(f"hosts must list machines as ssh takes them, such as a,me@b, not {value!r}")
+    return names
+
+
+def python(value: Any) -> str:
+    """A path on other machines, so it is left as it is."""
+    path("python", value)
+    return os.fsdecode(value)
+
+
+def slurm(value: object) -> dict[str, str]:
+    """An empty value, or True, stands for an option that takes none."""
+    if not isinstance(value, Mapping):
+        raise BadOption(f"slurm must map sbatch's long options to values, not {value!r}")
+    checked = {}
+    for given, item in value.items():
+        name = str(given).lstrip("-").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z-]+", name) or "\0" in str(item):
+            raise BadOption(f"{given!r} is no long option of sbatch's, such as partition or time")
+        if name in ("nodes", "ntasks", "ntasks-per-node"):
+            raise BadOption(f"{name} follows from the numbers of ranks and nodes; give those with -n and --nodes")
+        if name in ("array", "error", "input", "output", "requeue", "test-only", "wait", "wrap"):
+            raise BadOption(f"nbdist runs one job and reads its output, so sbatch's {name} cannot be given")
+        if name == "jobid" and not re.fullmatch(r"\d+(_\d+)?|new", str(item)):
+            raise BadOption(f"jobid must be a job's number, or new, not {item!r}")
+        if item is not False and item is not None:
+            checked[name] = "" if item is True else str(item)
+    return checked

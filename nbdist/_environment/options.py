@@ -79,12 +79,15 @@ class Options:
         tied_to=("launcher",),
     )
     launcher: str = _chooses(
-        _one_of("launcher", "local|torchrun|ray"), "what starts the ranks (default: local)", "local"
+        _one_of("launcher", "local|slurm|ssh|torchrun|ray"), "what starts the ranks (default: local)", "local"
     )
     nodes: int | None = _chooses(
         _whole("the number of nodes", "K", 1, MAX_RANKS),
         "spread the ranks evenly over K machines",
         tied_to=("launcher",),
+    )
+    hosts: tuple[str, ...] | None = _chooses(
+        Kind("a,b", checks.hosts), "the machines, as ssh knows them", tied_to=("launcher",)
     )
     threads: int | None = _adjusts(
         _whole("threads", "N", 1, 4096), "threads per rank (default: the allowed CPUs divided by the ranks)"
@@ -114,6 +117,8 @@ class Options:
     )
     host: str | None = _at_start(Kind("ADDRESS", checks.host), "where the nodes reach this machine")
     elastic: dict[str, str] = _at_start(Kind("KEY=VALUE", checks.elastic, dict), "a field of torch's LaunchConfig")
+    slurm: dict[str, str] = _at_start(Kind("KEY=VALUE", checks.slurm, dict), "a long option of sbatch, or jobid=N")
+    python: str | None = _at_start(Kind("PATH", checks.python), "the nodes' interpreter (default: the notebook's path)")
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         """These options, with those that are given and not None in their place."""

@@ -32,6 +32,7 @@ class Placement:
     init_method: str = "file"
     launcher: str = "local"
     nodes: int | None = None
+    hosts: tuple[str, ...] | None = None
 
     def device_of(self, rank: int) -> str:
         return f"cuda:{rank % len(self.gpus)}" if self.gpus else self.device
@@ -76,13 +77,17 @@ def visible_gpus(environ: Mapping[str, str]) -> str | None:
 
 def check_launcher(options: Options, size: int) -> None:
     """Refuse the options that do not go with the launcher, or with each other."""
-    launcher, nodes, elastic = options.launcher, options.nodes or 1, options.elastic
+    launcher, nodes, elastic = options.launcher, len(options.hosts or ()) or options.nodes or 1, options.elastic
     objections = {
-        "more than one node needs the torchrun or the ray launcher": launcher == "local" and nodes > 1,
+        "hosts and --launcher ssh go together": (launcher == "ssh") != bool(options.hosts),
+        f"there are {nodes} hosts, so nodes cannot be {options.nodes}": options.nodes not in (None, nodes),
+        "slurm's options need --launcher slurm": launcher != "slurm" and options.slurm,
+        "python is for the slurm and ssh launchers": launcher not in ("slurm", "ssh") and options.python,
+        "more than one node needs another launcher, such as slurm or ssh": launcher == "local" and nodes > 1,
         "a join file is for the torchrun launcher": launcher != "torchrun" and options.join_file,
         "elastic is for the torchrun launcher": launcher != "torchrun" and elastic,
-        "host is for the ray launcher, or for torchrun with a join file": (
-            options.host and launcher != "ray" and not options.join_file
+        "host is for the slurm and ray launchers, or for torchrun with a join file": (
+            options.host and launcher not in ("slurm", "ray") and not options.join_file
         ),
         f"torchrun on {nodes} nodes needs a join file": launcher == "torchrun" and nodes > 1 and not options.join_file,
         f"{size} ranks cannot be spread evenly over {nodes} nodes": size % nodes,
@@ -97,10 +102,12 @@ def check_launcher(options: Options, size: int) -> None:
         raise BadOption(objection)
 
 
-def ask_of_cluster(options: Options, size: int) -> Placement:
+def ask_of_cluster(options: Options, size: int, nodes: int | None) -> Placement:
     """What is left empty is settled by `seat`, once the nodes have said what they have."""
     devices = (options.device or "", tuple(map(str, options.gpus or ())), options.backend or "", "")
-    return Placement(size, *devices, _numa(options), options.init_method or "env", options.launcher, options.nodes)
+    return Placement(
+        size, *devices, _numa(options), options.init_method or "env", options.launcher, nodes, options.hosts
+    )
 
 
 def seat(asked: Placement, options: Options, nodes: Sequence[Node]) -> tuple[Placement, dict[int, Seat]]:

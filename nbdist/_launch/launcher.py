@@ -39,6 +39,14 @@ class Woken(NamedTuple):
 News = Said | Wrote | Exited | Woken
 
 
+class Ending(NamedTuple):
+    """The nodes are about to be taken away."""
+
+    reason: str
+    name: str  # for what is saved
+    imminent: bool
+
+
 class Launcher(Protocol):
     """The defaults suit ranks on this machine."""
 
@@ -57,6 +65,9 @@ class Launcher(Protocol):
     def expects_return(self) -> bool:
         """Whether absent ranks may come back with no help from the user."""
         return True
+
+    def ending(self) -> Ending | None:
+        return None
 
     def nodes(self) -> list[Node]:
         """In rank order."""

@@ -35,6 +35,10 @@ class LauncherSource:
         self._cluster.prepare(process_state.changed_environment() | options.env)
         return self._cluster
 
+    def describe(self) -> str:
+        """On any thread."""
+        return cluster.provider.describe() if (cluster := self._cluster) else ""
+
     def wait(self, wakeup: Wakeup) -> None:
         """Until the alarm rings, at most. Workers can join meanwhile."""
         if self._cluster is None:
@@ -50,8 +54,12 @@ class LauncherSource:
 
 
 def _open(where: Placement, options: Options) -> Cluster:
-    from . import on_ray, torchrun
+    from . import on_ray, slurm, ssh, torchrun
 
+    if where.launcher == "slurm":
+        return slurm.allocate(where, options)
+    if where.hosts:
+        return ssh.connect(where.size, where.hosts, options.python)
     if where.launcher == "ray":
         gpus = True if options.backend == "nccl" else None if options.device is None else options.device == "cuda"
         return on_ray.reserve(where.size, where.nodes, options.threads or 1, gpus, options.host)

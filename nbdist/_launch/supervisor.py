@@ -34,6 +34,8 @@ from .._environment import hardware
 if TYPE_CHECKING:
     from .._protocol.messages import Boot
 
+# Slurm sends these to every process of a job that is about to end, which is when the ranks' state must be saved.
+WARNINGS, OUTLAST_WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2), "_NBDIST_OUTLAST_WARNINGS"
 RANK_PROGRAM = "nbdist._rank.main"
 EXIT_MARK = b"\0exit "
 _TAG = "NBDIST_RANK_PID"  # in the environment of all that a rank starts
@@ -77,6 +79,18 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
+def _outlast_warnings() -> bool:
+    for number in WARNINGS if (wanted := OUTLAST_WARNINGS in os.environ) else ():
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    return wanted
+
+
+def _heed_warnings() -> None:
+    for number in WARNINGS:
+        signal.signal(number, signal.SIG_DFL)
+
+
 def _warm(step: str) -> None:
     gc.disable()
     getattr(importlib.import_module(RANK_PROGRAM), step)()
@@ -116,6 +130,7 @@ class _Supervisor:
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        _outlast_warnings()
         # A fork of the notebook holds the socket open, so the notebook's death is not always an end of file.
         while os.getppid() == notebook:
             ready, _, _ = select.select([self._connection.fileno(), self._wakeup[0]], [], [], 1)
@@ -178,6 +193,8 @@ class _Supervisor:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if _outlast_warnings():  # the rank's own children must still end when they are told to
+                os.register_at_fork(after_in_child=_heed_warnings)
             os.dup2(out, 1)
             os.dup2(err, 2)
             self._connection.close()

@@ -15,6 +15,7 @@ from .._compat import python
 from .._compat.torchrun import FLAGS, VARIABLES
 from .._environment import network
 from . import supervisor
+from .cluster import agent_process
 from .cluster.launcher import Cluster
 
 _PATIENCE = 900  # torch's own default for a rendezvous
@@ -29,7 +30,7 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
         cluster.publish(join_file)
         ours: dict[str, str] = {}
         if "rdzv_endpoint" in elastic:
-            cluster.drive(_idle)
+            cluster.drive(agent_process.idle)
         else:  # torchrun would serve its rendezvous on a node, but which machines those are is not known here
             with socket.create_server((cluster.join_info.host, 0), backlog=1024) as listener:
                 cluster.drive(partial(_serve_store, listener.fileno()), descriptors=[listener.fileno()])
@@ -83,10 +84,6 @@ def _instructions(words: list[str], nodes: int, join_file: str, numbered: bool) 
     if numbered:
         return [wrote, *(f"On node {node}, run: {command(f'--node-rank={node}')}" for node in range(nodes))]
     return [wrote, f"On {'the node' if nodes == 1 else 'each of ' + text.count(nodes, 'node')}, run: {command()}"]
-
-
-def _idle(stop: threading.Event) -> None:
-    stop.wait()
 
 
 def _serve_store(listener: int, stop: threading.Event) -> None:

@@ -95,6 +95,10 @@ def _assignment(value: str) -> tuple[str, str]:
     return name, content
 
 
+def _sbatch_option(value: str) -> tuple[str, str]:
+    return _assignment(value if "=" in value else f"{value}=")
+
+
 _whole, _seconds = _number(int, "a whole number"), _number(float, "a number of seconds")
 
 
@@ -104,9 +108,8 @@ def _add_world_options(parser: Parser) -> None:
     for name, (effect, kind, help, _) in DECLARED.items():
         flag = f"--{name.replace('_', '-')}" if len(name) > 1 else f"-{name}"
         action = "append" if kind.typed is dict else "store"
-        groups[effect].add_argument(
-            flag, action=action, type=reading.get(kind.typed, str), metavar=kind.shown, help=help
-        )
+        read = _sbatch_option if name == "slurm" else reading.get(kind.typed, str)
+        groups[effect].add_argument(flag, action=action, type=read, metavar=kind.shown, help=help)
 
 
 def world_options(parsed: argparse.Namespace) -> dict[str, Any]:

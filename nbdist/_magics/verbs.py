@@ -52,7 +52,8 @@ def _start(given: argparse.Namespace) -> None:
 def _status(_: argparse.Namespace) -> None:
     session = shared.current()
     headline = f"{session.describe()}." if session else "There is no current world."
-    waiting = session and not session.running and session.options.join_file  # for its nodes
+    waiting = session and not session.running and session.options.launcher != "local"  # for its nodes
+    headline = f"{headline} {session.describe_nodes() if session else ''}".strip()
     others = [f"Also running: {other.describe()}." for other in shared.all_open() if other is not session]
     table = status.table(session.status()) if session and not waiting else ()
     display(tables.bundle([headline, *others], *table), raw=True)

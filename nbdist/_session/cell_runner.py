@@ -9,7 +9,7 @@ from itertools import count, product
 from typing import TypeVar
 
 from .._base import collector, sources, text
-from .._base.errors import BadOption, Explained, RankCrashed, RankError, TransferError
+from .._base.errors import BadOption, Explained, RankCrashed, RankError, RankTimeout, TransferError
 from .._collectives.groups import Groups
 from .._compat import torch_text
 from .._environment.options import Options
@@ -24,7 +24,7 @@ from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
 from .._serialize import pickling
-from .._snapshots import healing
+from .._snapshots import healing, saving
 from .._snapshots.keeper import Keeper
 from .._snapshots.points import Step
 from .._tools.profiles import Profile
@@ -33,9 +33,10 @@ from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
 from .._variables.sync import Sync
 from . import everywhere, tasks
-from .meeting import Meeting
+from .meeting import Meeting, Visit
 from .notes import Notes
 from .requests import CellRequest, Code, Outcome, Values
+from .rescue import Rescue
 
 T = TypeVar("T")
 serials = count(sources.first_serial())  # one sequence for all worlds, since a cell's source is filed under its serial
@@ -58,8 +59,20 @@ class CellRunner:
         self.keeper = Keeper(pool, self.ledger, self.startup)
         self.undone: list[Step] = []  # by a crash, for the session's history to drop
         self.meeting = Meeting(pool)
+        self.rescue = Rescue(pool, self._save)
         self.had_effect = False  # the last cell may have changed something
         self._healing = False
+
+    def _save(self, folder: str) -> list[str]:
+        self.keeper.give_up()
+        return saving.save(self.pool, self.ledger, self.startup.default_group(), folder).notes
+
+    def advance(self, visits: deque[Visit]) -> None:
+        """After any news from the ranks."""
+        self.keeper.advance()
+        self.meeting.advance(visits)
+        if self.meeting.running:
+            self.rescue.stop_cell()
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
         """What the ranks' threads print between cells shows with the next one."""
@@ -70,9 +83,18 @@ class CellRunner:
         self.pool.job.sink(None, progress.Began({rank: self.startup.seats[rank].device for rank in request.ranks}))
         while self._late:
             self.pool.job.sink(*self._late.popleft())
-        record = self.with_ready_ranks(
-            request, lambda: self.execute(self._load_pushed(request), self.pool.job.begun.set)
-        )
+        self.rescue.warn()
+        try:
+            record = self.with_ready_ranks(
+                request, lambda: self.execute(self._load_pushed(request), self.pool.job.begun.set)
+            )
+        except (KeyboardInterrupt, RankError):
+            if not (reason := self.rescue.stopped_for) or not self.usable:
+                raise
+            self.rescue.save()
+            raise RankTimeout(f"{reason}, so the cell was stopped. {self.rescue.advice}") from None
+        finally:
+            self.rescue.stopped_for = ""
         try:
             return self._bring_home(request, record)
         except Died:
@@ -171,8 +193,8 @@ class CellRunner:
             healed = self._heal(mended, fault, request) if (mended.new or mended.spoilt) and not self._healing else []
         except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
             self.usable = False
-            return [f"The ranks are gone, and the next cell starts new ones: {failure}"]
-        return [*filter(None, [mended.why_all]), *mended.lines, *healed]
+            return [f"The ranks are gone, and the next cell starts new ones: {failure} {self.rescue.advice}".strip()]
+        return [*filter(None, [mended.why_all]), *mended.lines, *healed, *filter(None, [self.rescue.advice])]
 
     def _heal(self, mended: Mended, fault: Fault, request: CellRequest) -> list[str]:
         self.pool.job.forget_interrupts()
@@ -216,7 +238,7 @@ class CellRunner:
                 rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
             }
             self.keeper.begin_cell(_step(request, serial))
-            self.meeting.running = request.ranks
+            self.meeting.running, self.rescue.unsaved = request.ranks, True
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options).run()
         finally:
             self.meeting.running = ()

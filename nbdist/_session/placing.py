@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from dataclasses import replace
 
 from .._base import text
 from .._base.errors import BadOption
@@ -28,14 +29,26 @@ def place(options: Options) -> placement.Placement:
 def _ask_of_cluster(options: Options) -> placement.Placement:
     if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
         raise BadOption("the ray launcher needs Ray: install it, or nbdist's ray extra")
-    size = options.n
-    if size is None:  # as if each node were like this machine
-        gpus = (
-            0 if options.device == "cpu" else len(options.gpus or ()) or warm_supervisors.get(options.env).ready().gpus
-        )
-        size = whole_number("the number of ranks", (gpus or 2) * (options.nodes or 1), 1, MAX_RANKS)
-    check_fit(options, where := placement.ask_of_cluster(options, size))
+    placement.check_launcher(options, options.n or 0)
+    size, nodes = options.n, len(options.hosts or ()) or options.nodes
+    if options.launcher == "slurm":
+        from .._launch import slurm
+
+        size, nodes = slurm.shape(options)
+    size = size or (_gpus_on_a_node(options) or 2) * (nodes or 1)
+    where = placement.ask_of_cluster(options, whole_number("the number of ranks", size, 1, MAX_RANKS), nodes)
+    check_fit(replace(options, nodes=nodes), where)
     return where
+
+
+def _gpus_on_a_node(options: Options) -> int:
+    from .._launch import ssh
+
+    if options.device == "cpu" or options.gpus or options.launcher == "slurm":
+        return len(options.gpus or ())
+    if options.hosts:
+        return ssh.count_gpus(options.hosts[0], options.python)
+    return warm_supervisors.get(options.env).ready().gpus  # as if each node were like this machine
 
 
 def check_fit(options: Options, where: placement.Placement) -> None:

@@ -239,6 +239,9 @@ class Session:
         self._thread.visit(Visit(with_runner, future := Future[T]()))
         return future
 
+    def describe_nodes(self) -> str:
+        return self._thread.describe_nodes()
+
     def ahead(self) -> str | None:
         return self._thread.ahead()
 

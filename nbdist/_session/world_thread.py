@@ -59,6 +59,9 @@ class WorldThread:
     def busy(self) -> bool:
         return self._current is not None or bool(self._queue)
 
+    def describe_nodes(self) -> str:
+        return self._launchers.describe()
+
     def ahead(self) -> str | None:
         """What the ranks are busy with."""
         return current[0].label if (current := self._current) else None
@@ -145,6 +148,7 @@ class WorldThread:
         else:
             try:
                 self.runner.pool.poll(self.runner.keeper.rest())
+                self.runner.rescue.save()
             except Exception as error:  # one bad message is not worth the ranks' variables
                 self.job.note(f"nbdist met an error while the ranks were idle ({text.summary(error)}).")
                 self.runner.pool.poll(0)
@@ -213,8 +217,7 @@ class WorldThread:
         if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
         if self.runner is not None:
-            self.runner.keeper.advance()
-            self.runner.meeting.advance(self.visits)
+            self.runner.advance(self.visits)
         self._drop_interrupted()
         if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()

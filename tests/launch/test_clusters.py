@@ -48,6 +48,7 @@ def workers(agent):
 
 def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
     with network("alpha", "beta") as hosts, hosts[0].kernel(tmp_path) as kernel:
+        kernel.run("from nbdist._launch.cluster import connection; connection.SILENCE = 8")
         start, agents = join(kernel, hosts, "-n 2")
         assert hosts_of(kernel) == ["alpha", "beta"] and "Rank 1 joined from beta" in start.text
         kernel.run(TRAINING)
@@ -81,6 +82,7 @@ def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
         assert "There is no node for rank 1" in kernel.fail("%%distributed\n1").traceback
         kernel.run("%%distributed --ranks 0 --pull rescued\nrescued = ddp")
         assert kernel.value("torch.equal(rescued.weight, ddp.weight)")
+        hosts[0].sh("ip link set to-beta master eth0")
         until(lambda: not hosts[1].files())
         kernel.run("%distributed stop")
         assert agents[0].wait() == 0 and not (tmp_path / "join file").exists()
@@ -89,6 +91,7 @@ def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
 def test_neither_a_held_gil_nor_a_slow_link_is_a_fault_and_a_broken_one_costs_nothing(tmp_path):
     with network("alpha", "beta", "gamma", "omega") as hosts, hosts[0].kernel(tmp_path) as kernel:
         _, beta, gamma, omega = hosts
+        kernel.run("from nbdist._launch.cluster import connection; connection.SILENCE = 8")
         _, agents = join(kernel, hosts[1:], "-n 3")
         # Both last longer than any silence that is tolerated. The notebook holds its own GIL meanwhile.
         beta.sh("tc qdisc add dev eth0 root tbf rate 800kbit burst 16kb latency 100ms")
@@ -309,8 +312,16 @@ def test_a_join_file_of_version_1_is_read_and_others_are_explained(tmp_path):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"nodes": 2}, "needs the torchrun or the ray launcher"),
-        ({"launcher": "slurm"}, "must be one of local, torchrun, ray"),
+        ({"nodes": 2}, "needs another launcher"),
+        ({"launcher": "pbs"}, "must be one of local, slurm, ssh, torchrun, ray"),
+        ({"launcher": "ssh"}, "go together"),
+        ({"launcher": "ssh", "hosts": "-oProxyCommand=x"}, "hosts must list"),
+        ({"launcher": "ssh", "hosts": "a,b", "nodes": 1}, "there are 2 hosts"),
+        ({"launcher": "ssh", "hosts": "a,b,c"}, "cannot be spread evenly"),
+        ({"slurm": {"time": 1}}, "need --launcher slurm"),
+        ({"launcher": "slurm", "slurm": {"nodes": 2}}, "follows from"),
+        ({"launcher": "slurm", "slurm": {"wrap": "x"}}, "cannot be given"),
+        ({"python": "python3"}, "is for the slurm and ssh launchers"),
         ({"launcher": "torchrun", "nodes": 2}, "needs a join file"),
         ({"launcher": "torchrun", "nodes": 3, "join_file": "x"}, "cannot be spread evenly"),
         ({"launcher": "torchrun", "join_file": "/no/such/x", "host": "127.0.0.1"}, "cannot write the join file"),

@@ -1,18 +1,34 @@
-"""The contract that every launcher keeps. torchrun and Ray run it on two hosts, whose clocks differ by an hour."""
+"""The contract that every launcher keeps. All but the local one run it on two hosts, whose clocks differ by an hour."""
 
 import json
+import shlex
 import time
+from contextlib import contextmanager
 
+import daemons
 import pytest
+import training
 from hosts import an_hour_behind, join, network, start_ray
 from support import until
 
 SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
 
 
-@pytest.fixture(scope="module", params=["local", "torchrun", "ray"])
+@contextmanager
+def hosts_for(launcher, folder):
+    """With the notebook's environment."""
+    if launcher == "slurm":
+        with daemons.slurm(folder, "alpha", "beta", login=False) as slurm:
+            yield slurm.hosts, slurm.environment
+    else:
+        with daemons.sshd(folder, "alpha", "beta") if launcher == "ssh" else network("alpha", "beta") as hosts:
+            yield hosts, {}
+
+
+@pytest.fixture(scope="module", params=["local", "torchrun", "ray", "slurm", "ssh"])
 def site(request, tmp_path_factory):
-    with network("alpha", "beta") as hosts, hosts[0].kernel(tmp_path_factory.mktemp("notebook")) as kernel:
+    folder = tmp_path_factory.mktemp("notebook")
+    with hosts_for(request.param, folder) as (hosts, environment), hosts[0].kernel(folder, **environment) as kernel:
         kernel.launcher, kernel.hosts = request.param, hosts
         own = {hosts[1]: an_hour_behind(kernel.folder) | {"OWN": "beta's"}}
         kernel.run("import nbdist, os, torch\nfrom torch import nn\nos.environ['EARLY'] = 'set'")
@@ -21,6 +37,10 @@ def site(request, tmp_path_factory):
         elif request.param == "ray":
             kernel.run(f"%env RAY_ADDRESS={start_ray(hosts, '--num-cpus=2', own)}")
             kernel.run("%distributed start -n 4 --launcher ray")
+        elif request.param in ("slurm", "ssh"):
+            kernel.run(f"python = {shlex.quote(daemons.python_that(folder, 'beta', **own[hosts[1]]))!r}")
+            where = "--nodes 2" if request.param == "slurm" else "--hosts alpha,beta"
+            kernel.run(f"%distributed start -n 4 --launcher {request.param} {where} --python {{python}}")
         else:
             kernel.run("%distributed start -n 4")
         kernel.names = kernel.value("[one.host for one in nbdist.current().status()]")
@@ -137,6 +157,15 @@ def test_a_killed_rank_heals_and_state_is_undone_saved_and_loaded(site):
     assert site.ranks(look) == [(rank, True) for rank in range(4)]
     site.run("%distributed restart\n%distributed load state")
     assert site.ranks(look) == [(rank, True) for rank in range(4)]
+
+
+def test_ddp_trains_through_a_typo_and_a_kill_and_comes_home(site):
+    site.run(f"%%distributed\n{training.source()}\ntrain(2)")
+    site.run("%distributed who")
+    site.fail("%%distributed\ntrain(1, lambda: rank == 3 and typo)")
+    assert "lost" not in site.fail("%%distributed\ntrain(1); train(1, lambda: die(2))").traceback
+    [(steps, bias)] = set(site.ranks("train(2); scheduler.last_epoch, model.module.up.bias[0].item()", "--pull model"))
+    assert (steps, bias) == (5, site.value("model.up.bias[0].item()"))
 
 
 def test_the_debugger_opens_on_the_failed_rank(site):

@@ -27,6 +27,11 @@ Program = Callable[[threading.Event], None]  # the event is set when it must end
 _GRACE = 20
 
 
+def idle(stop: threading.Event) -> None:
+    """The program of an agent that only cleans up."""
+    stop.wait()
+
+
 class AgentProcess:
     def __init__(
         self,

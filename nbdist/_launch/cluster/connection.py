@@ -17,7 +17,8 @@ from ..._protocol.channel import drain, new_socket
 from ..launcher import readable
 from .join_file import JoinInfo
 
-SILENCE = 8  # seconds without an answer, after which each end gives the other up
+# Seconds without an answer, after which each end gives the other up. After a minute's stall, TCP retries at 102 s.
+SILENCE = 110
 _CONNECT_TIMEOUT = 20
 
 

@@ -1,4 +1,4 @@
-"""Ranks behind workers that torchrun or Ray started. The workers outlast a restart of the ranks."""
+"""Ranks behind workers on other machines. The workers outlast a restart of the ranks."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from ..._protocol import spill
 from ..._protocol.channel import Peer
 from ..._protocol.streaming import MessageStream
 from ..folders import Folders
-from ..launcher import Exited, News, Woken, readable
+from ..launcher import Ending, Exited, News, Woken, readable
 from . import relay
 from .agent_process import AgentProcess, Program
 from .connection import SILENCE, Gateway
+from .provider import Provider
 from .relay import Arrival, Order, Ping
 from .roster import CLOCK_SAMPLES, Roster, Worker
 
@@ -39,6 +40,7 @@ class Cluster:
         self._gateway = Gateway(host)
         self.join_info = self._gateway.join_info
         self.instructions: list[str] = []
+        self.provider = Provider()
         self._folders = folders = Folders(longest=34)  # Ray puts sockets deep in its folder
         self.folder, self.agent_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
         self._roster = Roster(size)
@@ -49,7 +51,7 @@ class Cluster:
         self._prepare: relay.Prepare | None = None
         self._complaint: Exception | None = None
         self._serial, self._next_ping = 0, 0.0
-        self._formed = self._given_up = self._agent_ended = False
+        self._formed = self._given_up = self._agent_ended = self._leaving = False
 
     @classmethod
     @contextmanager
@@ -100,8 +102,12 @@ class Cluster:
             note(line)
         began, shown = time.monotonic(), set(range(self._roster.size)) - set(self.absent())
         allowed, heard = min(self._patience, _STRAGGLING) if self._formed else self._patience, self._formed
+        delay = None
         try:
             while self.absent():
+                if delay := self._delay():
+                    note(delay)
+                    began = time.monotonic()
                 missing = self._roster.missing()
                 if self._roster.workers and not heard:
                     began, allowed, heard = time.monotonic(), min(allowed, _STRAGGLING), True
@@ -119,8 +125,20 @@ class Cluster:
                         who = text.who(node.ranks).capitalize()
                         note(f"{who} joined from {node.host} ({len(shown)} of {self._roster.size}).")
         except KeyboardInterrupt:
+            if delay:
+                raise interruption("stopped waiting. The job stays in the queue, until `%distributed stop`.") from None
             raise interruption(f"stopped waiting: {self._roster.roll_call()} yet. They still can.") from None
         self._formed, self._given_up = True, False
+
+    def _delay(self) -> str | None:
+        try:
+            return None if self._complaint else self.provider.delay()
+        except Exception:
+            self._given_up = True
+            raise
+
+    def ending(self) -> Ending | None:
+        return self.provider.ending()
 
     def nodes(self) -> list[Node]:
         return self._roster.nodes()
@@ -182,6 +200,8 @@ class Cluster:
         worker = self._roster.workers[sender]
         if isinstance(message, Ping):
             now = time.time()
+            if message.warned:
+                self.provider.hear_warning()
             worker.clock.append((now - message.sent, message.answered - (message.sent + now) / 2))
             if len(worker.clock) < CLOCK_SAMPLES // 2:
                 worker.stream.send_now(Ping(time.time()))
@@ -217,6 +237,7 @@ class Cluster:
             if (worker := self._roster.remove(sender)) is None:
                 continue
             self._given_up |= not worker.arrival.restarts
+            reason = (not self._leaving and self.provider.cause_of_loss(worker.arrival.host)) or reason
             host = worker.arrival.host + (f" ({worker.node.address})" if worker.node else "")
             loss = f"host {host} was lost with {text.who(worker.running or worker.arrival.ranks)}: {reason}"
             if not self._formed and not worker.arrival.restarts:
@@ -236,6 +257,7 @@ class Cluster:
 
     def dismiss(self) -> None:
         """Let the workers end with 0, and give back all that was taken."""
+        self._leaving = True
         for worker in self._roster.workers.values():
             worker.stream.send_now(relay.Dismiss())
         deadline = time.monotonic() + 3
@@ -244,6 +266,7 @@ class Cluster:
             self.poll(0, ())
             readable(self._gateway.sources, 0.02)
         self._gateway.close()
+        self.provider.close()
         if self._agent is not None:
             self._agent.close()
         if self._join_file is not None:

@@ -1,4 +1,4 @@
-"""What torchrun or Ray runs on a node: a worker, which stands in for the notebook there.
+"""What runs on a node: a worker, which stands in for the notebook there.
 
     notebook <=== one encrypted connection ===> worker ---> supervisor --- fork ---> the node's ranks
 
@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class Order(NamedTuple):
 class Ping(NamedTuple):
     sent: float
     answered: float = 0
+    warned: bool = False  # of the job's end
 
 
 class Dismiss(NamedTuple):
@@ -73,8 +75,8 @@ class Leaving(NamedTuple):
 
 
 class _Relay:
-    def __init__(self, uplink: Uplink, address: str, cpus: int | None) -> None:
-        self._uplink, self._address, self._cpus = uplink, address, cpus
+    def __init__(self, uplink: Uplink, address: str, cpus: int | None, warned: Sized) -> None:
+        self._uplink, self._address, self._cpus, self._warned = uplink, address, cpus, warned
         self._local: LocalLauncher | None = None
         self.stream = MessageStream(uplink.post, self._spill, lends=False)
 
@@ -101,7 +103,7 @@ class _Relay:
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Ping):
-            self.stream.send_now(message._replace(answered=time.time()))
+            self.stream.send_now(message._replace(answered=time.time(), warned=len(self._warned) > 0))
         elif isinstance(message, Prepare):
             self.release()
             self._local = LocalLauncher(message.environ, 0, lambda: None)
@@ -126,10 +128,12 @@ def _at_home(argument: object) -> object:
     return argument
 
 
-def work(key: JoinInfo, arrival: Arrival, cpus: int | None = None) -> None:
+def work(
+    key: JoinInfo, arrival: Arrival, cpus: int | None = None, address: str | None = None, warned: Sized = ()
+) -> None:
     """Returns when the world stops. Raises Disconnected, BadOption or RankCrashed if this worker must give up."""
     uplink = Uplink(key)
-    relay = _Relay(uplink, network.address_towards(key.host), cpus)
+    relay = _Relay(uplink, address or network.address_towards(key.host), cpus, warned)
     try:
         uplink.post(json.dumps(asdict(arrival)).encode())
         relay.serve()

@@ -38,7 +38,9 @@ class Roster:
         host, theirs, ours = fields.get("host"), fields.get("versions", {}), join_file.versions()
         if odd := [name for name in ours if theirs.get(name) != ours[name]]:
             there, here = (" and ".join(f"{name} {one.get(name)}" for name in odd) for one in (theirs, ours))
-            return f"host {host} has {there}, but the notebook has {here}. They must be the same"
+            return (
+                f"host {host} has {there}, but the notebook has {here}. They must be the same, so install those there"
+            )
         if (size := fields["world_size"]) != self.size:
             return f"torchrun on host {host} started {size} ranks in all, but the notebook asked for {self.size}"
         if twice := self._by_rank.keys() & fields["ranks"]:

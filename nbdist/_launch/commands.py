@@ -1,0 +1,53 @@
+"""Runs the user's own `ssh`, `srun` and their like, where they cannot prompt and Ctrl-C does not reach them."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from .._base import text
+from .._base.errors import BadOption
+
+
+def start(words: Sequence[str], given: bytes, log: str, environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    with open(log, "ab") as file:
+        try:
+            process = subprocess.Popen(
+                words, stdin=subprocess.PIPE, stdout=file, stderr=file, env=environ, start_new_session=True
+            )
+        except FileNotFoundError:
+            raise _absent(words[0]) from None
+    assert process.stdin is not None
+    with suppress(OSError), process.stdin:
+        process.stdin.write(given)
+    return process
+
+
+def run(words: Sequence[str], environ: Mapping[str, str], given: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            words, input=given, capture_output=True, errors="replace", env=environ, start_new_session=True
+        )
+    except FileNotFoundError:
+        raise _absent(words[0]) from None
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    process.kill()
+    process.wait()
+
+
+def tail(log: str) -> str:
+    with suppress(OSError), open(log, "rb") as file:
+        file.seek(max(0, os.path.getsize(log) - 20_000))
+        return text.shorten("\n".join(file.read().decode(errors="replace").strip().splitlines()[-20:]), 4000)
+    return ""
+
+
+def _absent(program: str) -> BadOption:
+    return BadOption(f"there is no {program} on this machine's PATH. To run here instead, use --launcher local")

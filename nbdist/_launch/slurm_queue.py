@@ -1,0 +1,81 @@
+"""What Slurm says of a job, through the user's own commands."""
+
+import math
+import os
+import re
+from typing import NamedTuple
+
+from .._base.errors import BadOption
+from . import commands
+
+# These describe the job or step that the notebook itself runs in, or would filter what is listed.
+_NOT_PASSED_ON = re.compile(r"(SQUEUE|SINFO|SCANCEL)_|SLURM_(?!CONF|JWT|CLUSTERS|ACCOUNT|QOS)")
+_FIELDS = ("State", "Reason", "StartTime", "TimeLeft", "TimeLimit", "NumNodes", "NumTasks", "tres-alloc")
+_WAITING = ("PENDING", "CONFIGURING", "SUSPENDED")
+
+
+class Facts(NamedTuple):
+    state: str
+    reason: str = ""
+    start: str = ""
+    left: float = math.inf  # seconds
+    limit: float = math.inf
+    nodes: int = 1
+    tasks: int = 1
+    gpus: int = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def is_over(self) -> bool:
+        return not self.is_waiting and self.state not in ("RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STOPPED")
+
+
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _NOT_PASSED_ON.match(name)}
+
+
+def ask(*words: str, given: str = "") -> str:
+    if (done := commands.run(words, environment(), given)).returncode:
+        raise BadOption(done.stderr.strip() or f"{words[0]} failed with code {done.returncode}")
+    return done.stdout
+
+
+def facts(job: str, *where: str) -> Facts:
+    """Raises BadOption if Slurm does not answer."""
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    try:
+        lines = ask("squeue", *where, "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").splitlines()
+    except BadOption as error:
+        if "Invalid job id" not in str(error):
+            raise
+        lines = []
+    if not lines or "|" not in lines[-1]:
+        return Facts("UNKNOWN")
+    state, reason, start, left, limit, nodes, tasks, resources, *_ = map(str.strip, lines[-1].split("|"))
+    return Facts(state, reason, start, _seconds(left), _seconds(limit), _count(nodes), _count(tasks), _gpus(resources))
+
+
+def _seconds(written: str) -> float:
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)):
+        return 0 if written == "INVALID" else math.inf  # it is over its time, or has no limit
+    return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True))
+
+
+def _count(written: str) -> int:
+    return int(match[0]) if (match := re.match(r"\d+", written)) else 1
+
+
+def _gpus(resources: str) -> int:
+    return max(map(int, re.findall(r"gres/gpu[^=,]*=(\d+)", resources)), default=0)
+
+
+def has_gpus(partitions: str | None, *where: str) -> bool:
+    """None is the default partition."""
+    for line in ask("sinfo", *where, "--noheader", "--format=%P|%G").splitlines():
+        name, _, resources = line.partition("|")
+        if "gpu" in resources and (name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")):
+            return True
+    return False

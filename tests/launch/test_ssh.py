@@ -1,0 +1,63 @@
+"""A laptop and two machines with a real sshd."""
+
+import signal
+
+import daemons
+import psutil
+import pytest
+from support import until
+
+START = "%distributed start --launcher ssh"
+SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
+
+
+@pytest.fixture
+def site(tmp_path):
+    with daemons.sshd(tmp_path, "laptop", "a", "b") as hosts, hosts[0].kernel(tmp_path) as kernel:
+        kernel.hosts = hosts
+        yield kernel
+
+
+def is_clean(host):
+    return not host.files() and len(host.processes()) == 1  # sshd
+
+
+def test_a_bad_host_is_named_with_its_fix_and_nothing_is_left(site):
+    (site.folder / "other/torch-1.0.dist-info").mkdir(parents=True)
+    (site.folder / "other/torch-1.0.dist-info/METADATA").write_text("Name: torch\nVersion: 1.0\n")
+    (site.folder / "bare").mkdir()
+    (site.folder / "bare/nbdist.py").write_text("")
+    for hosts, environment, words in [
+        ("a,10.9.0.77", None, ["host 10.9.0.77", "No route to host", "ssh 10.9.0.77 true"]),
+        ("a,10.9.0.3", None, ["host 10.9.0.3", "Host key verification failed"]),
+        ("b --python /no/python", None, ["host b", "It has no /no/python"]),
+        ("a,b", "bare", ["host b", "Install the notebook's nbdist there"]),
+        ("a,b", "other", ["host b has torch 1.0"]),
+    ]:
+        python = environment and daemons.python_that(site.folder, "b", PYTHONPATH=str(site.folder / environment))
+        site.run(f"import shlex; python = '--python ' + shlex.quote({python!r}) if {bool(python)} else ''")
+        error = site.fail(f"{START} -n 2 --hosts {hosts} {{python}}").traceback
+        assert all(part in error for part in words), error
+        until(lambda: all(map(is_clean, site.hosts[1:])))
+
+
+def test_a_jump_host_a_stall_and_a_killed_kernel(site):
+    laptop = site.hosts[0]
+    assert "4 ranks on cpu" in site.run(f"{START} --hosts a,behind").text
+    assert site.ranks("import socket; kept = rank; socket.gethostname()") == ["a", "a", "b", "b"]
+    listening = laptop.start("ss -Htln")
+    assert listening.wait() == 0
+    assert {line.split()[3] for line in listening.log.read_text().splitlines() if "127.0.0.1" not in line} <= {
+        "0.0.0.0:22",
+        "[::]:22",
+    }
+    key = site.value("__import__('nbdist').current()._session._thread.runner.pool.launcher.join_info.secret_key")
+    assert not any(key in str(psutil.Process(pid).cmdline()) for host in site.hosts for pid in host.processes())
+
+    laptop.sh("ip link set to-b nomaster")
+    site.run("__import__('threading').Event().wait(12)")  # the stall itself
+    laptop.sh("ip link set to-b master eth0")
+    assert site.ranks(f"{SUM} + kept") == [10, 11, 12, 13]
+
+    site.manager.signal_kernel(signal.SIGKILL)
+    until(lambda: all(map(is_clean, site.hosts)))
