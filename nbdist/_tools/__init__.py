@@ -1,1 +1,5 @@
-"""The debugger and `prompts`, completion, `profiles`, `compare` and `export`. `tables` shows their findings."""
+"""The debugger and its `prompts`, completion, `profiles`, `compare`, `export`, and the doctor's `diagnosis`.
+
+`show` draws `spread_pictures` of each rank's `spread`. It shares its `folding` of names with `compare`, whose findings
+become `tables`.
+"""

@@ -107,7 +107,7 @@ def test_any_edit_of_a_dead_rank_is_healed_or_lost_and_never_undone(main, world,
     main(made)
     on(world, f"v, {read}; None")
     run(world, edit if editors is None else f"if rank == {editors}: {edit}")
-    look = "import nbdist._tools.compare as it; [one.digest for one in it.of(getattr(v, 'rows', v) if not hasattr(v, 'a') else v.a.values, 'v').values()]"
+    look = "import nbdist._tools.compare as it; [one.digest for one in it.of(getattr(v, 'rows', v) if not hasattr(v, 'a') else v.a.values, 'v', {}).values()]"
     before = run(world, look)
     with pytest.raises(nbdist.RankCrashed):
         on(world, "import os; rank and os.abort()")
