@@ -14,6 +14,8 @@ import psutil
 import pytest
 from jupyter_client.manager import KernelManager
 
+import nbdist
+
 # Tests mean CPU ranks unless they say otherwise.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -53,6 +55,19 @@ def sums_rightly(world):
 def says_intact(error):
     """A rank that was cut on its GPU is never called so."""
     return "All variables are intact" in str(error) or "the GPU went on from the cut collective" in str(error)
+
+
+def fails(world, kind, source, **options):
+    """The cell raises exactly `kind`, every variable survives, and the next sum is right."""
+    on(world, "import time, sys, os; kept = [rank]; t = torch.ones(4, device=device); c = t.cpu()")
+    with pytest.raises(kind) as caught:
+        on(world, source, **options)
+    assert caught.type is kind, caught.value
+    assert sums_rightly(world)
+    if kind is not nbdist.RankCrashed:
+        assert says_intact(caught.value)
+        assert on(world, "kept == [rank]") == [True] * len(world.status())
+    return caught.value
 
 
 def is_gone(pid):

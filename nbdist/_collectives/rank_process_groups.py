@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .._compat import capabilities, rank_groups
 from .._protocol import messages as m
+from .._protocol import regrouping as r
 from .._protocol.traffic import GroupSpec, Lane
 from . import rank_nccl, rank_repoint, rank_sockets
 from .rank_counter import CollectiveCounter
@@ -76,7 +77,7 @@ class RankGroups:
                 os.replace(f"{self._store_link}.cut", self._store_link)
         return m.Done()
 
-    def join(self, request: m.Join) -> m.Joined:
+    def join(self, request: r.Join) -> r.Joined:
         self._close_port()
         futures.wait(self._aborts)
         self._stuck += rank_groups.by_name().items() if self.counter.has_left_work() else ()
@@ -96,9 +97,9 @@ class RankGroups:
         rank_groups.set_names_used(request.names_used)
         new, outdated, self._outdated = rank_groups.by_name(), self._outdated, []
         rank_repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
-        return m.Joined(self.counter.traffic(), capabilities.new_notes())
+        return r.Joined(self.counter.traffic(), capabilities.new_notes())
 
-    def host_store(self, request: m.HostStore) -> int:
+    def host_store(self, request: r.HostStore) -> int:
         """Left to itself, a TCPStore listens on every interface."""
         listener = socket.create_server((request.host, 0), backlog=1024)
         port: int = listener.getsockname()[1]
@@ -108,7 +109,7 @@ class RankGroups:
         )
         return port
 
-    def listen(self, request: m.Listen) -> int:
+    def listen(self, request: r.Listen) -> int:
         self._close_port()
         self._open_port = socket.create_server((request.host, 0), backlog=1024)
         return int(self._open_port.getsockname()[1])
@@ -117,7 +118,7 @@ class RankGroups:
         if self._open_port is not None:
             self._open_port.close()
 
-    def _initialise(self, request: m.Join) -> None:
+    def _initialise(self, request: r.Join) -> None:
         default = request.groups[0]
         init = partial(
             self._init_calls.init, default.backend, timeout=_delta(default), rank=self.rank, world_size=self.size

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .._protocol.messages import TryConnect
+from .._protocol.regrouping import TryConnect
 
 Address = tuple[str, int]
 CUT_WAKES = sys.platform != "darwin"  # there gloo uses libuv

@@ -13,6 +13,7 @@ from .._base import errors
 from .._compat import rank_functional, rank_groups, rank_models, torch_values
 from .._environment.rank_device import Device
 from .._protocol import messages as m
+from .._protocol import regrouping as r
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.traffic import GroupSpec, Replica
@@ -34,9 +35,9 @@ class Replicas:
         self.steps.begin_cell()
         self._gradients.begin_cell()
 
-    def inventory(self, request: m.Inspect, specs: tuple[GroupSpec, ...], garbage_since: float | None) -> m.Inventory:
+    def inventory(self, request: r.Inspect, specs: tuple[GroupSpec, ...], garbage_since: float | None) -> r.Inventory:
         if self._device.is_broken():
-            return m.Inventory(specs, 0, broken=True)
+            return r.Inventory(specs, 0, broken=True)
         if request.free_activations:
             _free_activations()
         if request.cut:
@@ -64,7 +65,7 @@ class Replicas:
         split = [counts.get(one, 0) for one in stepped if isinstance(one, torch.optim.Optimizer) and is_split(one)]
         busy = any(map(rank_models.fsdp_busy, rank_models.fsdp_roots()))
         ended = (self._gradients.touched, self.steps.torn, self.steps.stopped) if ran else ()
-        found = m.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, tuple(split), *ended)
+        found = r.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy, tuple(split), *ended)
         if ran and garbage_since is not None:
             found.cut_on_gpu, found.unsound = True, self.steps.has_stepped_since(garbage_since)
         return found
@@ -80,11 +81,11 @@ class Replicas:
                     return name
         return None
 
-    def plan(self, request: m.Plan) -> m.Buckets:
+    def plan(self, request: r.Plan) -> r.Buckets:
         live = self.families.live().items()
-        return m.Buckets({key: rank_models.buckets(ddp) for key, ddp in live if key in request.keys})
+        return r.Buckets({key: rank_models.buckets(ddp) for key, ddp in live if key in request.keys})
 
-    def reset(self, request: m.Reset) -> bool:
+    def reset(self, request: r.Reset) -> bool:
         """Return whether an unfinished step was dropped."""
         unfinished = self._gradients.await_step
         for key, ddp in self.families.live().items():
@@ -99,7 +100,7 @@ class Replicas:
                 rank_models.reset_scaler(scaler)
         return unfinished
 
-    def lend(self, request: m.Lend) -> Parcel:
+    def lend(self, request: r.Lend) -> Parcel:
         ddp = self.families.live()[request.key]
         ddp.zero_grad()
         weights = [weight.detach() for weight in replicated(ddp).values()]
@@ -107,7 +108,7 @@ class Replicas:
         hooks = list(map(rank_models.shared_hook_state, rank_models.hook_states(ddp)))
         return pickling.dumps((weights, states, hooks), self._writer.spill, homeward=True)
 
-    def follow(self, request: m.CatchUp) -> m.Done:
+    def follow(self, request: r.CatchUp) -> m.Done:
         ddp = self.families.live()[request.key]
         ddp.zero_grad()
         weights, states, hooks = pickling.Loader(request.parcel, device="cpu").load()

@@ -15,6 +15,7 @@ from .._environment.hardware import Node
 from .._pool.pool import Pool, successes
 from .._pool.startup import Startup
 from .._protocol import messages as m
+from .._protocol import regrouping as r
 from .._protocol import spill
 from .._protocol.traffic import GroupSpec
 from .._variables.ledger import Ledger
@@ -97,7 +98,7 @@ class Repairer:
     def reset_models(self) -> None:
         """Once some are new, so that all ranks' next iterations fit together."""
         with suppress(_Failed):
-            replicas.reset(self._ask(self._pool.alive(), m.Inspect()), self._ask, rebuilt=True)
+            replicas.reset(self._ask(self._pool.alive(), r.Inspect()), self._ask, rebuilt=True)
 
     def _carry_on(self, obstacle: str) -> list[str]:
         pool, self.apart = self._pool, True
@@ -127,7 +128,7 @@ class Repairer:
         pool = self._pool
         if fault.rebuild:
             self._cut()
-        inventories = self._ask(pool.alive(), m.Inspect(fault.serial, fault.rebuild, fault.out_of_memory))
+        inventories = self._ask(pool.alive(), r.Inspect(fault.serial, fault.rebuild, fault.out_of_memory))
         for rank in (broken := [rank for rank, one in inventories.items() if one.broken]):
             pool.kill(rank, crashes.BROKEN_DEVICE)
         pool.wait(lambda: pool.dead(broken) == broken, STEP_TIMEOUT)
@@ -203,7 +204,7 @@ class Repairer:
         rendezvous = os.path.join(folder, f"store-{epoch}") if self._init_method == "file" else self._host_store()
         self._groups.forget_listeners()
         self._require_all_alive()
-        answers = self._ask(pool.processes, m.Join(self._init_method, rendezvous, groups, names_used))
+        answers = self._ask(pool.processes, r.Join(self._init_method, rendezvous, groups, names_used))
         self._require_all_alive()
         for rank, joined in answers.items():
             self._groups.note_traffic(rank, joined.traffic)
@@ -217,19 +218,19 @@ class Repairer:
         """A rank that cannot reach the store, or another rank, would wait for minutes and then have to be killed."""
         nodes = self._pool.launcher.nodes()
         host = nodes[0].address if len(nodes) > 1 else network.LOOPBACK
-        port = self._open_port(0, m.HostStore(host))
+        port = self._open_port(0, r.HostStore(host))
         for index, node in enumerate(nodes[:-1]):
-            own = self._open_port(node.ranks[0], m.Listen(node.address)) if index else port
+            own = self._open_port(node.ranks[0], r.Listen(node.address)) if index else port
             self._check_links(node, own, nodes[index + 1 :])
         return f"{host}:{port}"
 
-    def _open_port(self, rank: int, request: m.HostStore | m.Listen) -> int:
+    def _open_port(self, rank: int, request: r.HostStore | r.Listen) -> int:
         if (port := self._ask([rank], request).get(rank)) is None:
             raise _Failed(self._first_death())
         return port
 
     def _check_links(self, target: Node, port: int, others: list[Node]) -> None:
-        answers = self._ask([node.ranks[0] for node in others], m.TryConnect(target.address, port))
+        answers = self._ask([node.ranks[0] for node in others], r.TryConnect(target.address, port))
         if cut_off := [node for node in others if answers.get(node.ranks[0]) is False]:
             hosts = " and ".join(f"{node.host} ({text.who(node.ranks)})" for node in cut_off)
             raise _Apart(
@@ -243,7 +244,7 @@ class Repairer:
 
         def tick(late: list[int], others_failed: bool) -> None:
             nonlocal deadline
-            if others_failed and isinstance(request, m.Join):
+            if others_failed and isinstance(request, r.Join):
                 deadline = min(deadline, time.monotonic() + 5)
                 for rank in late:
                     pool.tell(rank, self._groups.cut())

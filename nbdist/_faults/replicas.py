@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from .._base import text
 from .._pool.pool import Pool, successes
 from .._protocol import messages as m
+from .._protocol import regrouping as r
 from .._protocol.traffic import Replica
 
 UNDO = "To go back to before this cell, run `%distributed undo`."
@@ -15,7 +16,7 @@ class Ask(Protocol):
     def __call__(self, ranks: Iterable[int], request: m.Request[m.R], /) -> dict[int, m.R]: ...
 
 
-def _models(inventories: Mapping[int, m.Inventory]) -> dict[Any, dict[int, Replica]]:
+def _models(inventories: Mapping[int, r.Inventory]) -> dict[Any, dict[int, Replica]]:
     models: dict[Any, dict[int, Replica]] = {}
     for rank, inventory in inventories.items():
         for replica in inventory.replicas:
@@ -23,15 +24,15 @@ def _models(inventories: Mapping[int, m.Inventory]) -> dict[Any, dict[int, Repli
     return models
 
 
-def reset(inventories: Mapping[int, m.Inventory], ask: Ask, rebuilt: bool, serial: int = -1) -> list[str]:
+def reset(inventories: Mapping[int, r.Inventory], ask: Ask, rebuilt: bool, serial: int = -1) -> list[str]:
     """After the cell with this serial has failed. Return what to tell the user."""
     models, ended = _models(inventories), inventories.values()
     renewed = frozenset(key for key, replicas in models.items() if rebuilt or _is_mid_iteration(replicas.values()))
-    plans = ask(inventories, m.Plan(renewed)).values() if renewed else ()
+    plans = ask(inventories, r.Plan(renewed)).values() if renewed else ()
     layouts = {key: choose_buckets([plan.layouts[key] for plan in plans if key in plan.layouts]) for key in renewed}
     fsdp = rebuilt or any(one.fsdp_busy for one in ended)
     clean = all(one.stopped for one in ended if one.backward or one.stopped)
-    rewound = ask(inventories, m.Reset(layouts, fsdp, -1 if clean else serial)) if renewed or fsdp or not clean else {}
+    rewound = ask(inventories, r.Reset(layouts, fsdp, -1 if clean else serial)) if renewed or fsdp or not clean else {}
     if clean and any(one.stopped for one in ended):
         return ["The ranks stopped after the same optimizer step."]
     return ["The gradients of the unfinished step were cleared."] * any(rewound.values())
@@ -51,7 +52,7 @@ def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> li
 
 def bring_in_step(
     pool: Pool,
-    inventories: Mapping[int, m.Inventory],
+    inventories: Mapping[int, r.Inventory],
 ) -> tuple[list[str], frozenset[int]]:
     """Ranks whose step was torn, or ran on garbage, are never the source.
 
@@ -95,11 +96,13 @@ def _copy(
     """Return the ranks that were behind, and whether all have caught up."""
     best = replicas[source]
     behind = [
-        r for r, one in replicas.items() if r in unsound or (one.weights, one.progress) != (best.weights, best.progress)
+        rank
+        for rank, one in replicas.items()
+        if rank in unsound or (one.weights, one.progress) != (best.weights, best.progress)
     ]
     done: Mapping[int, m.Done] = {}
     if all(replicas[rank].companions == best.companions for rank in behind):
-        for parcel in successes(pool.ask({source: m.Lend(key)})).values():
-            done = successes(pool.ask(dict.fromkeys(behind, m.CatchUp(key, parcel))))
+        for parcel in successes(pool.ask({source: r.Lend(key)})).values():
+            done = successes(pool.ask(dict.fromkeys(behind, r.CatchUp(key, parcel))))
             parcel.discard()
     return behind, len(done) == len(behind)

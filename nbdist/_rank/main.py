@@ -32,6 +32,7 @@ from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
 from .._protocol import messages as m
+from .._protocol import regrouping as r
 from .._protocol import snapshots as s
 from .._protocol import visits
 from .._protocol.channel import Caller, Link, Peer
@@ -157,16 +158,16 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.Follow.answered_by(lambda request: follower.follow(request.state)),
         m.Unstage.answered_by(variables.unstage),
         m.Run.answered_by(cells.run),
-        m.HostStore.answered_by(groups.host_store),
-        m.Listen.answered_by(groups.listen),
-        m.TryConnect.answered_by(rank_sockets.can_reach),
-        m.Join.answered_by(groups.join),
-        m.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
-        m.Lend.answered_by(replicas.lend),
-        m.CatchUp.answered_by(replicas.follow),
+        r.HostStore.answered_by(groups.host_store),
+        r.Listen.answered_by(groups.listen),
+        r.TryConnect.answered_by(rank_sockets.can_reach),
+        r.Join.answered_by(groups.join),
+        r.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
+        r.Lend.answered_by(replicas.lend),
+        r.CatchUp.answered_by(replicas.follow),
         s.Restore.answered_by(snapshots.restore),
-        m.Plan.answered_by(replicas.plan),
-        m.Reset.answered_by(replicas.reset),
+        r.Plan.answered_by(replicas.plan),
+        r.Reset.answered_by(replicas.reset),
     ]
     handlers = dict([*whole, *((kind, interrupts.allowed()(handler)) for kind, handler in interruptible)])
     link.send(0, m.Hello(os.getpid(), socket.gethostname(), device.address))

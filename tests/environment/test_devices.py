@@ -52,12 +52,12 @@ def machine(host, ranks, found, **environ):
 def test_a_cluster_is_placed_node_by_node_and_agrees_on_a_backend(second, backend, devices):
     options = Options().updated({"launcher": "torchrun"})
     nodes = [machine("a", (0, 1), FOUR, CUDA_VISIBLE_DEVICES="4,5,6,7"), machine("b", (2, 3), second)]
-    where, seats = placement.seat(placement.ask_of_cluster(options, 4), options, nodes)
+    where, seats = placement.seat(placement.ask_of_cluster(options, 4, 2), options, nodes)
     assert (where.backend, [seat.device for seat in seats.values()]) == (backend, devices.split())
     environ = placement.environment(where, seats[1], "id", 1)
     assert (environ["CUDA_VISIBLE_DEVICES"], environ["GLOO_SOCKET_IFNAME"]) == ("4,5,6,7", "eth0")
     with pytest.raises(ValueError, match="none on b"):
-        placement.seat(placement.ask_of_cluster(options, 4), options, [nodes[0], machine("b", (2, 3), NONE)])
+        placement.seat(placement.ask_of_cluster(options, 4, 2), options, [nodes[0], machine("b", (2, 3), NONE)])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""The messages that make the process groups, and that bring the groups and the models back after a fault.
+
+a start:   Hello from the rank,  [HostStore,  Listen,  TryConnect],  Join
+a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset],  [Lend,  CatchUp]
+"""
+
+from typing import Any
+
+from .messages import Done, Message, Request
+from .spill import Parcel
+from .traffic import GroupSpec, Replica, Traffic
+
+
+class HostStore(Request[int]):
+    """Serve a TCP store on a free port, and answer with the port."""
+
+    host: str
+
+
+class Listen(Request[int]):
+    """Until the next Join, hold a free port open for other nodes to Reach, and answer with the port."""
+
+    host: str
+
+
+class TryConnect(Request[bool]):
+    """Can the rank connect to this address?"""
+
+    host: str
+    port: int
+
+
+class Joined(Message):
+    traffic: Traffic
+    notes: list[str]
+
+
+class Join(Request[Joined]):
+    """Leave all groups, and make these. The first is the default group."""
+
+    init_method: str
+    rendezvous: str  # the path of a file, or host:port
+    groups: tuple[GroupSpec, ...]
+    names_used: int
+
+
+class Inventory(Message):
+    groups: tuple[GroupSpec, ...]
+    names_used: int
+    replicas: tuple[Replica, ...] = ()
+    fsdp_busy: bool = False
+    split_steps: tuple[int, ...] = ()  # in the cell, of each optimizer whose state is split over the ranks
+    backward: bool = False  # the cell began a backward pass
+    torn: bool = False  # it ended inside an optimizer's step
+    stopped: bool = False  # it was stopped at the end of an iteration
+    cut_on_gpu: bool = False  # what it had queued behind a collective ran on garbage
+    unsound: bool = False  # and an optimizer's step was among that
+    broken: bool = False  # its device cannot be used any more
+
+
+class Inspect(Request[Inventory]):
+    serial: int = -1  # of the cell that failed
+    cut: bool = False
+    free_activations: bool = False
+
+
+class Lend(Request[Parcel]):
+    """A DDP model's weights, with the state of its optimizers, schedulers, scalers and hooks."""
+
+    key: object
+
+
+class CatchUp(Request[Done]):
+    key: object
+    parcel: Parcel
+
+
+class Buckets(Message):
+    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
+
+
+class Plan(Request[Buckets]):
+    """Which gradient buckets would these DDP models use next?"""
+
+    keys: frozenset[Any]
+
+
+class Reset(Request[bool]):
+    """Bring the models back to the start of an iteration. The reply is whether that changed gradients."""
+
+    layouts: dict[Any, list[list[int]]]
+    fsdp: bool
+    rewind: int  # the serial of the cell whose unfinished step is taken back
