@@ -134,7 +134,7 @@ class Kernel:
     def __init__(self, folder, prefix=(), **environment):
         self.folder = folder
         self.temp = folder / "tmp"
-        self.temp.mkdir()
+        self.temp.mkdir(exist_ok=True)
         # A socket file reaches into another network namespace.
         self.sockets = tempfile.TemporaryDirectory(dir="/tmp")
         self.manager = KernelManager(transport="ipc", ip=f"{self.sockets.name}/kernel")

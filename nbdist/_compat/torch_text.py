@@ -1,9 +1,10 @@
 """The file names and messages by which torch's frames and errors are recognised."""
 
-# How gloo, NCCL and the stores report that another rank is gone.
 import re
 
 _GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number .*\n")
+_UNFINISHED_GREETING = re.compile(r"\[Gloo\] Rank [\w .:]*\Z")
+# How gloo, NCCL and the stores report that another rank is gone.
 _GROUP_ERRORS = (
     "gloo/transport",
     "Connection closed by peer",
@@ -21,9 +22,11 @@ def is_group_error(message: str) -> bool:
     return any(sign in message for sign in _GROUP_ERRORS)
 
 
-def without_greeting(output: str) -> str:
-    """torch 2.10's gloo prints a line for each group that is made."""
-    return _GREETING.sub("", output) if "[Gloo]" in output else output
+def without_greeting(output: str) -> tuple[str, str]:
+    """torch 2.10's gloo prints a line, in pieces, for each group. Return the rest, and what may be the start of one."""
+    output = _GREETING.sub("", output)
+    start = found.start() if (found := _UNFINISHED_GREETING.search(output)) else len(output)
+    return output[:start], output[start:]
 
 
 def is_out_of_memory(message: str) -> bool:

@@ -22,6 +22,7 @@ class RankProcess:
     gpu: str | None = None
     connected: set[str] = field(default_factory=set)
     ended: dict[str, int] = field(default_factory=dict)  # the last cell that each pipe is through with
+    held: dict[str, str] = field(default_factory=dict)  # text that waits for the rest of its line, by stream
     tail: str = ""
     stack_dump: str = ""
     killed: str | None = None  # why we killed it
@@ -49,7 +50,9 @@ class RankProcess:
                     self.ended[news.stream] = event.serial
                     continue
                 if isinstance(event, output.Text):
-                    if not (shown := torch_text.without_greeting(event.text)):
+                    held = self.held.get(event.stream, "")
+                    shown, self.held[event.stream] = torch_text.without_greeting(held + event.text)
+                    if not shown:
                         continue
                     event = output.Text(event.stream, shown)
                     self.tail = (self.tail + event.text[-_TAIL:])[-_TAIL:]

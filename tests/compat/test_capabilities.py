@@ -4,6 +4,9 @@ import pytest
 from support import on, sums_rightly
 
 import nbdist
+from nbdist._launch.launcher import Wrote
+from nbdist._pool.process import RankProcess
+from nbdist._protocol import output
 
 _RENAMING = """
 import torch, types
@@ -54,3 +57,10 @@ def test_without_the_insides_of_groups_cells_run_and_a_crash_costs_one_rank(worl
     with pytest.raises(nbdist.RankCrashed, match="rank 0 are intact"):
         on(world, "import os; rank and os.abort()")
     assert sums_rightly(world)
+
+
+def test_the_greeting_of_an_older_gloo_is_dropped_however_it_arrives():
+    pieces = ["mine\n[Gloo] Rank ", "2", " is connected to ", "3", " peer ranks. ", "Expected number is : ", "3"]
+    process = RankProcess(0, {"stdout": output.Reader(output.new_marker(), "stdout")})
+    events = [one for piece in [*pieces, "\nmore"] for one in process.take(Wrote(0, "stdout", piece.encode()))]
+    assert [event.text for event in events] == ["mine\n", "more"]

@@ -70,6 +70,7 @@ def test_a_cell_does_not_wait_for_a_slow_snapshot(world, gate):
 
 
 def test_a_full_disk_loses_a_snapshot_and_not_the_cell(tmp_path):
+    (tmp_path / "tmp").mkdir()
     prefix = unshared(
         "--mount", f"mount -t tmpfs -o size=40m none {tmp_path}/tmp && mount -t tmpfs -o size=1m none /dev/shm"
     )
