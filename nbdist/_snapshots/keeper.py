@@ -81,18 +81,20 @@ class Keeper:
         """Before any other request to the ranks' main threads."""
         if patience is not None or not self._is_slow():
             self._begin()
-        if self._exchange is None:
-            return
-        if patience is None:
-            patience = 0 if self._is_slow(spent=time.monotonic() - self._began) else self._patience()
-        self._pool.wait(lambda: self._exchange is None or self._pool.job.interrupts, patience)
-        self.give_up()
+        if self._exchange is not None:
+            self._pool.wait(
+                lambda: self._exchange is None or self._pool.job.interrupts,
+                self._patience(time.monotonic() - self._began) if patience is None else patience,
+            )
+            self.give_up()
 
-    def _patience(self) -> float:
-        return max(PATIENCE, SHARE * sum(step.seconds for step in self.timeline.last.steps))
+    def _patience(self, spent: float = 0) -> float:
+        """A snapshot that has already `spent` long is a large one, which is also slow to abandon."""
+        share = SHARE * sum(step.seconds for step in self.timeline.last.steps)
+        return max(min(PATIENCE, 2 * PATIENCE - spent), share)
 
-    def _is_slow(self, spent: float = 0) -> bool:
-        return self._atoms is None and self._estimate - spent > 2 * self._patience()
+    def _is_slow(self) -> bool:
+        return self._atoms is None and self._estimate > 2 * self._patience()
 
     def _begin(self) -> None:
         pool = self._pool

@@ -12,6 +12,8 @@ import xxhash
 from .._protocol.snapshots import CHUNK, Region
 from .._serialize import memory
 
+_STRIDE = 1 << 20  # bytes written between the chances to abandon a snapshot
+
 
 class Span(NamedTuple):
     """A region while it is in use."""
@@ -82,7 +84,8 @@ class Memory:
 
     def write(self, chunk: int, file: Any) -> None:
         def put(data: memoryview) -> None:
-            file.write(data)
+            for start in range(0, len(data), _STRIDE):
+                file.write(data[start : start + _STRIDE])
             if xxhash.xxh3_128_intdigest(data) != chunk:
                 raise RuntimeError("a thread changed a tensor while it was stored")
 
