@@ -60,7 +60,8 @@ def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
         return successes(answers)
 
     def idle() -> dict[int, Any]:
-        source = f"get_ipython().summarise({verb!r}, ({expression}), {expression!r})"
+        # On a line of its own, it is all that a traceback quotes.
+        source = f"get_ipython().summarise({verb!r}, (\n{expression}\n), {expression!r})"
         code = requests.code(source, f"<{verb}>", display=False)
         return session.perform(session.request(code, None, None, keep=True, remember=False)).outcome.values
 

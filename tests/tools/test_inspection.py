@@ -78,6 +78,7 @@ def test_show_and_compare_on_a_mesh_of_two_dimensions(kernel):
     partial = kernel.run("%distributed show DTensor.from_local(torch.ones(3), mesh, [Replicate(), Partial()])")
     assert "replicated over dp (2), partial, awaiting a sum over <tp> (2)" in partial.text
     assert "compare rank" in kernel.fail("%distributed show rank").error["evalue"]
+    assert "summarise" not in kernel.fail("%distributed show absent").traceback
 
     assert "model.layers.0-31.norm.weight" in kernel.run("%distributed compare model").text
     kernel.run("%%distributed --ranks 1,3\nmodel.layers[7].norm.weight.detach().to_local().add_(1);")
