@@ -174,31 +174,27 @@ class Keeper:
             return
         manifests: dict[int, s.Manifest] = answers
         fresh: dict[str, dict[int, dict[int, int]]] = {}
-        states = {}
+        states, since_whole = {}, last.atoms | atoms if atoms else frozenset[str]()
         for rank, manifest in manifests.items():
             if manifest.edited and not inside:
                 ledger.note_edits(rank, m.Edits(manifest.edited, complete=False))
             states[rank] = state = RankState.of(manifest, ledger.ranks[rank], ledger.now if inside else None)
-            fresh.setdefault(manifest.store, {})[rank] = state.chunks()
             self._holders[manifest.store] = rank
             if atoms:
                 old = last.ranks[rank]
                 records = {name: one for name, one in old.records.items() if name not in atoms} | state.records
                 states[rank] = state._replace(records=records, refused=old.refused, twins=old.twins)
+            fresh.setdefault(manifest.store, {})[rank] = states[rank].chunks(since_whole)
         groups = merge_groups(self._startup.default_group(), [one.groups for one in manifests.values()])
         point = Point(states, groups, max(one.names_used for one in manifests.values()), inside)
-        yield from self._store(point, fresh, min(one.room for one in manifests.values()), last.files if atoms else {})
+        if atoms:
+            point.atoms, point.whole_files = since_whole, last.whole_files if last.atoms else last.files
+        yield from self._store(point, fresh, min(one.room for one in manifests.values()))
         if not atoms and not inside:
             self._estimate = time.monotonic() - self._began
         self._name_unstorable(states)
 
-    def _store(
-        self,
-        point: Point,
-        fresh: dict[str, dict[int, dict[int, int]]],
-        room: int,
-        inherited: Mapping[str, frozenset[str]],
-    ) -> Exchange:
+    def _store(self, point: Point, fresh: dict[str, dict[int, dict[int, int]]], room: int) -> Exchange:
         option = self._startup.options.snapshots
         room = option if isinstance(option, int) else room
         stores = {name: self.stores.setdefault(name, Store()) for name in fresh}
@@ -208,9 +204,8 @@ class Keeper:
         }
         added = {name: sum(sum(file.values()) for file in files[name].values()) for name in stores}
         for name, store in stores.items():
-            point.files[name] = store.files_of(c for own in fresh[name].values() for c in own) | inherited.get(
-                name, frozenset()
-            )
+            found = store.files_of(chunk for own in fresh[name].values() for chunk in own)
+            point.files[name] = found.union(point.whole_files.get(name, ()))
 
         def needed(points: list[Point], name: str) -> frozenset[str]:
             return frozenset[str]().union(*(one.files.get(name, ()) for one in (*points, point)))

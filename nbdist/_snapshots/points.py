@@ -59,8 +59,10 @@ class RankState(NamedTuple):
             twins[token].edited = True
         return cls(manifest.records, manifest.refused, slots, twins, manifest.store)
 
-    def chunks(self) -> dict[int, int]:
-        return {chunk: size for record in self.records.values() for chunk, size in record.parts()}
+    def chunks(self, names: Iterable[str] = ()) -> dict[int, int]:
+        """Of these records, or of all."""
+        records = [self.records[name] for name in names or self.records if name in self.records]
+        return {chunk: size for record in records for chunk, size in record.parts()}
 
     def is_written(self, name: str) -> bool:
         return name in self.slots and self.slots[name].origin in WRITTEN
@@ -88,6 +90,8 @@ class Point:
     inside: Step | None = None  # the cell that marked it
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
+    atoms: frozenset[str] = frozenset()  # all that was assigned since the last snapshot of every variable
+    whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that one's, if it is not this one
 
     def has_variables_of(self, ranks: Mapping[int, RankState]) -> bool:
         return bool(self.ranks) and not any(state.differing(self.ranks[rank]) for rank, state in ranks.items())

@@ -7,6 +7,7 @@ from support import Kernel, on, unshared
 from training import run, settle
 
 import nbdist
+from nbdist._snapshots.points import MOST_POINTS
 
 MIB = 1 << 20
 
@@ -30,6 +31,14 @@ def test_equal_and_unchanged_tensors_are_stored_once_and_privately(world, main):
     assert {stat.S_IMODE(os.stat(one).st_mode) for one in (*stored, stored[0].parent)} == {0o600, 0o700}
     world.close()
     assert not stored[0].parent.exists()
+
+
+def test_cells_that_only_assign_numbers_leave_no_files_behind(world):
+    run(world, "kept = [rank]", "early = -1", *(f"n = {number}" for number in range(3 * MOST_POINTS)))
+    assert len(files(world)) < 2 * MOST_POINTS
+    run(world, "kept.clear(); early = n = None")
+    world.undo()
+    assert on(world, "kept, early, n") == [([rank], -1, 3 * MOST_POINTS - 1) for rank in range(2)]
 
 
 def test_the_budget_drops_the_oldest_and_says_once_when_nothing_fits(make_world, capsys):
