@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 from .._base import stacks
-from .._compat import ipython, rank_groups
+from .._compat import ipython, rank_groups, torch_settings
 from .._protocol import messages as m
 from .._protocol.messages import ProcessState
 from . import process_state
@@ -23,6 +23,13 @@ from .rank_settings import Settings
 def thread_pools() -> Any:
     """NumPy's BLAS sized its pool when it loaded, before the rank's share was known."""
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def warm() -> None:
+    """Before a fork, so that each rank copies fewer pages as it begins to follow."""
+    thread_pools()
+    torch_settings.accessors()
+    sys.path_importer_cache.clear()  # each rank would invalidate its entries one by one
 
 
 class StateFollower:

@@ -54,7 +54,7 @@ from .shell import RankShell
 def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
     RankShell.create().run_source("pass\n", "<warm-up>")
-    rank_process_state.thread_pools()
+    rank_process_state.warm()
     _skip_finalizers()
     distributed_namespaces(len(sys.modules))
 
@@ -62,6 +62,7 @@ def warm() -> None:
 def warm_further() -> None:
     """What most ranks need, but a first collective does not."""
     import_compiler()
+    rank_process_state.warm()
     distributed_namespaces(len(sys.modules))
     _skip_finalizers()
 
