@@ -55,6 +55,7 @@ FAULTS = {
 
 def resources(world):
     on(world, "import gc; sys.last_traceback = sys.last_value = _work = None; gc.collect()")
+    on(world, "import threading; [one.join(5) for one in threading.enumerate() if one.name == 'nbdist-helper']")
     settle(world)
     ranks = [psutil.Process(status.pid) for status in world.status()]
     folders = world._session._thread.runner.pool.launcher._folders.paths

@@ -70,6 +70,12 @@ def fails(world, kind, source, **options):
     return caught.value
 
 
+def spill_files(world):
+    launcher = world._session._thread.runner.pool.launcher
+    folders = filter(None, [launcher.folder, launcher.shared_memory])
+    return [name for folder in folders for name in os.listdir(folder) if name.startswith("spill")]
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

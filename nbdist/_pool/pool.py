@@ -160,6 +160,8 @@ class Pool:
             self._listeners[type(message)](peer.rank, number, message)
         elif (pending := self._pending.pop(number, None)) is not None:
             pending.reply = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message
+        elif isinstance(message, m.Failed):
+            message.parcel.discard()
 
     def failure(self, rank: int, failed: m.Failed) -> m.Failure:
         """With its time on our clock."""

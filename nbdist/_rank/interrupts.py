@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 
 import psutil
@@ -23,6 +24,7 @@ class Interrupts:
         self._steps = steps
         self._wanted = self._urgent = -1
         self._owed = -1  # the request that the next nudge interrupts
+        self._abandoned: set[int] = set()  # several, since the main thread can lag behind
         self._open = False
         self._since = 0.0
         self._in_flight = False  # SIGINT was sent, and no handler has run yet
@@ -36,7 +38,7 @@ class Interrupts:
         self._since = time.time()
         try:
             self._open = True
-            if self._wanted == self.request:  # the interrupt overtook its request
+            if self._wanted == self.request or self.request in self._abandoned:  # that overtook its request
                 raise KeyboardInterrupt
             yield
         finally:
@@ -49,17 +51,19 @@ class Interrupts:
         if self._open and self.request == request:
             self._in_flight = True
             _signal_main_thread(signal.SIGINT)
-            helper_thread.start(self._nudge)
+            helper_thread.start(partial(self._nudge, request))
             self._interrupt_commands()
 
     def abandon(self, request: int) -> None:
         """Like `send`, for a request of ours that the next may follow at any moment."""
-        self._wanted = self._owed = request
-        _signal_main_thread(_NUDGE)
+        self._abandoned = {request, *(one for one in self._abandoned if one >= self.request)}
+        if self._open and self.request == request:
+            self._wanted = self._owed = request
+            _signal_main_thread(_NUDGE)
+            helper_thread.start(partial(self._nudge, request))
 
-    def _nudge(self) -> None:
+    def _nudge(self, request: int) -> None:
         """A signal that comes just before a blocking call does not end it. The next one does."""
-        request = self.request
         while self._open and self.request == request:
             time.sleep(_NUDGE_PERIOD)
             if self._in_flight or self._owed == request:

@@ -4,7 +4,7 @@ import stat
 import numpy as np
 import pytest
 import torch
-from support import on, run_script, unshared
+from support import on, run_script, spill_files, unshared
 
 import nbdist
 
@@ -30,12 +30,6 @@ TENSORS = {
 }
 
 
-def files_of(world):
-    launcher = world._session._thread.runner.pool.launcher
-    folders = filter(None, [launcher.folder, launcher.shared_memory])
-    return [name for folder in folders for name in os.listdir(folder) if name.startswith("spill")]
-
-
 @pytest.mark.parametrize("threshold", [0, 1 << 30])
 def test_tensors_make_the_round_trip(main, make_world, threshold):
     world = make_world(1, spill_threshold=threshold)
@@ -53,7 +47,7 @@ def test_tensors_make_the_round_trip(main, make_world, threshold):
         assert got.layout != torch.strided or got.stride() == sent.stride(), name
     back["permuted"].zero_()
     assert back["strided"].count_nonzero() == 0 and BASE.count_nonzero() > 0
-    assert not files_of(world)
+    assert not spill_files(world)
 
 
 def test_arrays_make_the_round_trip(main, world):
@@ -90,7 +84,7 @@ def test_a_large_value_is_one_private_mapping(main, world):
     assert (first, second, main["big[0]"]) == (1, 2, 0)
     assert files == same and len(files) == 1 and not os.path.exists(files[0])
     assert stat.S_IMODE(os.stat(os.path.dirname(files[0])).st_mode) == 0o700
-    assert not files_of(world)
+    assert not spill_files(world)
 
 
 def test_huge_errors_and_values_arrive_whole(world):
@@ -101,7 +95,7 @@ def test_huge_errors_and_values_arrive_whole(world):
     assert torch.equal(tensor, torch.arange(25_000_000))
     shown = world.execute("from IPython.display import HTML\ndisplay(HTML('y' * 3_000_000))").outputs[1].displays
     assert shown[0]["text/html"] == "y" * 3_000_000
-    assert not files_of(world)
+    assert not spill_files(world)
 
 
 def test_what_cannot_be_pickled_is_named_and_nothing_is_lost(main, world):

@@ -3,7 +3,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from support import Kernel, on, unshared
+from support import Kernel, on, spill_files, unshared
 from training import run, settle
 
 import nbdist
@@ -19,6 +19,11 @@ def files(world):
 
 def taken(world):
     return sum(file.stat().st_size for file in files(world)) // MIB
+
+
+def unending(gate):
+    """A cell after which no snapshot can finish, until `slow` is deleted."""
+    return f"class Slow:\n  def __reduce__(self):\n    open({str(gate)!r}).read()\nslow = Slow()"
 
 
 def test_equal_and_unchanged_tensors_are_stored_once_and_privately(world, main):
@@ -69,13 +74,32 @@ def test_without_snapshots_replicas_still_heal(make_world):
 
 
 def test_a_cell_does_not_wait_for_a_slow_snapshot(world, gate):
-    slow = f"class Slow:\n  def __reduce__(self):\n    open({str(gate)!r}).read()\nslow = Slow(); n = [1]"
     run(world, "first = 1")
-    on(world, slow)
+    on(world, unending(gate) + "; n = [1]")
     assert on(world, "n.append(2); del slow; n") == [[1, 2]] * 2
     settle(world)
     world.undo()
     assert on(world, "first, 'n' in globals()") == [(1, False)] * 2
+
+
+def test_snapshots_that_are_dropped_in_a_row_hold_up_no_cell_and_leave_no_file(make_world, gate):
+    world = make_world(2, spill_threshold=0)
+    on(world, unending(gate))
+    for _ in range(10):
+        world._session._with_state(lambda runner, _: [runner.keeper.settle(0) for _ in range(5)])
+        assert on(world, "type(slow).__name__") == ["Slow"] * 2
+    run(world, "del slow")
+    assert not spill_files(world)
+
+
+def test_cells_without_a_snapshot_between_them_each_count(world, gate, capsys):
+    run(world, "n = [1]", "n.append(2)")
+    on(world, unending(gate))
+    on(world, "len(n)")
+    run(world, "del slow; n.append(3)")
+    world.undo(3)
+    assert "Undid `class Slow: ...`, `len(n)` and `del slow; n.append(3)`." in capsys.readouterr().out
+    assert on(world, "n") == [[1, 2]] * 2
 
 
 def test_a_full_disk_loses_a_snapshot_and_not_the_cell(tmp_path):
