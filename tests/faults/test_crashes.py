@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from support import fails, on, sums_rightly, until
+from training import run
 
 import nbdist
 
@@ -53,6 +54,7 @@ def test_what_a_rank_wrote_in_the_cell_that_killed_it_is_lost_too(main, world):
 
 
 def test_every_rank_dies_at_once(world):
+    run(world, "import os")
     assert "All ranks were replaced" in str(fails(world, nbdist.RankCrashed, "os._exit(1)"))
 
 

@@ -40,6 +40,7 @@ def test_replicas_come_from_a_survivor_and_nothing_stale_stands_in(make_world):
     assert ["losses", "0", "", "", "", "lost"] in settle(world)[1]
     with pytest.raises(nbdist.RankError, match="losses"):
         on(world, "losses")
+    settle(world)
     assert len(set(run(world, "train(2); weights()"))) == 1
     world.undo(2)
     assert on(world, "losses, scheduler.last_epoch") == [([rank], 0) for rank in range(3)]
