@@ -1,24 +1,23 @@
-"""Takes one object apart, and puts new parts into an existing one.
+"""The parts of one of the notebook's objects, and how they are put into its twin.
 
 An object has a *frame*, fixed when it is made, and a *state*, which can be replaced in place. When the
 notebook changes an object's state, the rank's twin gets the new state, and all that hold the twin see it.
 When the frame changes, the twin is replaced.
+
+The work is done by `_serialize.anatomy`. This module lays its parts out as fingerprints need them. Sweep records
+hold those fingerprints, so the layout must not change.
 """
 
-import copyreg
 import enum
-from collections import Counter, OrderedDict, defaultdict, deque
-from types import CellType, CodeType, DynamicClassAttribute, FunctionType
+from types import CellType, DynamicClassAttribute, FunctionType
 from typing import Any, NamedTuple
 
 from .._compat import cloudpickles, library_recipes, recipes, torch_values
-from .._serialize import arrays, definitions, memory, remaking, tensors
+from .._serialize import anatomy, arrays, definitions, memory, remaking, tensors
+from .._serialize.anatomy import COLLECTIONS, MAPPINGS, Anatomy
 from .blocks import Block
 
-_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
-_SEQUENCES = (list, deque, bytearray)
 _MEMBERS = "__members__"
-_BLANK_MAKERS = (copyreg.__newobj__, copyreg.__newobj_ex__)  # type: ignore[attr-defined]
 
 
 class Parts(NamedTuple):
@@ -37,14 +36,8 @@ class Contents(NamedTuple):
 
 def take_apart(value: Any, gradients: bool = True) -> Parts:
     kind = type(value)
-    if kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
-        frame = (kind, getattr(value, "default_factory", None), getattr(value, "maxlen", None))
-        attributes = tuple(getattr(value, "__dict__", {}).items())
-        if kind in _MAPPINGS:
-            return Parts(frame, (tuple(value), tuple(value.values()), attributes))
-        if kind is set and all(type(item) is str for item in value):  # their order differs between processes
-            return Parts(frame, (tuple(sorted(value)), (), attributes))
-        return Parts(frame, (bytes(value) if kind is bytearray else tuple(value), (), attributes))
+    if kind in MAPPINGS or kind in COLLECTIONS:
+        return _take_apart_container(value)
     if kind is CellType:
         return Parts((), definitions.cell_contents(value))
     if kind is FunctionType and recipes.of(value) is None:
@@ -67,6 +60,17 @@ def take_apart(value: Any, gradients: bool = True) -> Parts:
     return _take_apart_reduced(value)
 
 
+def _take_apart_container(value: Any) -> Parts:
+    kind = type(value)
+    frame = (kind, getattr(value, "default_factory", None), getattr(value, "maxlen", None))
+    attributes = tuple(getattr(value, "__dict__", {}).items())
+    if kind in MAPPINGS:
+        return Parts(frame, (tuple(value), tuple(value.values()), attributes))
+    if kind is bytearray:
+        return Parts(frame, (bytes(value), (), attributes))
+    return Parts(frame, (anatomy.of_container(value).items, (), attributes))
+
+
 def _is_enum_machinery(name: str, item: object) -> bool:
     return isinstance(item, enum.Enum | DynamicClassAttribute) or (name[0] == "_" == name[-1] and name[1] != "_")
 
@@ -77,42 +81,40 @@ def _take_apart_reduced(value: Any) -> Parts:
         return Parts(cache, ())
     if tensors.is_sparse(value):
         return Parts(tensors.reduce_sparse(value), (), computed=True)
-    reducer = cloudpickles.reducer_for(kind) if kind is not CodeType else None
     recipe = remaking.recipe(value)
-    reduced = recipe or (reducer(value) if reducer else value.__reduce_ex__(5))
+    reduced = recipe or anatomy.reduce(value)
     if isinstance(reduced, str):
         return Parts((reduced,), ())
-    make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    found = anatomy.of_recipe(reduced)
+    make, arguments, state, items, pairs, setter = found
     if recipe and setter and state is not None:
         return Parts((make, arguments), (setter, tuple(state), tuple(state.values())), True)
     # The instance's dict is no object of its own: unpickling copies it.
     fields = (True, tuple(state), tuple(state.values())) if type(state) is dict else (False, (), state)
-    parts = (*fields, None if items is None else tuple(items), None if pairs is None else tuple(pairs))
-    computed = bool(recipe or reducer) or any(
+    parts = (*fields, items, pairs)
+    computed = bool(recipe or cloudpickles.reducer_for(kind)) or any(
         getattr(kind, name, None) is not getattr(object, name, None)
         for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
     )
     # A __setstate__ written in C may ignore a second call, as pybind11's does.
     if setter or (recipe and state is None) or not isinstance(getattr(kind, "__setstate__", take_apart), FunctionType):
         return Parts((make, arguments, parts), (), True)
-    return Parts((make, arguments), (make in _BLANK_MAKERS, *parts), computed or type(state) is tuple)
+    return Parts((make, arguments), (found.starts_blank, *parts), computed or type(state) is tuple)
 
 
 def set_state(target: Any, state: tuple[Any, ...]) -> None:
-    """Give `target` a state that `dissect` took from its twin."""
+    """Give `target` a state that `take_apart` took from its twin."""
     kind = type(target)
     if not state and kind is not CellType and not issubclass(kind, type):
         return
     if kind is Block:
         target.refill(*state)
-    elif kind in _MAPPINGS or kind in _SEQUENCES or kind is set:
-        first, second, attributes = state
-        target.clear()
-        if kind in _MAPPINGS:
-            _set_items(target, zip(first, second, strict=True))
-        else:
-            (target.update if kind is set else target.extend)(first)
-        _replace_attributes(target, attributes)
+    elif kind in MAPPINGS:
+        keys, values, attributes = state
+        pairs = tuple(zip(keys, values, strict=True))
+        anatomy.refill(target, Anatomy(kind, (), dict(attributes), pairs=pairs), blank=True)
+    elif kind in COLLECTIONS:
+        anatomy.refill(target, Anatomy(kind, (), items=state[0]), blank=False)
     elif kind is CellType:
         definitions.set_cell(target, state)
     elif kind is FunctionType:
@@ -160,29 +162,9 @@ def _set_array_state(
 
 
 def _set_reduced_state(target: Any, blank: bool, is_dict: bool, keys: Any, state: Any, items: Any, pairs: Any) -> None:
-    state = dict(zip(keys, state, strict=True)) if is_dict else state
-    if items is not None or pairs is not None:
-        target.clear()
-    if blank:
-        _replace_attributes(target, ())
-    if items:
-        target.extend(items)
-    _set_items(target, pairs or ())
-    if state is None:
-        return
-    if hasattr(type(target), "__setstate__"):
-        target.__setstate__(state)
-        return
-    attributes, slots = state if type(state) is tuple else (state, {})
-    if attributes:
-        vars(target).update(attributes)
-    for name, item in slots.items():
-        setattr(target, name, item)
-
-
-def _set_items(target: Any, pairs: Any) -> None:
-    for key, item in pairs:
-        target[key] = item
+    if is_dict:
+        state = dict(zip(keys, state, strict=True))
+    anatomy.refill(target, Anatomy(type(target), (), state, items, pairs), blank=blank)
 
 
 def _replace_attributes(target: Any, attributes: Any) -> None:
