@@ -44,11 +44,16 @@ def _shared_mappings() -> tuple[list[int], list[tuple[int, Backing]]]:
     if sys.platform == "linux":
         with open("/proc/self/maps", errors="surrogateescape") as listing:
             shared = [line.rstrip("\n").split(None, 5) for line in listing if line.split(None, 2)[1].endswith("s")]
-        for span, rights, offset, _, _, path in (one for one in shared if len(one) == 6 and os.path.isfile(one[5])):
+        for span, rights, offset, _, _, path in (one for one in shared if len(one) == 6 and _is_lasting(one[5])):
             start, end = (int(edge, 16) for edge in span.split("-"))
             starts.append(start)
             mappings.append((end, Backing(path, "r+" if "w" in rights else "r", int(offset, 16))))
     return starts, mappings
+
+
+def _is_lasting(path: str) -> bool:
+    """The files through which torch shares a tensor between processes go with the tensor."""
+    return os.path.isfile(path) and not path.startswith("/dev/shm/torch_")
 
 
 def refresh() -> None:
