@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
+Stretches = tuple[tuple[int, int], ...]  # of indices, each with its start and its stop
+Held = tuple[Stretches, ...]  # a part of a tensor, as the indices that it has along each dimension
+
 
 def _is(value: object, module: str, name: str) -> bool:
     """An instance check that imports nothing: there is no instance of a class that was never loaded."""
@@ -86,19 +89,40 @@ def describe_placement(placement: Any) -> tuple[str, ...]:
     return ("shard", repr(placement))
 
 
-def shard_rows(tensor: Any, coordinate: Sequence[int]) -> dict[int, Any]:
-    """For each sharded dimension, the indices held at `coordinate`, by splitting a range as torch split the data."""
+def shard_stretches(mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Held | None:
+    """Which part of a DTensor this rank holds, or None if it is outside the mesh.
+
+    It is found by splitting a range of indices as torch split the data.
+    """
     torch = sys.modules["torch"]
-    rows: dict[int, Any] = {}
-    for axis, placement in enumerate(tensor.placements):
-        if not (placement.is_replicate() or placement.is_partial()):
-            dim = placement.dim
-            if dim not in rows:
-                shape = [-1 if other == dim else 1 for other in range(tensor.ndim)]
-                rows[dim] = torch.arange(tensor.shape[dim], device="cpu").view(shape)
-            pieces, _ = placement._split_tensor(rows[dim], tensor.device_mesh.size(axis), with_padding=False)
-            rows[dim] = pieces[coordinate[axis]]
-    return {dim: indices.flatten() for dim, indices in rows.items()}
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    indices: dict[int, Any] = {}
+    for axis, placement in enumerate(placements):
+        if placement.is_replicate() or placement.is_partial():
+            continue
+        dim = placement.dim
+        if dim not in indices:
+            along_dim = [1] * len(shape)
+            along_dim[dim] = -1
+            indices[dim] = torch.arange(shape[dim], device="cpu").view(along_dim)
+        pieces, _ = placement._split_tensor(indices[dim], mesh.size(axis), with_padding=False)
+        indices[dim] = pieces[coordinate[axis]]
+    held = list(all_of(shape))
+    for dim, chosen in indices.items():
+        held[dim] = _stretches(chosen.flatten())
+    return tuple(held)
+
+
+def all_of(shape: Sequence[int]) -> Held:
+    return tuple(((0, length),) for length in shape)
+
+
+def _stretches(indices: Any) -> Stretches:
+    gaps = (indices.diff() != 1).nonzero().flatten() + 1
+    runs = indices.tensor_split(gaps.tolist())
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
 
 
 def unsharded_module(value: Any) -> tuple[type, dict[str, Any]] | None:

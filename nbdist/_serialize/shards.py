@@ -1,11 +1,13 @@
-"""DTensors on their way home: each rank sends its piece, and the notebook puts the pieces together."""
+"""Puts the ranks' shards of a tensor together, as for a pull or a save, and cuts a whole tensor into shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from .._base import text
 from .._base.errors import TransferError
 from .._compat import torch_values
+from .._compat.torch_values import Held
 from . import unpicklable
 
 
@@ -14,7 +16,7 @@ class Piece(NamedTuple):
     whole: tuple[Any, ...]  # shape, dtype, mesh and placements, on which all pieces agree
     holders: tuple[int, ...]
     coordinate: tuple[int, ...] | None  # None on a rank outside the mesh
-    rows: dict[int, Any]  # for each sharded dimension, the indices that this piece holds
+    held: Held
     local: Any
     parameter: bool
     requires_grad: bool
@@ -30,8 +32,8 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
         placements = tuple(torch_values.describe_placement(placement) for placement in tensor.placements)
         coordinate = mesh.get_coordinate()
         local = tensor.detach().to_local()
-        rows = {} if coordinate is None else torch_values.shard_rows(tensor, coordinate)
-        expected = tuple(len(rows[dim]) if dim in rows else length for dim, length in enumerate(tensor.shape))
+        held = torch_values.shard_stretches(mesh, tensor.placements, tensor.shape) or ()
+        expected = local_shape(held)
         if coordinate is not None and tuple(local.shape) != expected and (local.numel() or 0 not in expected):
             raise TransferError(f"`{where}` has a shard of shape {tuple(local.shape)} where {expected} belongs.")
         whole = (tuple(tensor.shape), tensor.dtype, tuple(mesh.shape), placements)
@@ -39,7 +41,7 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
             tuple(mesh.mesh.flatten().tolist()),
             (isinstance(tensor, torch.nn.Parameter), tensor.requires_grad),
         )
-        pieces.append(Piece(where, whole, holders, coordinate and tuple(coordinate), rows, local, *flags))
+        pieces.append(Piece(where, whole, holders, coordinate and tuple(coordinate), held, local, *flags))
     return pieces
 
 
@@ -83,7 +85,8 @@ def _assemble(asked: Piece, found: Mapping[int, Piece]) -> Any:
                     f"`{asked.where}` is sharded, and its shards on {text.who(set(asked.holders) - set(found))} are "
                     "missing. Every rank that holds a shard must return it, or keep it under the name that is pulled."
                 )
-            return _place(by_place[at], into)
+            place(by_place[at].local, by_place[at].held, into)
+            return into
         kind, count = placements[len(at)], mesh_shape[len(at)]
         if kind[0] != "partial":
             for position in range(1 if kind[0] == "replicate" else count):
@@ -101,12 +104,31 @@ def _assemble(asked: Piece, found: Mapping[int, Piece]) -> Any:
     return whole.requires_grad_(asked.requires_grad)
 
 
-def _place(piece: Piece, into: Any) -> Any:
-    import torch
+def place(local: Any, held: Held, whole: Any) -> None:
+    """Copy a shard to where it belongs. Both are tensors, or both are NumPy arrays."""
+    for in_whole, in_local in _blocks(held):
+        whole[in_whole] = local[in_local]
 
-    if not piece.rows:
-        return into.copy_(piece.local)
-    if piece.local.numel():
-        axes = [piece.rows.get(dim, torch.arange(length, device="cpu")) for dim, length in enumerate(into.shape)]
-        into[torch.meshgrid(*axes, indexing="ij")] = piece.local
-    return into
+
+def cut(whole: Any, held: Held, local: Any) -> None:
+    """Fill a shard from the whole. This is the reverse of `place`."""
+    for in_whole, in_local in _blocks(held):
+        local[in_local] = whole[in_whole]
+
+
+def local_shape(held: Held) -> tuple[int, ...]:
+    return tuple(sum(stop - start for start, stop in stretches) for stretches in held)
+
+
+def _blocks(held: Held) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """Each solid block of a shard, as an index into the whole and an index into the shard."""
+    by_dimension = []
+    for stretches in held:
+        slices = []
+        filled = 0
+        for start, stop in stretches:
+            slices.append((slice(start, stop), slice(filled, filled + stop - start)))
+            filled += stop - start
+        by_dimension.append(slices)
+    for block in product(*by_dimension):
+        yield (*(pair[0] for pair in block), ...), (*(pair[1] for pair in block), ...)

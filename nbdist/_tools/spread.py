@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 from .._compat import torch_values
 from .._serialize import memory
 
-Stretches = tuple[tuple[int, int], ...]
-
 
 class Piece(NamedTuple):
     shape: tuple[int, ...]  # of the whole
     dtype: str
     placement: str
     local_shape: tuple[int, ...]
-    held: tuple[Stretches, ...] | None  # None outside its mesh
+    held: torch_values.Held | None  # None outside its mesh
     seat: str = ""  # in the mesh
     partial: bool = False
 
@@ -84,25 +82,14 @@ def _piece(tensor: Any, replicated: bool = False) -> Piece:
     shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
     if not torch_values.is_dtensor(tensor):
         words = "replicated by DDP" if replicated else "whole on each rank"
-        return Piece(shape, dtype, words, shape, tuple(((0, length),) for length in shape))
+        return Piece(shape, dtype, words, shape, torch_values.all_of(shape))
     mesh = tensor.device_mesh
     names = mesh.mesh_dim_names or [f"mesh dim {index}" if mesh.ndim > 1 else "the mesh" for index in range(mesh.ndim)]
     words = ", ".join(map(_placement, tensor.placements, names, mesh.shape))
     seat = ", ".join(f"{name} {at}" for name, at in zip(names, mesh.get_coordinate() or (), strict=False))
     partial, seat = any(one.is_partial() for one in tensor.placements), seat.removeprefix("the mesh ")
-    return Piece(shape, dtype, words, tuple(_local(tensor).shape), _held(tensor), seat, partial)
-
-
-def _held(dtensor: Any) -> tuple[Stretches, ...] | None:
-    if (coordinate := dtensor.device_mesh.get_coordinate()) is None:
-        return None
-    rows = torch_values.shard_rows(dtensor, coordinate)
-    return tuple(_stretches(rows[dim]) if dim in rows else ((0, length),) for dim, length in enumerate(dtensor.shape))
-
-
-def _stretches(indices: Any) -> Stretches:
-    runs = indices.tensor_split(((indices.diff() != 1).nonzero().flatten() + 1).tolist())
-    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+    held = torch_values.shard_stretches(mesh, tensor.placements, shape)
+    return Piece(shape, dtype, words, tuple(_local(tensor).shape), held, seat, partial)
 
 
 def _placement(placement: Any, name: str, count: int) -> str:

@@ -7,11 +7,12 @@ from itertools import product
 
 from .._base import text
 from .._base.errors import BadOption
+from .._compat.torch_values import Stretches
 from .._output import html_displays, html_page, palette
 from .._output.html_page import bar
 from .._output.tables import bundle
 from . import folding
-from .spread import Holding, Piece, Stretches
+from .spread import Holding, Piece
 
 _MOST_ROWS = 200
 _WIDTH, _LEFT, _TOP = 520, 52, 34
