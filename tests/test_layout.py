@@ -16,7 +16,7 @@ TREES = {
     if path.stem != "__init__"
 }
 # Documented by Python or IPython, despite the underscore.
-PUBLIC = {"_replace", "_make", "_exit", "_getframe", "_current_frames", "_render_traceback_"}
+PUBLIC = {"_replace", "_make", "_asdict", "_exit", "_getframe", "_current_frames", "_render_traceback_"}
 
 
 def imports(module):

@@ -1,12 +1,15 @@
 """Small training runs with dropout, Adam and a scheduler, to compare bit for bit."""
 
+import pytest
 from support import on
+
+import nbdist
 
 MODEL = """
 import os, random, sys, time, numpy as np, xxhash
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -27,9 +30,14 @@ def train(steps=1, trouble=lambda: None):
         optimizer.step()
         scheduler.step()
 
+def digest(tensors):
+    return xxhash.xxh64_hexdigest(torch.cat([p.detach().flatten() for p in tensors]).cpu().numpy().tobytes())
+
 def weights():
-    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
-    return xxhash.xxh64_hexdigest(torch.cat([p.detach().flatten() for p in whole]).cpu().numpy().tobytes())
+    if not isinstance(model, FSDP1):
+        return digest(p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    with FSDP1.summon_full_params(model, writeback=False):
+        return digest(model.parameters())
 
 def die(victim):
     if rank == victim:
@@ -40,6 +48,8 @@ model = Net().to(device)
 """
 WRAPPERS = {
     "ddp": "model = DDP(model)",
+    "zero": "model = DDP(model)",
+    "fsdp1": "model = FSDP1(model, device_id=device)",
     "fsdp": "mesh = init_device_mesh(device.type, (world_size,))\n"
     "fully_shard(model.up, mesh=mesh); fully_shard(model, mesh=mesh)",
     "tp": "mesh = init_device_mesh(device.type, (world_size,))\n"
@@ -49,24 +59,40 @@ OPTIMIZER = """
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 """
+ZERO = """
+from torch.distributed.optim import ZeroRedundancyOptimizer
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+"""
 SEEDS = "torch.manual_seed({0}); random.seed({0}); np.random.seed({0})"
 
 
 def source(kind="ddp"):
-    return "\n".join([MODEL, WRAPPERS[kind], OPTIMIZER, SEEDS.format("0" if kind == "tp" else "rank")])
+    optimizer = ZERO if kind == "zero" else OPTIMIZER
+    return "\n".join([MODEL, WRAPPERS[kind], optimizer, SEEDS.format("0" if kind == "tp" else "rank")])
 
 
 def settle(world):
-    """Wait for the snapshot, as a user's pause would. Return the notes and the rows of `who`."""
+    """Wait for a large snapshot, as a user's pause would. Return the notes and the rows of `who`."""
     return world._session.who()
 
 
 def run(world, *cells):
-    """Each with its snapshot. Return the last one's values."""
+    """As under Run All. Return the last one's values."""
     for cell in cells:
         values = on(world, cell)
-        settle(world)
     return values
+
+
+def fails(world, cell, kind=nbdist.RankError):
+    """Return the error's message."""
+    with pytest.raises(kind) as caught:
+        on(world, cell)
+    return str(caught.value)
+
+
+def crash(world, cell):
+    return fails(world, cell, nbdist.RankCrashed)
 
 
 def weights(world):

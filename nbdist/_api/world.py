@@ -12,13 +12,13 @@ from .._base.errors import BadOption
 from .._environment import option_checks
 from .._environment.options import Options
 from .._output import html_page, tables
-from .._session import background, looks, status
+from .._session import background, looks, resize, status
 from .._session.mapping import Mapper
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
 from .._session.session import Ranks, Run, Session
 from .._snapshots import folder as folders
-from .._variables import notebook_objects
+from .._variables import notebook_objects, parts
 from .results import Results, results_of
 
 
@@ -99,18 +99,26 @@ class World:
         """Take all ranks back to before the last `steps` runs that changed their variables."""
         tables.say(self._session.undo(steps))
 
+    def redo(self) -> None:
+        """Take back the last `undo`, unless a run has changed a variable since."""
+        tables.say(self._session.redo())
+
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Store the ranks' variables and random state. `force` replaces what an earlier save left there."""
         tables.say(self._session.save(folder, force))
 
-    def load(self, folder: str | os.PathLike[str]) -> None:
-        """Bring back what `save` stored, from any number of ranks. The folder holds pickles, so it must be trusted."""
+    def load(self, folder: str | os.PathLike[str], into: str | Iterable[str] | None = None) -> None:
+        """Bring back what `save` stored, from any number of ranks. The folder holds pickles, so it must be trusted.
+
+        With `into`, only these variables get their saved state, as the ranks have them now.
+        """
         path = option_checks.path("the folder", folder)
-        tables.say(self._session.load(path, folders.read(path)))
+        targets = () if into is None else parts.listed(into)
+        tables.say(self._session.load(path, folders.read(path), targets))
 
     def resize(self, n: int) -> None:
         """Go on with `n` new ranks, which get the trained state."""
-        tables.say(self._session.resize(n))
+        tables.say(resize.resize(self._session, n))
 
     def interrupt(self) -> None:
         """Stop what is running, from another thread. If that is ignored, a second call kills the rank."""

@@ -1,6 +1,6 @@
 """Phrases that messages and views share."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
@@ -35,6 +35,13 @@ def names(items: Iterable[str], limit: int = 8) -> str:
     listed = sorted(items)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(f"`{name}`" for name in listed[:limit]) + more
+
+
+def joined(phrases: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    if len(phrases) == 1:
+        return phrases[0]
+    return f"{', '.join(phrases[:-1])} and {phrases[-1]}"
 
 
 def size(count: float) -> str:

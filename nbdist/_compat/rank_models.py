@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import rank_groups
 from .capabilities import Capability
 
+FIRST_BUCKET_BYTES: int = getattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1 << 20)
 _DDP_METHODS = ["_ddp_init_helper", "_update_process_group", "_get_ddp_logging_data", "_set_static_graph"]
 _DDP_METHODS += ["_build_debug_param_to_name_mapping", "_register_builtin_comm_hook", "will_sync_module_buffers"]
 _REDUCER_METHODS = ["_check_reducer_finalized", "_remove_autograd_hooks", "_get_zeros_like_grad_buckets"]
@@ -87,13 +88,6 @@ def reset_scaler(scaler: Any) -> None:
     vars(scaler).get("_per_optimizer_states", {}).clear()
 
 
-def shared_hook_state(state: Any) -> dict[str, Any]:
-    """What all ranks have alike of a comm hook's state. PowerSGD's error feedback is each rank's own."""
-    return {
-        name: getattr(state, name) for name in ("iter", "rng", "p_memory_dict", "q_memory_dict") if hasattr(state, name)
-    }
-
-
 @_DDP.otherwise()
 def on_new_ddp(record: Callable[[Any], None]) -> None:
     original: Any = DistributedDataParallel._ddp_init_helper
@@ -151,14 +145,17 @@ def next_layout(ddp: Any) -> list[list[int]]:
     if ddp._has_rebuilt_buckets or ddp.find_unused_parameters or len(times) != len(parameters) or not all(times):
         return _layout(ddp)
     order = sorted(range(len(times)), key=times.__getitem__)
-    default = dist._DEFAULT_FIRST_BUCKET_BYTES  # type: ignore[attr-defined]
-    limits = [getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", default), ddp.bucket_bytes_cap]
+    first_cap = getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", FIRST_BUCKET_BYTES)
+    limits = [first_cap, ddp.bucket_bytes_cap]
     assign: Any = dist._compute_bucket_assignment_by_size  # type: ignore[attr-defined]
     return list(assign([parameters[index] for index in order], limits, sparse, order)[0])
 
 
 def _layout(ddp: Any) -> list[list[int]]:
-    index = {id(parameter): i for i, parameter in enumerate(_parameter_lister(ddp)()[0])}
+    parameters, sparse = _parameter_lister(ddp)()
+    if any(sparse):  # the reducer cannot list a sparse bucket that has had no gradient yet
+        return []
+    index = {id(parameter): i for i, parameter in enumerate(parameters)}
     with suppress(KeyError):
         with _NoZeros():  # type: ignore[no-untyped-call]
             found = ddp.reducer._get_zeros_like_grad_buckets()
@@ -192,6 +189,13 @@ def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
 def builtin_hook(ddp: Any) -> str:
     kind, _, name = ddp._get_ddp_logging_data().get("comm_hook", "").partition(".")
     return str(name) if kind == "BuiltinCommHookType" else ""
+
+
+def synced_buffers(ddp: Any) -> list[Any]:
+    """Those that each forward pass overwrites with rank 0's."""
+    if not ddp.broadcast_buffers:
+        return []
+    return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
 
 
 def hook_states(ddp: Any) -> list[Any]:
@@ -270,6 +274,15 @@ def reset_fsdp(root: Any) -> None:
         for group in state._fsdp_param_groups:
             group._all_gather_result = None  # the reset would wait for it, on the group that was cut
     root.reset_iter_state()
+
+
+def hooks_numbered() -> int:
+    return int(torch.utils.hooks.RemovableHandle.next_id)
+
+
+def number_hooks_from(number: int) -> None:
+    """Or a new hook could take the number, and so the place, of a restored one."""
+    torch.utils.hooks.RemovableHandle.next_id = max(number, hooks_numbered())
 
 
 def number_hooks_apart() -> None:

@@ -1,15 +1,16 @@
 """Recipes for a rank's live training objects, so that they go on in another process, or in a world of another size.
 
-A pickle leaves out whatever follows from the rank's place in the world, and `finish` works that out again. Saved
+A recipe leaves out whatever follows from the rank's place in the world, and `finish` works that out again. Saved
 folders name the functions here.
 """
 
 import importlib
-import io
-import pickle
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -17,20 +18,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import rank_models, recipes
-from .recipes import Recipe, in_place, set_attributes
+from . import rank_loaders, rank_models, rank_partitions, recipes
+from .recipes import FSDP, LAID_OUT, UNPICKLABLE, Recipe, in_place, set_attributes
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _KEYS = ("STATE_KEY", "REGISTRY_KEY")
+UNREDUCED_GRADIENT = "unsharded_accumulated_grad"  # where FSDP2 keeps what the ranks have not added up yet
 _BOOK = recipes.Book()
 of = _BOOK.of
 
 
 class Writing(Protocol):
-    """The pickler. In a recipe, it stands for the `Reading` that will load it."""
+    """What takes the objects apart. In a recipe, it stands for the `Reading` that will restore them."""
 
     device: torch.device
 
+    def mark(self, trait: str) -> None: ...
     def mark_placed(self) -> None: ...
     def key_of(self, ddp: Any) -> object: ...
 
@@ -42,24 +45,26 @@ class Reading(Protocol):
     def adopt(self, ddp: Any, key: object) -> None: ...
 
 
-class Closed(pickle.PicklingError):
-    """Not worth a word: nothing can be done with the value anyway."""
-
-
 def _attributes(value: Any, drop: Iterable[str] = (), **changed: Any) -> Recipe:
     state = {name: changed.get(name, item) for name, item in vars(value).items() if name not in drop}
     return in_place(object.__new__, (type(value),), state, set_attributes)
 
 
-@_BOOK.for_instances_of("_io._IOBase")
-def _file(file: Any, _: Writing) -> None:
-    if not isinstance(file, io.BytesIO | io.StringIO) and recipes.of(file) is None:
-        raise (Closed if file.closed else pickle.PicklingError)("an open file")
-
-
 @_BOOK.for_instances_of("weakref.ReferenceType", "builtins.weakref")
 def _weak(reference: Any, _: Writing) -> Recipe | None:
     return (_refer_weakly, (reference(),)) if type(reference) is weakref.ref else None
+
+
+@_BOOK.for_instances_of("weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy")
+def _proxy(proxy: Any, _: Writing) -> Recipe:
+    try:
+        return weakref.proxy, (proxy.__repr__.__self__,)
+    except ReferenceError:
+        return _dead_proxy, ()
+
+
+def _dead_proxy() -> Any:
+    return weakref.proxy(set())
 
 
 def _refer_weakly(target: Any) -> Any:
@@ -79,19 +84,59 @@ def _device(device: Any, writing: Writing) -> Recipe | None:
     return (getattr, (writing, "device")) if device == writing.device and device.type != "cpu" else None
 
 
-@_BOOK.for_instances_of("torch.utils.data.dataloader.DataLoader")
-def _loader(loader: Any, _: Writing) -> Recipe | None:
-    """Persistent workers start again."""
-    return _attributes(loader, _iterator=None) if vars(loader).get("_iterator") is not None else None
+@_BOOK.for_instances_of("torch.utils.data.dataloader._BaseDataLoaderIter")
+def _loader_iterator(iterator: Any, writing: Writing) -> Recipe | None:
+    writing.mark(UNPICKLABLE)
+    return rank_loaders.recipe(iterator)
 
 
 @_BOOK.for_instances_of(
     "torch.utils.data.distributed.DistributedSampler",
-    "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer",
     *(f"accelerate.data_loader.{name}" for name in ("BatchSamplerShard", "IterableDatasetShard")),
 )
 def _for_one_rank(_: Any, writing: Writing) -> None:
     writing.mark_placed()
+
+
+@_BOOK.for_instances_of(
+    "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer",
+    "torch.distributed.fsdp._flat_param.FlatParamHandle",
+)
+def _partitioned(_: Any, writing: Writing) -> None:
+    writing.mark(LAID_OUT)
+    writing.mark(UNPICKLABLE)
+
+
+@_BOOK.for_instances_of("torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel")
+def _fsdp1(_: Any, writing: Writing) -> None:
+    writing.mark(FSDP)
+
+
+@_BOOK.for_instances_of("torch.distributed.fsdp._common_utils._FSDPDeviceHandle")
+def _fsdp1_device(handle: Any, _: Writing) -> Recipe:
+    """It passes every question on to a module, which a blank instance lacks."""
+    return type(handle), (handle._FSDPDeviceHandle__device,)
+
+
+@_BOOK.for_instances_of("torch.amp.grad_scaler.GradScaler")
+def _scaler(scaler: Any, _: Writing) -> Recipe:
+    """Its own pickle is refused between `unscale_` and `update`, and what it notes there is keyed by addresses."""
+    notes = vars(scaler).get("_per_optimizer_states")
+    return _attributes(scaler, _per_optimizer_states=notes and defaultdict(notes.default_factory))
+
+
+@_BOOK.for_instances_of("matplotlib.cbook.CallbackRegistry")
+def _callbacks(registry: Any, _: Writing) -> Recipe:
+    """Its own pickle advances a counter, so that a figure would seem to change in every cell."""
+    state = registry.__getstate__()
+    if type(state.get("_cid_gen")) is int:
+        registry._cid_gen = itertools.count(state["_cid_gen"])
+    return object.__new__, (type(registry),), state
+
+
+@_BOOK.for_instances_of("weakref.WeakKeyDictionary", "weakref.WeakValueDictionary")
+def _weak_mapping(mapping: Any, _: Writing) -> Recipe:
+    return type(mapping), (), None, None, list(mapping.items())
 
 
 @_BOOK.for_instances_of(*(f"accelerate.state.{name}" for name in ("PartialState", "AcceleratorState", "GradientState")))
@@ -113,14 +158,8 @@ def _share_state(cls: Any, settings: dict[str, Any]) -> Any:
 # Groups and meshes
 
 
-@_BOOK.for_instances_of("torch.distributed.distributed_c10d.ProcessGroup", "torch._C._distributed_c10d.ProcessGroup")
-def _group(group: Any, writing: Writing) -> Recipe:
-    if group.size() != dist.get_world_size():
-        writing.mark_placed()
-    return _find_group, (writing, group.group_name)
-
-
 def _find_group(reading: Reading, name: str) -> Any:
+    """Folders of version 1 name this."""
     return reading.group(name)
 
 
@@ -128,7 +167,7 @@ def _find_group(reading: Reading, name: str) -> Any:
 def _mesh(mesh: Any, writing: Writing) -> Recipe:
     if is_whole_world(mesh):
         return _world_mesh, (writing, mesh.get_group(), mesh.device_type == "cpu", mesh.mesh_dim_names)
-    writing.mark_placed()
+    writing.mark(LAID_OUT)
     groups = [mesh.get_group(axis) for axis in range(mesh.ndim)] if mesh.get_coordinate() is not None else []
     return _attributes(mesh, ["_hash"], _dim_group_names=groups, _pg_registry={})
 
@@ -171,19 +210,60 @@ def with_local_part(local: Any, mesh: Any, placements: Any, shape: tuple[int, ..
 
 @_BOOK.for_instances_of("torch.nn.parallel.distributed.DistributedDataParallel")
 def _ddp(ddp: Any, writing: Writing) -> Recipe:
-    reducer = (rank_models.next_layout(ddp), rank_models.builtin_hook(ddp), writing.key_of(ddp), bool(ddp.device_ids))
-    blank = {"device_ids": None, "output_device": None, "_has_rebuilt_buckets": False, "_compiled_call_impl": None}
-    return _attributes(ddp, ["logger"], reducer=reducer, require_forward_param_sync=True, **blank)
+    layout = tuple(map(tuple, rank_models.next_layout(ddp)))
+    reducer = (layout, rank_models.builtin_hook(ddp), writing.key_of(ddp), bool(ddp.device_ids))
+    state = {name: item for name, item in vars(ddp).items() if name != "logger"}
+    state |= {"device_ids": None, "output_device": None, "_has_rebuilt_buckets": False, "_compiled_call_impl": None}
+    state |= {"reducer": reducer, "require_forward_param_sync": True}
+    if "_bucket_config" in state:  # its class is not in every torch
+        state["_bucket_config"] = tuple(vars(ddp._bucket_config).items())
+    return in_place(object.__new__, (type(ddp),), state, _set_ddp)
+
+
+def _set_ddp(ddp: Any, state: dict[str, Any]) -> None:
+    """A living model's reducer must let go of the parameters."""
+    reducer = vars(ddp).get("reducer")
+    if reducer is not None and type(reducer) is not tuple:
+        reducer._remove_autograd_hooks()
+    set_attributes(ddp, state)
+
+
+def _adapt_ddp(ddp: Any) -> None:
+    """Give a model that another release of torch stored the attributes that this release expects."""
+    own = vars(ddp)
+    config_class = getattr(
+        sys.modules[torch.nn.parallel.DistributedDataParallel.__module__], "_BucketCapacityConfig", None
+    )
+    if config_class is None:
+        own.pop("_bucket_config", None)
+    else:
+        cap = own["bucket_bytes_cap"]
+        first_cap = rank_models.FIRST_BUCKET_BYTES if own.get("bucket_bytes_cap_default") else cap
+        config = own.get("_bucket_config")
+        if config is None:
+            own["_bucket_config"] = config_class(cap, (), first_cap)
+        elif type(config) is tuple:
+            own["_bucket_config"] = config_class(**dict(config))
+    own.setdefault("bucket_bytes_cap_list", [])
+    own.setdefault("batched_grad_copy", False)
+    old_name, new_name = "broadcast_buffers", "forward_sync_buffers"
+    if not hasattr(type(ddp), old_name):
+        old_name, new_name = new_name, old_name
+    if old_name in own:
+        own[new_name] = own.pop(old_name)
 
 
 def _finish_ddp(ddp: Any, reading: Reading) -> None:
+    if type(ddp.reducer) is not tuple:  # its recipe failed, so it was stored as its bare attributes
+        return
     layout, builtin_hook, key, has_device = ddp.reducer
+    _adapt_ddp(ddp)
     ddp.device = next(ddp.module.parameters()).device
     ddp.device_type = ddp.device.type
     if has_device and ddp.device_type != "cpu":
         ddp.device_ids, ddp.output_device = [ddp.device.index], ddp.device.index
     reading.adopt(ddp, key)
-    rank_models.make_reducer(ddp, layout, builtin_hook)
+    rank_models.make_reducer(ddp, list(map(list, layout)), builtin_hook)
 
 
 @_BOOK.for_instances_of("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")
@@ -227,6 +307,7 @@ def _sharded_class(cls: type) -> Any:
 @_BOOK.for_instances_of("torch.distributed.fsdp.FSDPModule", f"{_FSDP}._fully_shard.FSDPModule")
 def _fsdp_module(module: Any, writing: Writing) -> Recipe:
     """Two attributes' names end in an id of the process."""
+    writing.mark(FSDP)
     make, arguments, state, *_, setter = recipes.of(module) or _attributes(module)
     stable = {getattr(sys.modules["torch.distributed._composable.contract"], key): key for key in _KEYS}
     return in_place(make, arguments, {stable.get(name, name): item for name, item in state.items()}, setter)
@@ -237,7 +318,9 @@ def _finish_fsdp_module(module: Any) -> None:
     for key in _KEYS:
         vars(module)[getattr(contract, key)] = vars(module).pop(key)
     for state in vars(module)[contract.STATE_KEY].values():
-        importlib.import_module("torch.distributed._composable_state")._insert_module_state(module, state)
+        states = importlib.import_module("torch.distributed._composable_state")
+        states._module_state_mapping.pop(module, None)  # a module that is refilled is in there already
+        states._insert_module_state(module, state)
         if state._is_root:
             settings = dict(vars(state._comm_ctx))
             state._comm_ctx.lazy_init(state._device)
@@ -269,8 +352,15 @@ def _fsdp_part(part: Any, _: Writing) -> Recipe:
     idle |= dict.fromkeys(("sharded_state", "_sharded_state"), states.ShardedState.SHARDED)
     idle |= {"_training_state": states.TrainingState.IDLE, "_post_forward_indices": [], "all_gather_outputs": []}
     if (gradient := getattr(vars(part).get("_unsharded_param"), "grad", None)) is not None:
-        idle["unsharded_accumulated_grad"] = gradient
+        idle[UNREDUCED_GRADIENT] = gradient
+    if _is_resharded_to_the_same_mesh(part):
+        idle |= dict.fromkeys(("sharded_post_forward_size", "contiguous_sharded_post_forward_stride"))
     return _attributes(part, ["_unsharded_param"], **idle)
+
+
+def _is_resharded_to_the_same_mesh(part: Any) -> bool:
+    info = vars(part).get("post_forward_mesh_info")
+    return info is not None and info is part.mesh_info
 
 
 def _finish_fsdp_parameter(part: Any) -> None:
@@ -280,26 +370,63 @@ def _finish_fsdp_parameter(part: Any) -> None:
     padded[dim] = -(-padded[dim] // getattr(part.mesh_info, "shard_mesh_size", 1))
     part.sharded_size, part.padded_sharded_param_size = local.size(), torch.Size(padded)
     part.contiguous_sharded_stride = torch.empty(local.size(), device="meta").stride()
+    if _is_resharded_to_the_same_mesh(part):
+        part.sharded_post_forward_size = part.sharded_size
+        part.contiguous_sharded_post_forward_stride = part.contiguous_sharded_stride
     count = part.padded_sharded_param_size.numel()
     if local.storage_offset() or local.untyped_storage().nbytes() != count * local.itemsize:
         local = part.sharded_param._local_tensor = local.new_zeros(padded).narrow(dim, 0, local.size(dim)).copy_(local)
     part._sharded_param_data = local.as_strided((count,), (1,))
+    part._setattr_on_modules(part.sharded_param)  # a living module may still have the gathered parameter
+
+
+# By the name of torch's class, in the order in which they are due.
+_FINISHERS: dict[str, Callable[[Any, Reading], object]] = {
+    "DeviceMesh": lambda mesh, _: _finish_mesh(mesh),
+    "DataParallelMeshInfo": lambda info, _: info.__post_init__(),
+    "FSDPParam": lambda part, _: _finish_fsdp_parameter(part),
+    "FSDPModule": lambda module, _: _finish_fsdp_module(module),
+    "FullyShardedDataParallel": lambda wrapper, _: rank_partitions.note_fsdp1(wrapper),
+    "DistributedDataParallel": _finish_ddp,
+}
+
+
+def needs_finishing(value: object) -> bool:
+    kind: Any = type(value)
+    return _finishing_turn(kind) is not None
+
+
+@lru_cache(maxsize=256)
+def _finishing_turn(kind: type) -> int | None:
+    names = {cls.__name__ for cls in kind.__mro__ if str(cls.__module__).startswith("torch.")}
+    for turn, name in enumerate(_FINISHERS):
+        if name in names:
+            return turn
+    return None
 
 
 def finish(made: Iterable[Any], reading: Reading) -> None:
-    """Once a pickle has been loaded, with all the objects that it made."""
-    steps: dict[str, Any] = {
-        "DeviceMesh": _finish_mesh,
-        "DataParallelMeshInfo": lambda info: info.__post_init__(),
-        "FSDPParam": _finish_fsdp_parameter,
-        "FSDPModule": _finish_fsdp_module,
-        "DistributedDataParallel": lambda ddp: _finish_ddp(ddp, reading),
-    }
-    by_kind: dict[type, dict[int, Any]] = {}
-    for one in made:
-        by_kind.setdefault(type(one), {})[id(one)] = one
-    for name, step in steps.items():
-        for kind, found in by_kind.items():
-            if any(cls.__name__ == name and cls.__module__.startswith("torch.") for cls in kind.__mro__):
-                for one in found.values():
-                    step(one)
+    """Call this with the objects that were made or refilled, once all of them and their memory are in place."""
+    by_turn: dict[int, dict[int, Any]] = {}
+    for value in made:
+        kind: Any = type(value)
+        turn = _finishing_turn(kind)
+        if turn is not None:
+            by_turn.setdefault(turn, {})[id(value)] = value
+    for turn, finisher in enumerate(_FINISHERS.values()):
+        for value in by_turn.get(turn, {}).values():
+            finisher(value, reading)
+
+
+def is_view_in_graph(tensor: Any) -> bool:
+    """FSDP1's views of its flat parameter raise if they are so much as asked whether they are leaves."""
+    return bool(tensor.requires_grad and tensor._base is not None and tensor._base.requires_grad)
+
+
+def set_local_part(dtensor: Any, local: Any) -> None:
+    dtensor._local_tensor = local
+
+
+def is_private_to_ddp(name: str) -> bool:
+    """Whether DDP itself changes this attribute of the wrapper while it trains."""
+    return name in ("reducer", "_lazy_init_ran", "_static_graph_delay_allreduce_enqueued", "_comm_hooks")

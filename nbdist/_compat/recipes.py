@@ -12,6 +12,11 @@ from weakref import WeakKeyDictionary
 Recipe = tuple[Any, ...]
 Writer = Callable[[Any, Any], Recipe | None]  # from the object, and the occasion
 
+# What a recipe may mark a stored variable with.
+FSDP = "fsdp"  # it holds FSDP's private state, which only the same release of torch can read
+UNPICKLABLE = "unpicklable"  # it holds something that a pull could not bring
+LAID_OUT = "laid out"  # it holds a group, a mesh or a partition that fits only a world of this size
+
 
 class MadeForOneProcess(pickle.PicklingError):
     """The object noted, when it was made, that it is the only process."""

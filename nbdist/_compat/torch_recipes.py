@@ -50,6 +50,21 @@ def _compiled_function(function: Any, homeward: bool) -> Recipe | None:
     return _compile, (own["_torchdynamo_orig_callable"], _compile_options(closed_over(function, "self")))
 
 
+@for_instances_of("builtins.function")
+def _hooked_step(function: Any, homeward: bool) -> Recipe | None:
+    """torch wraps the `step` of each optimizer class. A copy of the wrapper would take along the process's hooks."""
+    is_wrapper = function.__globals__.get("__name__") == "torch.optim.optimizer" and "hooked" in vars(function)
+    if is_wrapper and function.__module__ == "__main__":
+        return _hook_step, (function.__wrapped__,)
+    return None
+
+
+def _hook_step(step: Any) -> Any:
+    wrapper = _torch().optim.Optimizer.profile_hook_step(step)
+    wrapper.hooked = True
+    return wrapper
+
+
 @for_instances_of("torch._dynamo.eval_frame.OptimizedModule")
 def _compiled_module(module: Any, homeward: bool) -> Recipe:
     return _compile, (module._orig_mod, _compile_options(module.dynamo_ctx))

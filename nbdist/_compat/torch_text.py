@@ -55,3 +55,11 @@ def is_step(filename: str, function: str) -> bool:
 
 def is_in_pipeline(traceback: str) -> bool:
     return "distributed/pipelining/schedules.py" in traceback
+
+
+def is_compilers_global(name: str) -> bool:
+    """torch.compile keeps the likes of `__compiled_fn_1` in a function's globals, and fails if they come or go."""
+    return name.startswith("__") and _COMPILERS_GLOBAL.match(name) is not None
+
+
+_COMPILERS_GLOBAL = re.compile(r"__import_|__.*_\d|___")

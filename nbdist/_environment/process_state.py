@@ -32,6 +32,11 @@ def read_at_import(environ: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
+def is_set_by_libraries(variable: str) -> bool:
+    """Whether torch or another library may set it unasked."""
+    return variable.startswith((*_READ_AT_IMPORT, "_", "ACCELERATE_", "TOKENIZERS_", "TRITON_", "PL_", "TF_", "NCCL_"))
+
+
 def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not is_ranks_own(name)}
 

@@ -16,6 +16,7 @@ from .._compat import ipython, rank_groups, torch_settings
 from .._protocol import messages as m
 from .._protocol.messages import ProcessState
 from . import process_state
+from .rank_own_settings import OwnSettings
 from .rank_settings import Settings
 
 
@@ -41,6 +42,7 @@ class StateFollower:
         sys.path[:] = first.path
         sys.argv[:] = ["nbdist"]
         self._settings = Settings(self.note)
+        self.own = OwnSettings()
         self._last = first._replace(directory=None, autoreload=None, threads=0)
         self.follow(first)
 
@@ -53,6 +55,11 @@ class StateFollower:
         return self._last.timeout
 
     def follow(self, new: ProcessState) -> m.Done:
+        with self.own.following():
+            self._follow(new)
+        return m.Done()
+
+    def _follow(self, new: ProcessState) -> None:
         old, self._last = self._last, new
         for name in old.environ.keys() - new.environ.keys() - self._fixed:
             os.environ.pop(name, None)
@@ -75,7 +82,6 @@ class StateFollower:
             ipython.set_autoreload(new.autoreload)
         importlib.invalidate_caches()
         self._settings.follow(new.settings)
-        return m.Done()
 
     def notes(self) -> tuple[str, ...]:
         """What could not be followed, such as a module of the user's whose file changed after it was loaded."""

@@ -1,8 +1,6 @@
-"""A rank's DDP models, and the values that training keeps alike along with each."""
+"""A rank's DDP models, each under a key that is the same on all ranks, and its optimizers."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from .._compat import rank_groups, rank_models, torch_values
+from .._compat import rank_groups, rank_models, rank_partitions, torch_values
 from .._variables import parallel, rank_references
 
 _STEPPED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler)
@@ -23,7 +21,6 @@ class Families:
         self._namespace = namespace
         self._keys: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         self._made: Counter[object] = Counter()
-        self._members: dict[int, tuple[int, ...]] = {}  # by id, of the parameters and the hooks' states
         rank_models.on_new_ddp(self._record)
 
     def _record(self, ddp: Any) -> None:
@@ -47,34 +44,6 @@ class Families:
     def ddp_models(self) -> list[Any]:
         return list(self._keys)
 
-    @contextmanager
-    def looked_up(self) -> Iterator[None]:
-        """`members` works only inside."""
-        for ddp in self.live().values():
-            shared = [*replicated(ddp).values(), *filter(None, rank_models.hook_states(ddp))]
-            self._members |= dict.fromkeys(map(id, shared), group_members(ddp))
-        try:
-            yield
-        finally:
-            self._members = {}
-
-    def members(self, value: Any) -> tuple[int, ...]:
-        """The ranks that have a replica of this value. Most values have none."""
-        if not self._members or is_split(value):
-            return ()
-        if id(value) in self._members:
-            return self._members[id(value)]
-        if issubclass(type(value), torch.GradScaler):
-            found = set(self._members.values())
-        elif type(value) in (list, tuple, dict):
-            items = value.values() if type(value) is dict else value
-            if any(type(item) in (list, tuple, dict) or not self.members(item) for item in items):
-                return ()
-            found = set(map(self.members, items))
-        else:
-            found = {self._members.get(id(weight), ()) for weight in parallel.parameters(value)}
-        return found.pop() if len(found) == 1 else ()
-
     def stepped_values(self) -> list[Any]:
         """The optimizers, schedulers and scalers that the variables lead to, in an order that all ranks share."""
         variables = (self._namespace[name] for name in sorted(self._namespace) if not name.startswith("_"))
@@ -91,10 +60,13 @@ def replicated(ddp: Any) -> dict[str, Any]:
     return {name: weight for name, weight in ddp.module.named_parameters() if name not in ignored}
 
 
-def is_sharded(value: Any) -> bool:
-    return any(map(torch_values.is_dtensor, (value, *parallel.parameters(value))))
+def is_partitioned(value: Any) -> bool:
+    """Whether each rank has another part of it, as of a DTensor, an FSDP1 parameter or a ZeRO optimizer."""
+    kind = type(value)
+    if issubclass(kind, torch.optim.Optimizer):
+        return "process_group" in vars(value)
+    return torch_values.is_dtensor(value) or (issubclass(kind, torch.Tensor) and rank_partitions.is_flat(value))
 
 
-def is_split(value: Any) -> bool:
-    """Whether each rank has a part of it, as of a ZeRO optimizer."""
-    return (issubclass(type(value), torch.optim.Optimizer) and hasattr(value, "process_group")) or is_sharded(value)
+def is_split(optimizer: Any) -> bool:
+    return any(map(is_partitioned, (optimizer, *parallel.parameters(optimizer))))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._compat import rank_models, rank_stored, torch_values
+from .._compat import rank_models, rank_partitions, rank_stored, torch_values
 from .._variables import parallel
 from .rank_families import Families
 from .rank_steps import Steps
@@ -28,6 +28,7 @@ class Gradients:
         named = [one for one in list(self._namespace.values()) if issubclass(type(one), torch.optim.Optimizer)]
         owners = (*self._families.ddp_models(), *named, *self._steps.counts)
         weights = {id(weight): weight for owner in owners for weight in parallel.parameters(owner)}
+        weights |= {id(weight): weight for weight in rank_partitions.fsdp1_parameters()}
         return [*((weight, weight, "grad") for weight in weights.values()), *rank_models.fsdp_gradient_places()]
 
     @property

@@ -37,6 +37,7 @@ class Fault(NamedTuple):
     rebuild: bool  # the process groups
     serial: int = -1  # of the cell that failed
     out_of_memory: bool = False
+    raised: frozenset[int] = frozenset()  # the ranks whose own error ended their cell
 
 
 class Mended(NamedTuple):
@@ -44,7 +45,8 @@ class Mended(NamedTuple):
     new: tuple[int, ...] = ()  # the ranks that were replaced, and have no variables yet
     why_all: str = ""  # if all had to be
     doubtful: frozenset[int] = frozenset()  # their GPUs have computed with the result of a cut collective
-    spoilt: frozenset[int] = frozenset()  # and their training state still holds that
+    rebuilt: bool = False  # the process groups
+    damage: replicas.Damage | None = None  # of the ranks that were not replaced
 
 
 class Repairer:
@@ -79,13 +81,7 @@ class Repairer:
             self._new.clear()
             return Mended([], tuple(self._pool.processes), f"The ranks could not be repaired: {failure}")
         new, self._new = tuple(sorted(self._new)), set()
-        if new:
-            return mended._replace(new=new)
-        intact = "All variables are intact."
-        if mended.doubtful:
-            sound = self._pool.processes.keys() - mended.doubtful
-            intact = f"The variables on {text.who(sound)} are intact." * bool(sound and not mended.spoilt)
-        return mended._replace(lines=[("The process group was rebuilt. " * rebuild + intact).strip(), *mended.lines])
+        return mended._replace(new=new)
 
     def add_groups(self, groups: tuple[GroupSpec, ...]) -> None:
         """To a world that is well."""
@@ -152,14 +148,13 @@ class Repairer:
             pool.launcher.remove_strays()
         kept = {rank: one for rank, one in inventories.items() if rank not in self._new}
         advice = replicas.reset(kept, self._ask, rebuild, fault.serial)
-        lines, spoilt = replicas.bring_in_step(pool, kept)
         self._require_all_alive()
         if doubtful := frozenset(rank for rank, one in kept.items() if one.cut_on_gpu):
             doubts.append(
                 f"On {text.who(doubtful)}, the GPU went on from the cut collective, so whatever the cell computed "
                 "there after it is garbage."
             )
-        return Mended(doubts + advice + lines, doubtful=doubtful, spoilt=spoilt)
+        return Mended(doubts + advice, doubtful=doubtful, rebuilt=rebuild, damage=replicas.assess(kept))
 
     def _settle_edits(self, dead: list[int]) -> list[str]:
         """What the dead had no time to check counts as changed if the survivors changed it."""

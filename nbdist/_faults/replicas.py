@@ -1,10 +1,9 @@
-"""Brings the ranks' models back to the start of an iteration, and their replicas back in step."""
+"""Brings the ranks' models back to the start of an iteration, and tells how far their training had got."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._base import text
-from .._pool.pool import Pool, successes
 from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol.traffic import Replica
@@ -50,59 +49,34 @@ def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> li
     return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
 
 
-def bring_in_step(
-    pool: Pool,
-    inventories: Mapping[int, r.Inventory],
-) -> tuple[list[str], frozenset[int]]:
-    """Ranks whose step was torn, or ran on garbage, are never the source.
+class Damage(NamedTuple):
+    """How far each rank's training got in a cell that failed."""
 
-    Return what to tell the user, and the ranks that are left with such garbage.
-    """
-    garbage = frozenset(rank for rank, one in inventories.items() if one.unsound)
-    unsound = garbage | {rank for rank, one in inventories.items() if one.torn}
-    trained, lines = any(one.backward for one in inventories.values()), []
-    spoilt = {rank for rank, one in inventories.items() if rank in unsound and (one.split_steps or not one.replicas)}
-    for key, replicas in _models(inventories).items():
-        name = next((f"`{one.name}`" for one in replicas.values() if one.name), "a DDP model")
-        sides = list(text.alike({rank: one.weights for rank, one in replicas.items()}).values())
-        uneven = len({one.progress for one in replicas.values()}) > 1 or not unsound.isdisjoint(replicas)
-        if not (uneven or (trained and len(sides) > 1)):
-            lines += [f"The replicas of {name} differ ({' against '.join(map(text.who, sides))})."] * (len(sides) > 1)
-        elif not (sound := sorted(replicas.keys() - unsound)):
-            spoilt |= replicas.keys()
-        else:
-            source = max(sound, key=lambda rank: replicas[rank].progress)
-            behind, copied = _copy(pool, key, replicas, source, unsound)
-            spoilt |= set() if copied else garbage.intersection(behind)
-            lines.append(
-                f"On {text.who(behind)}, {name} and its optimizer's state were brought in step with rank {source}."
-                if copied
-                else f"On {text.who(behind)}, {name} is out of step with rank {source}, and could not be brought back. "
-                + UNDO
-            )
-    if spoilt & garbage:
-        return [f"On {text.who(spoilt & garbage)}, an optimizer step ran on that garbage."], garbage & spoilt
-    if spoilt:
-        lines.append(f"On {text.who(spoilt)}, an optimizer step was left half done. {UNDO}")
-    elif len(paces := text.alike({rank: one.split_steps for rank, one in inventories.items() if one.split_steps})) > 1:
-        ahead = text.who(paces[max(paces, key=sum)])
-        lines.append(f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}")
-    return lines, frozenset()
+    trained: bool  # some rank began a backward pass, or took a step
+    has_ddp: bool
+    stopped_together: bool  # at the end of the same iteration
+    steps: dict[int, int]
+    unsound: frozenset[int]  # their step was left half done, or ran on garbage
+    garbage: frozenset[int]  # the latter
+    beyond_copying: frozenset[int]  # the unsound ones whose state no other rank has a replica of
+    ahead_on_shards: tuple[int, ...]  # the ranks that stepped their shards, if others did not
 
 
-def _copy(
-    pool: Pool, key: object, replicas: Mapping[int, Replica], source: int, unsound: frozenset[int]
-) -> tuple[list[int], bool]:
-    """Return the ranks that were behind, and whether all have caught up."""
-    best = replicas[source]
-    behind = [
-        rank
-        for rank, one in replicas.items()
-        if rank in unsound or (one.weights, one.progress) != (best.weights, best.progress)
-    ]
-    done: Mapping[int, m.Done] = {}
-    if all(replicas[rank].companions == best.companions for rank in behind):
-        for parcel in successes(pool.ask({source: r.Lend(key)})).values():
-            done = successes(pool.ask(dict.fromkeys(behind, r.CatchUp(key, parcel))))
-            parcel.discard()
-    return behind, len(done) == len(behind)
+def assess(inventories: Mapping[int, r.Inventory]) -> Damage:
+    garbage = frozenset(rank for rank, found in inventories.items() if found.unsound)
+    unsound = garbage | {rank for rank, found in inventories.items() if found.torn}
+    beyond_copying = {rank for rank in unsound if inventories[rank].split_steps or not inventories[rank].replicas}
+    for replicas in _models(inventories).values():
+        if unsound >= replicas.keys():
+            beyond_copying |= replicas.keys()
+    paces = text.alike({rank: found.split_steps for rank, found in inventories.items() if found.split_steps})
+    return Damage(
+        trained=any(found.backward or found.steps for found in inventories.values()),
+        has_ddp=any(found.replicas for found in inventories.values()),
+        stopped_together=all(found.stopped for found in inventories.values()),
+        steps={rank: found.steps for rank, found in inventories.items()},
+        unsound=unsound,
+        garbage=garbage,
+        beyond_copying=frozenset(beyond_copying),
+        ahead_on_shards=tuple(paces[max(paces, key=sum)]) if len(paces) > 1 else (),
+    )

@@ -15,15 +15,13 @@ def after_cell(result: Any) -> None:
     if result is None or (session := shared.current()) is None:
         return
     if isinstance(error := result.error_in_exec, NameError) and session.holds(name := str(error.name)):
-        print(
-            f"`{name}` is on the ranks. Use it in a %%distributed cell, or add --pull {name} to one.", file=sys.stderr
-        )
+        pull = f", or add --pull {name} to one" if session.can_pull(name) else ""
+        print(f"`{name}` is on the ranks. Use it in a %%distributed cell{pull}.", file=sys.stderr)
     elif result.info.store_history and (stale := session.take_stale(_names_used(notebook_code.sources(-1)[0]))):
-        fetch = f"%%distributed --pull {','.join(sorted(stale))}"
-        print(
-            f"This cell used the notebook's {text.names(stale)}, not the ranks'. To get theirs, run: {fetch}",
-            file=sys.stderr,
-        )
+        note = f"This cell used the notebook's {text.names(stale)}, not the ranks'."
+        if pulled := sorted(filter(session.can_pull, stale)):
+            note += f" To get theirs, run: %%distributed --pull {','.join(pulled)}"
+        print(note, file=sys.stderr)
 
 
 def _names_used(python: str) -> list[str]:

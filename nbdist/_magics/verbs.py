@@ -12,11 +12,12 @@ from .._base.errors import BadOption, Explained
 from .._environment import option_checks
 from .._environment.option_checks import rank_list
 from .._output import tables, views
-from .._session import background, doctor, looks, requests, shared, status
+from .._session import background, doctor, looks, requests, resize, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
 from .._tools.spread_pictures import picture
 from .._tools.tables import comparison
+from .._variables import parts
 from .._variables.ordinary_cells import Tracker
 from . import arguments, history
 from .routing import Router
@@ -79,9 +80,10 @@ def _restart(given: argparse.Namespace) -> None:
 
 def _load(given: argparse.Namespace) -> None:
     saved = folder.read(path := option_checks.path("the folder", given.folder))
+    into = () if given.into is None else parts.listed(given.into)
     choice = shared.choose({} if shared.current() else {"n": len(saved.ranks)})
     session, notes = shared.obtain(choice, make_current=True)
-    _say(*session.load(path, saved, notes))
+    _say(*session.load(path, saved, into, notes))
 
 
 def _who(_: argparse.Namespace) -> None:
@@ -141,9 +143,10 @@ VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "stop": _stop,
     "restart": _restart,
     "undo": lambda given: _say(*_current().undo(given.steps)),
+    "redo": lambda _: _say(*_current().redo()),
     "save": lambda given: _say(*_current().save(given.folder, given.force)),
     "load": _load,
-    "resize": lambda given: _say(*_current().resize(given.n)),
+    "resize": lambda given: _say(*resize.resize(_current(), given.n)),
     "who": _who,
     "doctor": _doctor,
     "stacks": _stacks,

@@ -1,13 +1,12 @@
 """The messages that make the process groups, and that bring the groups and the models back after a fault.
 
 a start:   Hello from the rank,  [HostStore,  Listen,  TryConnect],  Join
-a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset],  [Lend,  CatchUp]
+a repair:  Inspect,  [Cut,  Join],  [Plan,  Reset]
 """
 
 from typing import Any
 
-from .messages import Done, Message, Request
-from .spill import Parcel
+from .messages import Message, Request
 from .traffic import GroupSpec, Replica, Traffic
 
 
@@ -49,6 +48,7 @@ class Inventory(Message):
     names_used: int
     replicas: tuple[Replica, ...] = ()
     fsdp_busy: bool = False
+    steps: int = 0  # that its optimizers took in the cell
     split_steps: tuple[int, ...] = ()  # in the cell, of each optimizer whose state is split over the ranks
     backward: bool = False  # the cell began a backward pass
     torn: bool = False  # it ended inside an optimizer's step
@@ -62,17 +62,6 @@ class Inspect(Request[Inventory]):
     serial: int = -1  # of the cell that failed
     cut: bool = False
     free_activations: bool = False
-
-
-class Lend(Request[Parcel]):
-    """A DDP model's weights, with the state of its optimizers, schedulers, scalers and hooks."""
-
-    key: object
-
-
-class CatchUp(Request[Done]):
-    key: object
-    parcel: Parcel
 
 
 class Buckets(Message):

@@ -1,32 +1,44 @@
 """What ranks and the notebook say about stored state.
 
-    a snapshot:  Survey,  [Prune],  [Write]          undo, heal, load:  Survey,  [Export from another rank],  Restore
+    a snapshot:  Survey,  [Prune],  [Write]
+    a save:      Survey,  ListTensors,  Export
+    undo, redo, healing, catching up and a load:  Survey,  [Export from another rank],  Restore
 
 Bytes are stored in chunks, each known by its hash, so that equal ones are kept once. The notebook knows where each
 lies, and a rank that dies takes nothing of that with it.
+
+An object is known by its *path* from the oldest variable that holds it, such as `model._modules[head]`. A *part* is
+one attribute or entry of an object, or the bytes of one tensor.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import field
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
+from .._compat import recipes
+from .._compat.torch_values import Held
 from .messages import Control, Done, Message, Request, Verdict
 from .spill import Parcel
 from .traffic import GroupSpec
 
 CHUNK = 8 << 20
 PROCESS = "<process>"  # the record that holds the random generators, and the names of the imported modules
-OTHERS = "<another process>"  # for a new rank: the generators that differ between the two are seeded anew
+SETTINGS = "<settings>"  # the record that holds what the rank's own cells have changed of its process
+INCIDENTAL = "~"  # marks the entries of that which a library may have made, and which `undo` ignores
 
 mark: Callable[[], None] | None = None  # on a rank, what `nbdist.snapshot` does
 
 # What a record may be marked with.
 DEFINITION, IMPORT, ATOM = "definition", "import", "atom"  # its value is one
 CODE = "code"  # it holds compiled Python, which only the same version can read
-GRAPH = "graph"  # it holds a tensor of an autograd graph, which cannot be stored
-WEIGHTS = "weights"  # it holds parameters
-SHARDED = "sharded"  # its value is a DTensor, or a model, optimizer or scheduler of DTensors
-PLACED = "placed"  # it holds something that fits only this rank, in a world of this size
+FSDP = recipes.FSDP
+LAID_OUT = recipes.LAID_OUT
+UNPICKLABLE = recipes.UNPICKLABLE
+
+Part = tuple[str, str]  # an object's path, and the step from there
+BYTES = "<bytes>"  # the only part of a tensor's memory
+EVERY_STEP = "*"
 
 
 class Region(NamedTuple):
@@ -36,68 +48,80 @@ class Region(NamedTuple):
     chunks: tuple[int, ...]
     on_device: bool = False
 
-    def parts(self) -> Iterator[tuple[int, int]]:
-        """Each chunk with its size."""
+    def sized_chunks(self) -> Iterator[tuple[int, int]]:
         return ((chunk, min(CHUNK, self.size - index * CHUNK)) for index, chunk in enumerate(self.chunks))
 
 
-class View(NamedTuple):
-    """Where a tensor lies. Offset and strides count its elements."""
+class Tie(Enum):
+    """What is known about a part from the way in which DDP works, before any snapshot has given evidence."""
 
-    owner: str  # the record that has the region, or "" for the same
-    region: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    EQUAL = auto()  # a DDP parameter
+    SHARED = auto()  # a gradient or a buffer, which may differ until DDP next makes it equal
+    FOLLOWS = auto()  # the state of one of torch's optimizers, schedulers or scalers over such parameters
+    MAY_FOLLOW = auto()  # the same, for a class of someone else's
+
+
+class Use(Enum):
+    """What an object is for."""
+
+    WEIGHT = auto()  # the memory of a parameter, or of an optimizer's state
+    GRADIENT = auto()
+    SHARD = auto()  # a rank's part of a DTensor or of a flat parameter
+    PLACED = auto()  # it has noted the rank and the number of ranks, as a sampler does
 
 
 class Record(NamedTuple):
-    """One variable. What it shares with an older one is a reference into that one's pickle."""
+    """One variable, with the objects that no older variable holds."""
 
-    pickle: Region
-    regions: tuple[Region, ...]
-    shards: tuple[View, ...]  # its DTensors' local parts, kept out of the pickle so that all ranks have the same
-    needs: dict[str, bool]  # the records that it refers to, and whether to more than their value itself
+    graph: Region  # the objects, without their tensors' memory
+    regions: dict[str, Region]  # that memory, by path
+    needs: frozenset[str]  # the records whose objects it holds too
     traits: frozenset[str]
-    replica: tuple[int, ...]  # the ranks on which DDP keeps it alike
-    twins: dict[int, int]  # by token, where the notebook's objects are in its pickle
+    twins: dict[int, str]  # by token, the paths of the notebook's objects in it
+    unstored: dict[str, str]  # by path, the objects that cannot be stored and that a user would miss, with the reason
+    progress: int  # changes when one of those moves on, as a generator does
+    digests: dict[Part, int]  # of its parts, other than memory
+    ties: dict[Part, tuple[Tie, tuple[int, ...]]]  # each with the ranks that it holds for
+    uses: dict[Use, frozenset[str]]  # with the paths
+    reads: frozenset[str] = frozenset()  # the global names that the user's code may read while it is restored
 
     @property
     def content(self) -> object:
-        return self.pickle, self.regions, self.shards
+        return self.graph, self.regions
 
-    def parts(self) -> Iterator[tuple[int, int]]:
-        return (part for region in (self.pickle, *self.regions) for part in region.parts())
+    def sized_chunks(self) -> Iterator[tuple[int, int]]:
+        for region in (self.graph, *self.regions.values()):
+            yield from region.sized_chunks()
 
-
-class Label(NamedTuple):
-    """How a region reads as a tensor."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
+    def paths(self, use: Use) -> frozenset[str]:
+        return self.uses.get(use, frozenset())
 
 
 class Manifest(Message):
     records: dict[str, Record]  # oldest first
-    refused: dict[str, str]  # the variables that cannot be stored, each with the reason, or "" if it is of no interest
     groups: tuple[GroupSpec, ...]
     names_used: int
-    edited: frozenset[int] = frozenset()  # twins that it had not reported yet
-    written: frozenset[str] = frozenset()  # and names
-    store: str = ""  # the same for ranks that share their files
-    room: int = 0  # the bytes that snapshots can safely take there
-    labels: dict[tuple[str, int], Label] = field(default_factory=dict)  # by record and region
+    edited: frozenset[int]  # twins that it had not reported yet
+    written: frozenset[str]  # and names
+    store: str  # the same for ranks that share their files
+    room: int  # the bytes that snapshots can safely take there
+    is_large: bool
 
 
 class Survey(Request[Manifest]):
-    """Pickle and hash these variables, and keep the result at hand for the next request."""
+    """Take these variables apart and hash them, and keep the result at hand for the next request."""
 
     names: frozenset[str]
     copies: frozenset[str] = frozenset()  # the notebook's values, which count only if they are held or edited
     whole: bool = True  # or else just the names, which are atoms
     in_cell: bool = False  # the rank waits in `nbdist.snapshot`
-    labelled: bool = False
+    rehearse: bool = False  # also try out whether the objects can be made again
+    number: int = 0  # under which the rank remembers which living object each path led to
+    remembered: frozenset[int] = frozenset()  # the earlier numbers that are still of use
+
+
+class Large(Request[Done]):
+    """Sent unasked by a rank whose snapshot has turned out to be too large for a cell to wait for."""
 
 
 class Write(Request[Done]):
@@ -105,7 +129,6 @@ class Write(Request[Done]):
 
 
 class Export(Request[Parcel]):
-    head: bytes
     chunks: list[int]
 
 
@@ -123,35 +146,120 @@ class Mark(Request[Verdict]):
     """From a rank in `nbdist.snapshot`, which answers requests until it has the verdict."""
 
 
+# Tensors under their real names
+
+
+class Cutout(NamedTuple):
+    """Which elements of a whole tensor a rank holds, and how they lie in a region."""
+
+    held: Held
+    is_flat: bool  # `held` counts along the flattened tensor, as FSDP1 cuts it
+    offset: int  # like the strides, it counts elements
+    strides: tuple[int, ...]
+
+
+class Shard(NamedTuple):
+    """What one rank holds of a named tensor, which may be all of it."""
+
+    dtype: str
+    width: int  # the bytes of one element
+    shape: tuple[int, ...]  # of the whole
+    holders: tuple[int, ...]  # the ranks among which it is split, or none
+    region: Region
+    cutout: Cutout
+
+
+class Tensors(Message):
+    shards: dict[str, Shard]  # by name
+    dtensors: dict[str, str]  # by path, the name of each DTensor
+    state_dicts: dict[str, Region]  # by expression, each pickled with names in the place of its tensors
+    failures: dict[str, str]  # the expressions whose `state_dict` could not be had, each with the reason
+
+
+class ListTensors(Request[Tensors]):
+    """Name the tensors of the last Survey."""
+
+
 class Place(NamedTuple):
     file: str
     offset: int
 
 
-class Restore(Request[dict[str, str]]):
-    """The reply names the records that could not be loaded, each with the reason."""
+class SavedTensor(NamedTuple):
+    place: Place
+    dtype: str
+    width: int
+    shape: tuple[int, ...]
 
-    records: dict[str, Record]  # to load. Any other that they need stands for the value that was last surveyed
-    bind: tuple[str, ...]
-    places: dict[int, Place]
+
+class Sources(Message):
+    """Where a rank finds the bytes that it is to restore."""
+
+    places: dict[int, Place] = field(default_factory=dict)  # of chunks
     parcels: dict[str, Parcel] = field(default_factory=dict)  # the files that are not in the rank's store
-    order: tuple[str, ...] = ()  # of the variables, oldest first
+    tensors: dict[str, SavedTensor] = field(default_factory=dict)
+    # The regions that a folder holds only as parts of whole tensors, by their chunks.
+    derived: dict[tuple[int, ...], list[tuple[SavedTensor, Cutout]]] = field(default_factory=dict)
+    era: int | None = None  # a new number for each load of a folder
+
+
+class Restored(Message):
+    failed: dict[str, str] = field(default_factory=dict)  # the names that could not be restored, with the reasons
+    missing: dict[str, str] = field(default_factory=dict)  # by path, what has only a placeholder now, and why
+    differing: frozenset[str] = frozenset()  # the standing values that are not what was stored
+    stranded: frozenset[str] = frozenset()  # other variables that hold weights which were replaced
+    notes: list[str] = field(default_factory=list)
+    twins: frozenset[int] = frozenset()  # the tokens of the notebook's objects among those that were restored
+
+
+class Restore(Request[Restored]):
+    """Write these records into the objects of the last Survey, and make the objects that it lacks."""
+
+    records: dict[str, Record]
+    bind: tuple[str, ...]
+    sources: Sources
     unbind: tuple[str, ...] = ()
+    order: tuple[str, ...] = ()  # of the variables, oldest first
+    # The number of the Survey that the records are from, if they are this rank's own past. Its very objects are
+    # refilled. Otherwise those are that stand in the same places now.
+    survey: int | None = None
+    standing: frozenset[str] = frozenset()  # the rank's values of these names stay, and stand for their records
+    borrowed: dict[str, Record] = field(default_factory=dict)  # another rank's
+    borrowed_parts: frozenset[Part] = frozenset()
+    borrowed_whole: frozenset[str] = frozenset()
     edited: frozenset[int] = frozenset()  # the twins in the records that differ from what the notebook sent
     release: frozenset[int] = frozenset()
-    saved: int = 0  # a new number, if the records come from a folder
-    pieces: list[dict[str, Record]] = field(default_factory=list)  # each old rank's, if their number was another
+    groups: dict[str, str] = field(default_factory=dict)  # the process groups that have another name here
+    from_folder: bool = False
+    # For a world of another size:
+    recut: dict[str, str] | None = None  # by path, the whole tensor from which each DTensor is cut anew
+    spared: frozenset[Part] = frozenset()  # the parts that stay as they are in an object that the rank has
+    reseed: frozenset[str] = frozenset()  # the random generators that get a new seed
 
 
-def loaded_name(group: str, saved: int) -> str:
-    """What a saved process group is called in the world that loads it. The default group is "0" in all."""
-    return group if group == "0" else f"{group}-{saved}"
+class RestoreVersion1(Request[Restored]):
+    """Unpickle records of a folder of version 1."""
+
+    records: dict[str, Any]
+    bind: tuple[str, ...]
+    sources: Sources
+    groups: dict[str, str]
+    pieces: list[dict[str, Any]]  # each old rank's records, if their number was another
+
+
+class LoadStateDicts(Request[Restored]):
+    """Give each of these values its saved `state_dict`. Those of several old ranks complete each other."""
+
+    state_dicts: dict[str, list[Region]]
+    sources: Sources
+    check_only: bool
 
 
 class Variable(NamedTuple):
     kind: str
     size: int
     devices: frozenset[str]
+    is_code: bool  # an import, a function or a class
 
 
 class ListVariables(Request[dict[str, Variable]]):

@@ -101,10 +101,5 @@ class Replica(NamedTuple):
     """One rank's view of a DDP model."""
 
     key: object  # the same on every rank
-    members: tuple[int, ...]
-    name: str | None
-    weights: int
-    progress: tuple[int, int, int]  # its optimizers' steps in the cell, its schedulers' steps, its hooks' iterations
-    companions: tuple[str, ...]  # the kinds of its optimizers, schedulers and scalers
     mid_backward: bool
     syncs_buffers: bool  # in its next forward pass

@@ -20,10 +20,12 @@ from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture
 from .._protocol import messages as m
+from .._protocol import snapshots as s
 from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._serialize import pickling
+from .._snapshots.rank_process import Process
 from .._snapshots.rank_snapshots import Snapshots
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
@@ -52,6 +54,7 @@ class Cells:
     models: ParallelModels
     snapshots: Snapshots
     pauses: Pauses
+    process: Process
 
     def run(self, run: m.Run) -> m.Finished | m.Broken:
         self.replicas.begin_cell(run.serial)
@@ -59,12 +62,15 @@ class Cells:
         failure = value = profile = None
         notes: list[str] = []
         pid, committed, plain, frames = os.getpid(), False, False, []
+        python = run.task.python if isinstance(run.task, m.Source) else ""
         rank_capture.running.set()
         self.groups.begin_cell(run.tally)
         try:
             self.variables.prepare(run.preamble)
             committed, plain = True, not run.preamble.commit and self.variables.are_atoms(run.names)
             self.snapshots.follow_redefinitions()
+            self.process.settings.begin()
+            self.process.patches.before_cell(python)
             with (
                 rank_check.checking(self.caller, self.groups) if run.check else nullcontext(),
                 self.interrupts.allowed(),
@@ -84,6 +90,7 @@ class Cells:
         self.replicas.steps.end_cell(reversed(frames))
         self.groups.end_cell()
         self.snapshots.follow_redefinitions()
+        self.process.patches.after_cell(python)
         notes += [*self.follower.notes(), *capabilities.new_notes()]
         writes = self.variables.account(run.preamble)
         with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
@@ -92,6 +99,11 @@ class Cells:
         rank_capture.end(run.serial)
         plain = plain and not traffic.threads and not run.preamble.hide and self.variables.are_atoms(run.names)
         return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, plain)
+
+    def restore(self, request: s.Restore) -> s.Restored:
+        """Restoring imports modules, which `%autoreload` must hear of as it would after a cell."""
+        with self.shell.cell():
+            return self.snapshots.restore(request)
 
     def _measure(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
         found: list[Profile] = []

@@ -24,7 +24,7 @@ import nbdist
 from .._base import after_import
 from .._collectives import rank_sockets, rank_staging, rank_waking
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import python, rank_frameworks, rank_functional, rank_logged, rank_models
+from .._compat import python, rank_frameworks, rank_functional, rank_loaders, rank_logged, rank_models, rank_partitions
 from .._compat.rank_groups import distributed_namespaces, import_compiler
 from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
@@ -37,7 +37,8 @@ from .._protocol import snapshots as s
 from .._protocol import visits
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Report, Writer
-from .._serialize import rank_workers
+from .._serialize import pickling, rank_workers
+from .._snapshots.rank_process import Process
 from .._snapshots.rank_snapshots import Snapshots
 from .._tools.rank_debugger import Console
 from .._variables import rank_fetch
@@ -98,13 +99,15 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
-    replicas = Replicas(shell.user_ns, device, writer)
+    replicas = Replicas(shell.user_ns, device)
     interrupts, groups = Interrupts(replicas.steps), RankGroups(boot, lambda: follower.timeout)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device, follower.note)
     spare = reserves.Descriptors(boot.world_size)
     models = ParallelModels(shell.user_ns, replicas.families.ddp_models)
-    snapshots = Snapshots(shell.user_ns, variables, groups, replicas.families, device.torch, boot.spill.folder)
+    process = Process(shell.user_ns, device.torch, follower.own)
+    snapshots = Snapshots(shell.user_ns, variables, groups, replicas.families, process, boot.spill.folder)
+    snapshots.announce = partial(link.send, 0)
     s.mark = partial(snapshots.mark, caller, writer)
     visits.reach = (pauses := Pauses(caller)).reach
     parts = (
@@ -120,6 +123,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         models,
         snapshots,
         pauses,
+        process,
     )
     cells = Cells(shell, *parts)
     after_import.call(rank_functional.MODULE, "guarding", rank_functional.guard)
@@ -127,7 +131,9 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         after_import.call(module, "joining", hook)
     for module, hook in rank_logged.hooks(lambda values: rank_capture.emit(Report(values, automatic=True))).items():
         after_import.call(module, "charting", hook)
+    after_import.call(rank_partitions.FSDP1_MODULE, "tracking", rank_partitions.track_fsdp1)
     rank_models.number_hooks_apart()
+    rank_loaders.track(pickling.digest)
     reserves.keep_garbage_from_forks()
     rank_workers.install(shell.user_module)
     control = Control(Link(context, boot.address, Peer(boot.rank, boot.life, m.CONTROL)), cells, boot.remote)
@@ -153,6 +159,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         *looking,
         s.Survey.answered_by(snapshots.survey),
         s.Write.answered_by(snapshots.write),
+        s.ListTensors.answered_by(snapshots.list_tensors),
         s.Export.answered_by(snapshots.export),
     ]
     whole = [
@@ -164,9 +171,9 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         r.TryConnect.answered_by(rank_sockets.can_reach),
         r.Join.answered_by(groups.join),
         r.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
-        r.Lend.answered_by(replicas.lend),
-        r.CatchUp.answered_by(replicas.follow),
-        s.Restore.answered_by(snapshots.restore),
+        s.Restore.answered_by(cells.restore),
+        s.RestoreVersion1.answered_by(snapshots.restore_version_1),
+        s.LoadStateDicts.answered_by(snapshots.load_state_dicts),
         r.Plan.answered_by(replicas.plan),
         r.Reset.answered_by(replicas.reset),
     ]
@@ -177,8 +184,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         number, request = link.receive()
         if isinstance(request, m.Verdict | m.Answer):  # to a question that was interrupted
             continue
-        if not isinstance(request, s.Write | s.Export | s.Restore | m.ToWidget):
-            snapshots.release()
+        snapshots.before(request)
         if isinstance(request, m.Exit):
             return _leave(shell.user_module)
         interrupts.request = number

@@ -6,6 +6,7 @@ and a definition that the receiver already has is left as it is.
 """
 
 import builtins
+import enum
 import importlib
 import linecache
 import marshal
@@ -45,7 +46,7 @@ def is_definition(value: object) -> bool:
         return False
     name = getattr(value, "__module__", None)
     found: Any = sys.modules.get(name) if isinstance(name, str) else None
-    if found is None or name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+    if found is None or name == "__main__" or _travels_by_value(str(name)):
         return True
     for part in getattr(value, "__qualname__", "").split("."):
         found = getattr(found, part, None)
@@ -122,6 +123,10 @@ def set_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
         del cell.cell_contents
 
 
+def reduce_cell(cell: CellType) -> recipes.Recipe:
+    return _make_cell, (), cell_contents(cell), None, None, set_cell
+
+
 def reduce_cache(value: Any) -> tuple[Any, ...] | None:
     """functools' caches, which pickle by name or hold a lock. Each process fills its own."""
     if type(value) is cached_property:
@@ -144,12 +149,12 @@ def _make_cached_function(function: Callable[..., Any], maxsize: int | None, typ
 class Reducer:
     """Reduces the definitions of one pickle. `homeward` is true for one that goes to the notebook.
 
-    With `carry_globals`, functions also fill the receiver's `__main__` with what they read. `stored` is true for one
-    that a rank keeps for itself or its successor.
+    With `carry_globals`, functions also fill the receiver's `__main__` with what they read.
     """
 
-    def __init__(self, homeward: bool, carry_globals: bool = False, stored: bool = False) -> None:
-        self._homeward, self._carry_globals, self._stored = homeward or stored, carry_globals, stored
+    def __init__(self, homeward: bool, carry_globals: bool = False) -> None:
+        self._homeward = homeward
+        self._carry_globals = carry_globals
         self.met: list[Any] = []
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._sources: dict[str, tuple[str, str, str] | None] = {}
@@ -163,19 +168,19 @@ class Reducer:
             if getattr(sys.modules.get(module), value.__name__, value) is not value:  # a patch has taken its place
                 return _displaced, (module, value.__name__)
         if kind is CellType:
-            return _make_cell, (), cell_contents(value), None, None, set_cell
+            return reduce_cell(value)
         if kind is FunctionType and is_definition(value):
             self.met.append(value)
             return recipes.of(value) or self._function(value)
         reduced = reduce_cache(value) or by_cloudpickle(value)
-        if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced, not self._stored)):
+        if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced)):
             self.met.append(value)
             key = self._key(value)
             filling = (
                 recipe.fill,
                 recipe.state,
                 library_recipes.members_states(value),
-                self._stored or (self._homeward and not key.startswith(_NOTEBOOK)),
+                self._homeward and not key.startswith(_NOTEBOOK),
             )
             return _make_class, (key, recipe.make, recipe.arguments), filling, None, None, _fill_class
         return reduced
@@ -183,7 +188,7 @@ class Reducer:
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         key = _keys.get(function) if self._homeward else self._key(function)
         # A function made on a rank takes its globals along: the notebook has other values, or none.
-        shares = function.__globals__ is main_namespace() and (key is not None or self._stored)
+        shares = function.__globals__ is main_namespace() and key is not None
         state, original = function_state(function, shares and not self._carry_globals), function.__globals__
         namespace = None
         if not shares:
@@ -206,6 +211,78 @@ class Reducer:
             name = sources.label(filename)
             self._sources[filename] = (filename, name, "".join(linecache.getlines(filename))) if name else None
         return self._sources[filename]
+
+
+def stored_function(function: FunctionType) -> recipes.Recipe:
+    """A recipe with which a rank can also refill the function, for its snapshots."""
+    scope = function.__globals__
+    home = scope.get("__name__")
+    namespace: str | dict[str, Any] | None
+    if scope is main_namespace():
+        namespace = None
+    elif getattr(sys.modules.get(str(home)), "__dict__", None) is scope and not _travels_by_value(str(home)):
+        # A library's decorator made it, as torch does for an optimizer's `step`. It reads the library's own state.
+        namespace = home
+    else:
+        namespace = {name: scope[name] for name in ("__name__", "__package__", "__file__") if name in scope}
+    state = function_state(function, shares_globals=type(namespace) is not dict)
+    used = [value for cell in function.__closure__ or () for value in cell_contents(cell)]
+    filename = function.__code__.co_filename
+    label = sources.label(filename)
+    state["imports"] = tuple(submodules(used, sorted(global_names.of_code(function.__code__).attributes)))
+    state["annotations"] = tuple(function.__annotations__.items())
+    state["source"] = (filename, label, "".join(linecache.getlines(filename))) if label else None
+    arguments = (_keys.get(function), function.__code__, namespace, function.__closure__)
+    return recipes.in_place(_make_stored_function, arguments, state, _refill_function)
+
+
+def _travels_by_value(module: str) -> bool:
+    return module in cloudpickle.list_registry_pickle_by_value()
+
+
+def _make_stored_function(key: str | None, code: CodeType, namespace: Any, closure: Any) -> Any:
+    if type(namespace) is str:
+        namespace = vars(importlib.import_module(namespace))
+    return _make_function(key, code, namespace, closure)
+
+
+def _refill_function(function: FunctionType, state: dict[str, Any]) -> None:
+    _unfilled.add(function)
+    _fill_function(function, (state, dict(state["annotations"]), state["imports"], state["source"]))
+
+
+def stored_class(cls: type, by_cloudpickle: Any) -> recipes.Recipe | None:
+    """Like `stored_function`. `by_cloudpickle` is what cloudpickle reduces the class to."""
+    recipe = cloudpickles.class_recipe(cls, by_cloudpickle, tracked=False)
+    if recipe is None:
+        return None
+    key = identify(cls, uuid.uuid4().hex)
+    state = dict(recipe.state[0])
+    state.pop("__slotnames__", None)  # pickle's own cache
+    state["<members>"] = library_recipes.members_states(cls)
+    arguments = tuple(tuple(item.items()) if type(item) is dict else item for item in recipe.arguments)
+    dicts = tuple(index for index, item in enumerate(recipe.arguments) if type(item) is dict)
+    return recipes.in_place(_make_stored_class, (key, recipe.make, arguments, dicts), state, _refill_class)
+
+
+def _make_stored_class(key: str, make: Callable[..., type], arguments: tuple[Any, ...], dicts: tuple[int, ...]) -> Any:
+    """The dicts among the arguments are stored as tuples. A new dict in its frame would make it another class."""
+    return _make_class(key, make, tuple(dict(item) if at in dicts else item for at, item in enumerate(arguments)))
+
+
+def _refill_class(cls: Any, state: dict[str, Any]) -> None:
+    members = state.pop("<members>")
+    for subclass in state.pop("_abc_impl", ()):
+        cls.register(subclass)
+    if not issubclass(cls, enum.Enum):
+        for name in class_attributes(cls).keys() - state.keys():
+            if not name.startswith("__"):
+                delattr(cls, name)
+    for name, item in state.items():
+        if vars(cls).get(name, state) is not item:
+            type.__setattr__(cls, name, item)
+    library_recipes.set_members_states(cls, members)
+    _unfilled.discard(cls)
 
 
 def _displaced(module: str, name: str) -> Any:

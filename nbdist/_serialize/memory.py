@@ -153,7 +153,13 @@ def read(array: Any, device: str, start: int, end: int) -> memoryview:
 
 def writable(tensor: Any) -> memoryview:
     """A dense CPU tensor's bytes, valid while it lives. After `numpy()` its storage could never be resized."""
-    return _memory_at(tensor.data_ptr(), tensor.nbytes, 0x200)  # PyBUF_WRITE
+    return writable_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def writable_at(address: int, size: int) -> memoryview:
+    if not size:
+        return memoryview(bytearray())
+    return _memory_at(address, size, 0x200)  # PyBUF_WRITE
 
 
 def bytes_of(storage: Any) -> Any:

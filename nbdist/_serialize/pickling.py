@@ -141,6 +141,12 @@ def dumps(value: object, spill: Spill, *, homeward: bool = False) -> Parcel:
     return dumper.pack(spill)
 
 
+def digest(value: object) -> int:
+    dumper = Dumper(homeward=True)
+    dumper.dump(value)
+    return dumper.digest()
+
+
 def take(parcel: Parcel, **options: Any) -> Any:
     """Load a parcel that has no other reader, and remove its file."""
     try:

@@ -31,11 +31,12 @@ def recipe(value: Any, homeward: bool = False) -> recipes.Recipe | None:
 
 def is_ordinary(kind: type) -> bool:
     """Whether it is a class of the user's own, with no library's among its bases."""
-    modules = [getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in kind.__mro__[:-1]]
-    return all(
-        cls.__module__ == "__main__" or (file and stacks.is_users(file))
-        for cls, file in zip(kind.__mro__, modules, strict=False)
-    )
+    return all(map(is_users, kind.__mro__[:-1]))
+
+
+def is_users(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return cls.__module__ == "__main__" or bool(file and stacks.is_users(file))
 
 
 def _find_singletons(kind: type) -> dict[int, str]:

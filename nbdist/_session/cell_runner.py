@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count, product
 from typing import TypeVar
@@ -23,19 +23,22 @@ from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import progress
 from .._protocol.spill import Parcel, Spill
-from .._serialize import pickling
-from .._snapshots import healing, saving
+from .._serialize import definitions, global_names, pickling
+from .._snapshots import in_step, undo
+from .._snapshots.healing import Healing
 from .._snapshots.keeper import Keeper
 from .._snapshots.points import Step
+from .._snapshots.saving import Saving
 from .._tools.profiles import Profile
 from .._variables import fetch, notebook_objects, parallel, parts, places, shipment
 from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
+from .._variables.notebook_objects import Namespace
 from .._variables.sync import Sync
 from . import everywhere, tasks
 from .meeting import Meeting, Visit
 from .notes import Notes
-from .requests import CellRequest, Code, Outcome, Values
+from .requests import NO_CODE, CellRequest, Code, Outcome, Values
 from .rescue import Rescue
 
 T = TypeVar("T")
@@ -65,7 +68,12 @@ class CellRunner:
 
     def _save(self, folder: str) -> list[str]:
         self.keeper.give_up()
-        return saving.save(self.pool, self.ledger, self.startup.default_group(), folder).notes
+        return self.begin_saving(()).write(folder)
+
+    def begin_saving(self, cells: Sequence[tuple[str, str]], *, for_resize: bool = False) -> Saving:
+        default = self.startup.default_group()
+        changed = self.keeper.evidence.changed_in_place
+        return Saving(self.pool, self.ledger, default, cells, changed, for_resize=for_resize)
 
     def advance(self, visits: deque[Visit]) -> None:
         """After any news from the ranks."""
@@ -154,6 +162,13 @@ class CellRunner:
             if not self._healing:
                 self.keeper.settle()
 
+    def send(self, names: set[str], ranks: tuple[int, ...], namespace: Namespace) -> None:
+        """Give the ranks these values of the notebook's, as a cell that reads them would. Their own values stay."""
+        written = {name for name in names if any(self.ledger.has_written(rank, name) for rank in ranks)}
+        written -= {name for name in written if definitions.is_definition(namespace.values[name])}
+        reads = dict.fromkeys(names - written, frozenset[str]())
+        self.execute(CellRequest(replace(NO_CODE, cell=global_names.Cell(reads)), ranks, namespace, setup=-1))
+
     def _load_pushed(self, request: CellRequest) -> CellRequest:
         """A push onto a model that is parallel on every rank loads the values into it. Return what is left to do."""
         values = request.namespace.values
@@ -190,25 +205,50 @@ class CellRunner:
         groups = (last.groups, last.names_used) if self.pool.dead(self.pool.processes) else ()
         try:
             mended = self.repairer.mend(fault, *groups)
-            healed = self._heal(mended, fault, request) if (mended.new or mended.spoilt) and not self._healing else []
+            lines = mended.lines if self._healing else self._recover(mended, fault, request)
         except (RankCrashed, BadOption, KeyboardInterrupt) as failure:
             self.usable = False
             return [f"The ranks are gone, and the next cell starts new ones: {failure} {self.rescue.advice}".strip()]
-        return [*filter(None, [mended.why_all]), *mended.lines, *healed, *filter(None, [self.rescue.advice])]
+        return [*filter(None, [mended.why_all]), *lines, *filter(None, [self.rescue.advice])]
 
-    def _heal(self, mended: Mended, fault: Fault, request: CellRequest) -> list[str]:
+    def _recover(self, mended: Mended, fault: Fault, request: CellRequest) -> list[str]:
+        """With the process groups working again, bring the survivors in step and fill the new ranks."""
+        if mended.damage is None and not mended.new:
+            return mended.lines
         self.pool.job.forget_interrupts()
-        self._healing, new = True, mended.new
+        self._healing = True
+        compared = in_step.Outcome([])
+        healed: list[str] = []
         try:
-            self.startup.follow(new, request.namespace.settings)
-            self._catch_up(replace(request, ranks=new))
-            healed = healing.heal(self.pool, self.ledger, self.keeper, mended, fault.serial, request.namespace)
-            self.repairer.reset_models()
-        except (Died, RuntimeError, Explained, KeyboardInterrupt) as error:
+            if mended.damage is not None:
+                comparison = in_step.Comparison(self.pool, self.ledger, self.keeper, mended.damage, fault.raised)
+                compared = comparison.bring_in_step(request.namespace, were_waiting=mended.rebuilt)
+            if mended.new or compared.spoilt:
+                healed = self._heal(mended.new, compared.spoilt, fault, request)
+            if healed or compared.changed:
+                self.keeper.note_change(None)
+                self.repairer.reset_models()
+        except (Died, RuntimeError, OSError, Explained, undo.Incomplete, KeyboardInterrupt) as error:
             cause = "a rank died" if isinstance(error, Died) else text.shorten(text.summary(error), 300)
-            return [f"Healing {text.who({*new, *mended.spoilt})} failed ({cause}). {replicas.UNDO}"]
+            work = f"Healing {text.who(mended.new)}" if mended.new else "Comparing the ranks' replicas"
+            return [*mended.lines, *compared.lines, f"{work} failed ({cause}). {replicas.UNDO}"]
         finally:
             self._healing = False
+        heading = ["The process group was rebuilt."] if mended.rebuilt and not mended.new else []
+        if not compared.lines:
+            heading += _intact(set(self.pool.processes), {*mended.new, *mended.doubtful})
+        if mended.new:
+            return [*mended.lines, *compared.lines, *heading, *healed]
+        return [*filter(None, [" ".join(heading)]), *mended.lines, *compared.lines, *healed]
+
+    def _heal(self, new: tuple[int, ...], spoilt: frozenset[int], fault: Fault, request: CellRequest) -> list[str]:
+        self.startup.follow(new, request.namespace.settings)
+        self._catch_up(replace(request, ranks=new))
+        stored = [self.keeper.timeline.last.records().get(rank, {}) for rank in new]
+        read = {name for records in stored for record in records.values() for name in record.reads}
+        if read := (read & request.namespace.values.keys()).difference(*stored):
+            self.send(read, new, request.namespace)
+        healed = Healing(self.pool, self.ledger, self.keeper, request.namespace).heal(new, spoilt, fault.serial)
         self.undone += healed.steps
         return healed.lines
 
@@ -310,10 +350,19 @@ class CellRunner:
         damaged = any(failure.from_group and failure.kind != "Refused" for failure in record.failures.values())
         rebuild = record.severed or damaged or deadlocks.out_of_step(traffic) is not None
         out_of_memory = any(failure.out_of_memory for failure in record.failures.values())
-        aftermath += self._mend(Fault(rebuild, serial, out_of_memory), request)
+        raised = frozenset(rank for rank in record.failures if record.is_cause(rank))
+        aftermath += self._mend(Fault(rebuild, serial, out_of_memory, raised), request)
         if any(torch_text.is_in_pipeline(failure.traceback) for failure in record.failures.values()):
             aftermath.append(f"A pipeline schedule was left in the middle of a step, and cannot go on. {replicas.UNDO}")
         return error_messages.error(record, dead, list(filter(None, hints))[:1], aftermath, request.timeout)
+
+
+def _intact(ranks: set[int], harmed: set[int]) -> list[str]:
+    if not harmed:
+        return ["All variables are intact."]
+    if ranks <= harmed:
+        return []
+    return [f"The variables on {text.who(ranks - harmed)} are intact."]
 
 
 def _step(request: CellRequest, serial: int) -> Step:

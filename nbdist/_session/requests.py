@@ -21,6 +21,9 @@ class Code:
     display: bool
 
 
+NO_CODE = Code("", "<state>", global_names.Cell(), display=False)
+
+
 @dataclass(frozen=True)
 class Function:
     function: Callable[..., Any]

@@ -2,17 +2,15 @@
 
 import os
 import shlex
-import shutil
-import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from .._base import text
-from .._base.errors import BadOption, Explained, RankCrashed, RankError
+from .._base.errors import BadOption, RankCrashed, RankError
 from .._environment import option_checks
 from .._environment.option_checks import rank_list, seconds, whole_number
 from .._environment.options import Options
@@ -20,16 +18,19 @@ from .._environment.placement import Placement
 from .._output import views
 from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
+from .._pool.job import Job
 from .._protocol import messages as m
+from .._protocol import snapshots
 from .._snapshots import folder as folders
-from .._snapshots import restoring, saving
+from .._snapshots import loading, restoring, version_1
+from .._snapshots.loading_version_1 import Version1
+from .._snapshots.points import Step
 from .._tools.export import LeftOut
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
 from . import state, status
 from .cell_runner import CellRunner
 from .meeting import Visit
-from .placing import place
 from .requests import CellRequest, Code, Function, Outcome, Values
 from .waiting import Watched
 from .world_thread import WorldThread
@@ -46,6 +47,13 @@ class Run(NamedTuple):
     transcript: Transcript
 
 
+class _Undone(NamedTuple):
+    """What an undo took out of the history, and a redo puts back."""
+
+    history: list[CellRequest]
+    left_out: list[LeftOut]
+
+
 class Session:
     """Its ranks start with the first work that needs them, and end when it is closed or dropped."""
 
@@ -54,6 +62,9 @@ class Session:
         self.failed_rank: int | None = None
         self.history: list[CellRequest] = []  # the cells that succeeded on these ranks
         self.left_out: list[LeftOut] = []
+        self.saved_folders: set[str] = set()  # that these ranks were saved to, or loaded from
+        self._undone: list[_Undone] = []
+        self._loaded_lines: list[tuple[float, str, str]] = []  # each with the time of the load, and its cell
         self._open(options, asked)
 
     def _open(self, options: Options, asked: Placement) -> None:
@@ -130,12 +141,24 @@ class Session:
         return work
 
     def _drop_undone(self, runner: CellRunner) -> None:
+        """A crash may have taken all ranks back."""
         if runner.undone:
-            since, runner.undone = min(step.time for step in runner.undone), []
-            self.history = [request for request in self.history if request.time < since]
-            self.left_out = [one for one in self.left_out if one.time < since]
+            self._cut_history(runner.undone)
+            self._undone = []
+            runner.undone = []
 
-    def _with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
+    def _cut_history(self, steps: Iterable[Step]) -> _Undone:
+        since = min(step.time for step in steps)
+        cut = _Undone(
+            [request for request in self.history if request.time >= since],
+            [entry for entry in self.left_out if entry.time >= since],
+        )
+        self.history = [request for request in self.history if request.time < since]
+        self.left_out = [entry for entry in self.left_out if entry.time < since]
+        return cut
+
+    def with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
+        """Call one of the functions of `state` on the world's thread."""
         namespace = Namespace.capture()
 
         def attended(runner: CellRunner) -> T:
@@ -147,68 +170,91 @@ class Session:
 
         return self.attend(self.watch(attended, None, notes))
 
+    def _refuse_if_busy(self, verb: str) -> None:
+        """The user cannot know yet what it would take back."""
+        if self.busy:
+            raise BadOption(
+                f"{self.ahead() or 'a cell'} is still running, so there was no {verb}. "
+                "To let it finish first, run %distributed wait"
+            )
+
     def undo(self, steps: int) -> list[str]:
-        """Like the next four, it returns what to tell the user."""
-        return self._with_state(state.take_back, whole_number("the number of cells to undo", steps, 1))
+        """Undo the last `steps` cells. Return the lines to show the user."""
+        count = whole_number("the number of cells to undo", steps, 1)
+        self._refuse_if_busy("undo")
+
+        def work(runner: CellRunner, namespace: Namespace) -> list[str]:
+            moved = state.take_back(runner, namespace, count)
+            self._undone.append(self._cut_history(moved.steps))
+            return moved.lines
+
+        return self.with_state(work)
+
+    def redo(self) -> list[str]:
+        """Take back the last undo. Return the lines to show the user."""
+        self._refuse_if_busy("redo")
+
+        def work(runner: CellRunner, namespace: Namespace) -> list[str]:
+            moved = state.redo(runner, namespace)
+            undone = self._undone.pop()
+            self.history = sorted([*self.history, *undone.history], key=lambda request: request.time)
+            self.left_out += undone.left_out
+            return moved.lines
+
+        return self.with_state(work)
+
+    def cells(self) -> list[tuple[str, str]]:
+        """The source of those that have succeeded, each with its label. A loaded folder tells some lines of its own."""
+        ran = [(one.time, one.label, one.task.python) for one in self.history if isinstance(one.task, Code)]
+        return [(label, python) for _, label, python in sorted([*self._loaded_lines, *ran], key=lambda cell: cell[0])]
 
     def save(self, folder: str | os.PathLike[str], force: bool) -> list[str]:
-        folders.check_target(path := option_checks.path("the folder", folder), force)
-        saved, _, notes = self._with_state(state.save, path)
-        names = restoring.public(name for records in saved.ranks for name in records)
-        size = text.size(sum(os.path.getsize(os.path.join(path, name)) for name in saved.files))
-        return [
-            f"Saved {text.count(len(names), 'variable')} of {text.count(self.size, 'rank')} to {path} ({size}).",
-            *notes,
-        ]
+        """Return the lines to show the user."""
+        path = option_checks.path("the folder", folder)
+        if snapshots.mark is not None:
+            raise BadOption("a rank cannot save a world; between cells, run %distributed save DIR in the notebook")
+        folders.check_target(path, force)
+        saving, notes = self.with_state(lambda runner, namespace: state.save(runner, namespace, path, self.cells()))
+        self.saved_folders.add(path)
+        names = restoring.public(saving.saved.spreads)
+        size = text.size(sum(os.path.getsize(os.path.join(path, name)) for name in saving.saved.files))
+        heading = f"Saved {text.count(len(names), 'variable')} of {text.count(self.size, 'rank')} to {path} ({size})."
+        return [heading, *notes]
 
-    def load(self, path: str, saved: folders.Saved, notes: Iterable[str] = ()) -> list[str]:
-        loading = saving.Loading(path, saved, self.size)
-        lines = self._with_state(state.load, loading, f"the load of {path}", notes=notes)
-        self.left_out.append(LeftOut(f"the load of {path}", time.monotonic(), "is no cell"))
-        return [f"Loaded {path} onto {text.count(self.size, 'rank')}.", *lines]
-
-    def resize(self, size: int) -> list[str]:
-        """The old ranks end before the new ones start, since the same GPUs may have to hold both."""
-        old = self.options, self.asked
-        asked = place(options := self.options.updated({"n": size}))
-        if size == self.size:
-            return [f"The world has {text.count(size, 'rank')} already."]
-        path = tempfile.mkdtemp(prefix="saved-by-nbdist-")
-        try:
-            (saved, links, notes), ledger = self._with_state(
-                lambda it, *args: (state.save(it, *args), it.ledger), path, size
+    def load(
+        self, path: str, saved: folders.Saved | version_1.Saved, into: Sequence[str] = (), notes: Iterable[str] = ()
+    ) -> list[str]:
+        """Return the lines to show the user."""
+        heading = f"Loaded {path} onto {text.count(self.size, 'rank')}."
+        chosen: loading.Loading
+        if isinstance(saved, version_1.Saved) and into:
+            raise BadOption(
+                f"{path} is from an earlier nbdist, and has no state dicts for --into. Save it again once it is "
+                f"loaded: %distributed load {shlex.quote(path)}"
             )
-        except BaseException:
-            shutil.rmtree(path)
-            raise
+        if isinstance(saved, version_1.Saved):
+            chosen = Version1(path, saved, self.size)
+        elif into:
+            chosen = loading.Into(path, saved, self.size, into)
+            heading = f"Loaded {path} into {text.names(into)}."
+        else:
+            chosen = loading.Variables(path, saved, self.size)
+        lines = self.with_state(state.load, chosen, f"the load of {path}", notes=notes)
+        self.saved_folders.add(path)
+        if isinstance(saved, folders.Saved) and not into:
+            self._loaded_lines = [(time.monotonic(), *line) for line in saved.lines.values()]
+        self.left_out.append(LeftOut(f"the load of {path}", time.monotonic(), "is no cell"))
+        return [heading, *lines]
 
-        def load(runner: CellRunner, namespace: Namespace) -> list[str]:
-            runner.ledger.go_on_from(ledger)
-            return state.load(runner, namespace, saving.Loading(path, saved, size, links), None)
-
+    def reopen(self, options: Options, asked: Placement) -> None:
+        """End the ranks. The next work starts others."""
         self.close()
         self._open(options, asked)
-        try:
-            lines = self._with_state(load)
-        except (Explained, BadOption, KeyboardInterrupt) as error:
-            if not self.running:
-                self.close()
-                self._open(*old)
-                self.failed_to_start = False
-            raise RankCrashed(
-                f"{error}\nThe state is safe. To go on, run `%distributed load {shlex.quote(path)}`."
-            ) from None
-        shutil.rmtree(path)
-        whole = tuple(range(old[1].size))
-        self.history = [
-            replace(one, ranks=tuple(range(size)) if one.ranks == whole else tuple(r for r in one.ranks if r < size))
-            for one in self.history
-            if min(one.ranks) < size
-        ]
-        return [f"Resized to {self.describe()}.", *lines, *notes]
+        self.failed_to_start = False
+        self._undone = []
 
     def who(self) -> tuple[list[str], list[list[object]]]:
-        return self._with_state(state.who)
+        return self.with_state(state.who)
 
     def watch(
         self,
@@ -250,6 +296,7 @@ class Session:
 
     def restart(self) -> None:
         self.history, self.left_out = [], []
+        self._loaded_lines = []
         self._thread.abandon()
         self.start()
 
@@ -294,6 +341,13 @@ class Session:
     def holds(self, name: str) -> bool:
         """Whether some rank has assigned the name, and lives."""
         return (runner := self._thread.runner) is not None and runner.ledger.is_held(name)
+
+    def can_pull(self, name: str) -> bool:
+        """False if a snapshot has shown that the ranks' value cannot be pickled."""
+        runner = self._thread.runner
+        if runner is not None and not self.busy and not self.closed:
+            self._thread.submit(Job(), lambda ready: ready.keeper.settle()).result()
+        return runner is not None and name not in runner.ledger.unpicklable
 
     def take_stale(self, names: Iterable[str]) -> set[str]:
         runner = self._thread.runner

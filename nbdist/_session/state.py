@@ -1,65 +1,100 @@
-"""Undo, save, load and who, as work for a world's thread."""
+"""Undo, redo, save, load and who, as work for a world's thread."""
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
-from .._serialize import global_names
-from .._snapshots import inventory, saving, undo
+from .._base.errors import TransferError
+from .._snapshots import inventory, undo
+from .._snapshots.loading import Loading
 from .._snapshots.points import Step
+from .._snapshots.saving import Saving
 from .._variables.notebook_objects import Namespace
 from . import requests
 from .cell_runner import CellRunner, serials
 from .requests import CellRequest
 
 T = TypeVar("T")
-_NO_CODE = requests.Code("", "<state>", global_names.Cell(), display=False)
+Cells = Sequence[tuple[str, str]]  # those that have run on the ranks, each with its label
 
 
 def _request(runner: CellRunner, namespace: Namespace) -> CellRequest:
-    return CellRequest(_NO_CODE, tuple(runner.pool.processes), namespace)
+    return CellRequest(requests.NO_CODE, tuple(runner.pool.processes), namespace)
 
 
 def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T]) -> T:
     return runner.with_ready_ranks(_request(runner, namespace), work)
 
 
-def take_back(runner: CellRunner, namespace: Namespace, count: int) -> list[str]:
-    def work() -> list[str]:
-        undone = undo.undo(runner.pool, runner.ledger, runner.keeper, count, namespace)
-        runner.undone += undone.steps
-        runner.repairer.reset_models()
-        return undone.lines
+def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Moved:
+    def work() -> undo.Moved:
+        with _models_reset(runner):
+            return undo.undo(runner.pool, runner.ledger, runner.keeper, count, namespace)
 
     return _on_all_ranks(runner, namespace, work)
 
 
-def save(runner: CellRunner, namespace: Namespace, folder: str, for_size: int | None = None) -> saving.Written:
-    default = runner.startup.default_group()
-    return _on_all_ranks(runner, namespace, lambda: saving.save(runner.pool, runner.ledger, default, folder, for_size))
+def redo(runner: CellRunner, namespace: Namespace) -> undo.Moved:
+    def work() -> undo.Moved:
+        with _models_reset(runner):
+            return undo.redo(runner.pool, runner.ledger, runner.keeper, namespace)
+
+    return _on_all_ranks(runner, namespace, work)
 
 
-def load(runner: CellRunner, namespace: Namespace, loading: saving.Loading, label: str | None) -> list[str]:
-    """Without a label, it cannot be undone."""
+@contextmanager
+def _models_reset(runner: CellRunner) -> Iterator[None]:
+    """A DDP model may be restored on some ranks only, and all must begin their next iteration alike."""
+    try:
+        yield
+    except TransferError:
+        runner.repairer.reset_models()
+        raise
+    runner.repairer.reset_models()
+
+
+def save(runner: CellRunner, namespace: Namespace, folder: str, cells: Cells) -> tuple[Saving, list[str]]:
+    def work() -> tuple[Saving, list[str]]:
+        saving = runner.begin_saving(cells)
+        saving.check_replacing(folder)
+        return saving, saving.write(folder)
+
+    return _on_all_ranks(runner, namespace, work)
+
+
+def save_for_resize(
+    runner: CellRunner, namespace: Namespace, folder: str, cells: Cells, check: Callable[[Saving], None]
+) -> Saving:
+    def work() -> Saving:
+        saving = runner.begin_saving(cells, for_resize=True)
+        check(saving)
+        saving.write(folder)
+        return saving
+
+    return _on_all_ranks(runner, namespace, work)
+
+
+def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str | None) -> list[str]:
+    """Without a label, the ranks are new, and there is nothing to go back to."""
+    pool, ledger, keeper = runner.pool, runner.ledger, runner.keeper
 
     def work() -> list[str]:
-        # The notebook's classes and functions go first, to stand in for the saved ones.
-        reads = dict.fromkeys(loading.definitions & namespace.values.keys(), frozenset[str]())
-        request = replace(_request(runner, namespace), task=replace(_NO_CODE, cell=global_names.Cell(reads)))
-        runner.execute(replace(request, setup=-1))
-        runner.keeper.settle(math.inf)
-        runner.pool.job.check()
-        choices = loading.choose(runner.ledger, namespace)
-        if groups := loading.groups(runner.startup.placement.torch_backend):
+        runner.send(loading.wanted_from_notebook(namespace), tuple(pool.processes), namespace)
+        is_secured = keeper.secure()
+        if groups := loading.missing_groups(keeper.timeline.last.groups, runner.startup.placement.torch_backend):
             runner.repairer.add_groups(groups)
-        bound = frozenset(name for choice in choices.values() for name in choice.bind)
-        runner.keeper.note_change(
-            Step(next(serials), label, "", time.monotonic(), request.ranks, bound=bound) if label else None
+        guard = undo.all_or_nothing(
+            pool, ledger, keeper, namespace, "load", is_secured=is_secured, advice=loading.advice
         )
-        lines = loading.restore(runner.pool, runner.ledger, choices, namespace)
-        runner.keeper.settle(math.inf)
+        with _models_reset(runner), guard:
+            lines = loading.restore(pool, ledger, namespace)
+        step = None
+        if label is not None:
+            step = Step(next(serials), label, "", time.monotonic(), tuple(pool.processes))
+        keeper.note_change(step)
+        keeper.settle(math.inf)
         return lines
 
     return _on_all_ranks(runner, namespace, work)

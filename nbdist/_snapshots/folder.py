@@ -1,17 +1,18 @@
-"""The folder that `save` writes: version 1. docs/snapshots.md describes it.
+"""The folder that `save` writes. docs/snapshots.md describes it.
 
 Files are named after their contents, and the index is replaced last. So the folder is whole at every moment.
 """
 
 import json
-import math
 import os
 import re
 import sys
-import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -19,23 +20,37 @@ from .._base.errors import BadOption
 from .._compat.torchrun import torch_version
 from .._protocol import snapshots as s
 from .._protocol.traffic import GroupSpec
+from . import version_1
+from .made_from_rank import Line
+from .resizing import Spread
 
-VERSION, INDEX = 1, "nbdist.json"
+VERSION, INDEX = 2, "nbdist.json"
 PYTHON = "{}.{}".format(*sys.version_info)
-_OURS = re.compile(r"rank\d+-[0-9a-f]{8}\.(safetensors|pickles)|\.nbdist-.*")
-_DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-_DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-_DTYPES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
+_FILE_NAME = re.compile(r"(rank\d+|tensors)-[0-9a-f]{8}\.(safetensors|pickles|objects)")
+
+Derivation = list[tuple[str, s.Cutout]]  # the whole tensors that a region holds parts of
 
 
-class Saved(NamedTuple):
+@dataclass
+class Saved:
     ranks: list[dict[str, s.Record]]
     copies: frozenset[str]  # the names whose values were the notebook's
     groups: tuple[GroupSpec, ...]
-    places: dict[int, s.Place]
-    files: dict[str, str]  # with their hashes
+    # For a world of another size:
+    spreads: dict[str, Spread]
+    own_parts: dict[str, set[s.Part]]
+    lines: dict[str, Line]
+    # Where the bytes are:
+    files: dict[str, str] = field(default_factory=dict)  # with their hashes
+    places: dict[int, s.Place] = field(default_factory=dict)
+    derived: dict[tuple[int, ...], Derivation] = field(default_factory=dict)
+    tensors: dict[str, s.SavedTensor] = field(default_factory=dict)
+    # For each rank:
+    renamed: list[dict[str, str]] = field(default_factory=list)  # its tensors that differ from a lower rank's
+    dtensors: list[dict[str, str]] = field(default_factory=list)
+    state_dicts: list[dict[str, s.Region]] = field(default_factory=list)
     python: str = PYTHON
-    torch: str = ""  # as it was read
+    torch: str = field(default_factory=torch_version)
 
 
 def check_target(folder: str, force: bool) -> None:
@@ -43,111 +58,129 @@ def check_target(folder: str, force: bool) -> None:
         names = os.listdir(folder) if os.path.lexists(folder) else []
     except OSError as error:
         raise BadOption(f"cannot save to {folder}: {error.strerror}") from None
-    if not force and not all(map(_OURS.fullmatch, names)):
+    if names and not force:
         what = "holds saved state" if INDEX in names else "is not empty"
         raise BadOption(f"{folder} {what}; choose another folder, or add --force")
 
 
-def tensors_head(tensors: Iterable[tuple[s.Label, s.Region]]) -> tuple[bytes, list[s.Region]]:
-    """What comes before the data in a safetensors file, and the regions in their order there."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    regions, offset = [], 0
-    for label, region in sorted(tensors, key=lambda pair: -_width(*pair)):  # the widest first, so that all are aligned
-        dtype, shape = (_DTYPES[label.dtype], label.shape) if _width(label, region) else ("U8", (region.size,))
-        name = label.name if label.name not in header else f"{label.name} ({len(header)})"
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, offset + region.size)}
-        regions.append(region)
-        offset += region.size
-    head = json.dumps(header).encode()
-    head += b" " * (-len(head) % 8)
-    return len(head).to_bytes(8, "little") + head, regions
+def free_name(folder: str) -> str:
+    """For a line that is safe to type."""
+    numbered = (f"{folder}-{number}" for number in count(2))
+    return next(name for name in chain([folder], numbered) if not os.path.lexists(name))
 
 
-def _width(label: s.Label, region: s.Region) -> int:
-    """The bytes of an element, or 0 if the format cannot say what the region is."""
-    size = int(re.sub(r"_.*|\D", "", _DTYPES.get(label.dtype, "0")) or 8) // 8
-    return size if region.size == size * math.prod(label.shape) else 0
+class Writer:
+    """One save into a folder. It removes no file but those that it made, and those that the earlier index listed."""
 
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.files: dict[str, str] = {}
+        self._made: list[str] = []
 
-@contextmanager
-def _new_file(folder: str) -> Iterator[tuple[BinaryIO, str]]:
-    descriptor, path = tempfile.mkstemp(dir=folder, prefix=".nbdist-")
-    try:
-        with open(descriptor, "wb") as file:
-            yield file, path
+    @contextmanager
+    def file(self, stem: str, suffix: str) -> Iterator["HashedFile"]:
+        with self._temporary() as (file, path):
+            hashed = HashedFile(file)
+            yield hashed
+        digest = hashed.hasher.hexdigest()
+        hashed.name = f"{stem}-{digest[:8]}.{suffix}"
+        if not os.path.lexists(os.path.join(self.folder, hashed.name)):
+            self._made.append(hashed.name)
+        os.replace(path, os.path.join(self.folder, hashed.name))
+        self.files[hashed.name] = digest
+
+    @contextmanager
+    def _temporary(self) -> Iterator[tuple[BinaryIO, str]]:
+        name = f".nbdist-{uuid.uuid4().hex[:8]}"
+        self._made.append(name)
+        with open(os.path.join(self.folder, name), "xb") as file:
+            yield file, file.name
             file.flush()
-            os.fsync(descriptor)
-    except BaseException:
-        os.unlink(path)
-        raise
+            os.fsync(file.fileno())
+
+    def commit(self, saved: Saved) -> None:
+        earlier = _listed_files(self.folder)
+        state = _encode(saved)
+        with self._temporary() as (file, path):
+            file.write(json.dumps({"version": VERSION, "hash": _hash(state), "state": state}).encode())
+        os.replace(path, os.path.join(self.folder, INDEX))
+        self._made = []
+        self._remove(earlier - saved.files.keys())
+
+    def abandon(self) -> None:
+        """Remove what was written, unless it has been committed."""
+        self._remove(self._made)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                os.unlink(os.path.join(self.folder, name))
 
 
-def add_file(folder: str, rank: int, kind: str, data: memoryview) -> tuple[str, str]:
-    """Return its name and its hash."""
-    digest = xxhash.xxh3_128_hexdigest(data)
-    with _new_file(folder) as (file, path):
-        file.write(data)
-    os.replace(path, os.path.join(folder, name := f"rank{rank}-{digest[:8]}.{kind}"))
-    return name, digest
+class HashedFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self.hasher = xxhash.xxh3_128()
+        self.size = 0
+        self.name = ""  # known once it is whole
+        self._file = file
+
+    def write(self, data: Any) -> None:
+        self.hasher.update(data)
+        self.size += self._file.write(data)
 
 
-def write_index(folder: str, saved: Saved) -> None:
-    state = {
-        "python": saved.python,
-        "torch": torch_version(),
-        "files": saved.files,
-        "groups": saved.groups,
-        "copies": sorted(saved.copies),
-        "places": {f"{chunk:x}": place for chunk, place in saved.places.items()},
-        "ranks": [{name: _encode(record) for name, record in records.items()} for records in saved.ranks],
-    }
-    with _new_file(folder) as (file, path):
-        file.write(json.dumps({"version": VERSION, "hash": _hash(state), "state": state}).encode())
-    os.replace(path, os.path.join(folder, INDEX))
-
-
-def remove_unlisted(folder: str) -> None:
-    """Of the files that `save` makes, those that the index does not name."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        listed = _parse(folder)["state"]["files"] if os.path.exists(os.path.join(folder, INDEX)) else ()
-        for name in os.listdir(folder):
-            if _OURS.fullmatch(name) and name not in listed:
-                os.unlink(os.path.join(folder, name))
+def _listed_files(folder: str) -> set[str]:
+    with suppress(BadOption):
+        return set(filter(_FILE_NAME.fullmatch, _read_index(folder)[1]["files"]))
+    return set()
 
 
 def _hash(state: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(state).encode())
 
 
-def _parse(folder: str) -> Any:
-    with open(os.path.join(folder, INDEX), "rb") as file:
-        return json.load(file)
-
-
-def read(folder: str) -> Saved:
-    """Raises BadOption unless every file is as it was written."""
-    name = INDEX
+@contextmanager
+def _reading(folder: str, name: str) -> Iterator[None]:
     try:
-        index = _parse(folder)
-        if index["version"] > VERSION:
-            raise BadOption(
-                f"{folder} is in format {index['version']}, from a newer nbdist; run %pip install -U nbdist"
-            )
-        if _hash(state := index["state"]) != index["hash"]:
-            raise ValueError
-        for name, digest in state["files"].items():
-            if not _OURS.fullmatch(name) or _hash_of_file(os.path.join(folder, name)) != digest:
-                raise ValueError
+        yield
     except BadOption:
         raise
     except OSError as error:
         raise BadOption(f"cannot load {folder}: {name}: {error.strerror}. Nothing was changed.") from None
     except (ValueError, LookupError, TypeError):
         raise BadOption(f"cannot load {folder}: {name} is damaged. Nothing was changed.") from None
-    ranks = [{name: _decode(record) for name, record in records.items()} for records in state["ranks"]]
+
+
+def _read_index(folder: str) -> tuple[int, Any]:
+    with _reading(folder, INDEX), open(os.path.join(folder, INDEX), "rb") as file:
+        index = json.load(file)
+        if index["version"] > VERSION:
+            raise BadOption(
+                f"{folder} is in format {index['version']}, from a newer nbdist; run %pip install -U nbdist"
+            )
+        if _hash(index["state"]) != index["hash"]:
+            raise ValueError
+        return index["version"], index["state"]
+
+
+def describe(folder: str) -> Saved | version_1.Saved:
+    """What the index says. Raises BadOption."""
+    version, state = _read_index(folder)
     groups = tuple(GroupSpec(name, tuple(members), *rest) for name, members, *rest in state["groups"])
     places = {int(chunk, 16): s.Place(*place) for chunk, place in state["places"].items()}
-    return Saved(ranks, frozenset(state["copies"]), groups, places, state["files"], state["python"], state["torch"])
+    if version == 1:
+        return version_1.decode(state, groups, places)
+    return _decode(state, groups, places)
+
+
+def read(folder: str) -> Saved | version_1.Saved:
+    """Raises BadOption unless every file is as it was written."""
+    saved = describe(folder)
+    for name, digest in saved.files.items():
+        with _reading(folder, name):
+            if not _FILE_NAME.fullmatch(name) or _hash_of_file(os.path.join(folder, name)) != digest:
+                raise ValueError
+    return saved
 
 
 def _hash_of_file(path: str) -> str:
@@ -158,22 +191,106 @@ def _hash_of_file(path: str) -> str:
     return hasher.hexdigest()
 
 
-def _encode(record: s.Record) -> dict[str, object]:
-    regions = [
-        (one.size, [f"{chunk:x}" for chunk in one.chunks], one.on_device) for one in (record.pickle, *record.regions)
-    ]
-    rest = {"shards": record.shards, "needs": record.needs, "traits": sorted(record.traits), "replica": record.replica}
-    return {"regions": regions, **rest}
+def _encode(saved: Saved) -> dict[str, Any]:
+    ranks = []
+    for rank, records in enumerate(saved.ranks):
+        ranks.append(
+            {
+                "variables": {name: _encode_record(name, record) for name, record in records.items()},
+                "state_dicts": {name: _encode_region(region) for name, region in saved.state_dicts[rank].items()},
+                "renamed": saved.renamed[rank],
+                "dtensors": saved.dtensors[rank],
+            }
+        )
+    return {
+        "python": saved.python,
+        "torch": saved.torch,
+        "files": saved.files,
+        "groups": saved.groups,
+        "copies": sorted(saved.copies),
+        "tensors": saved.tensors,
+        "places": {f"{chunk:x}": place for chunk, place in saved.places.items()},
+        "derived": [([f"{chunk:x}" for chunk in chunks], pieces) for chunks, pieces in saved.derived.items()],
+        "spreads": {name: spread._asdict() for name, spread in saved.spreads.items()},
+        "own_parts": {name: sorted(parts) for name, parts in saved.own_parts.items() if parts},
+        "lines": saved.lines,
+        "ranks": ranks,
+    }
 
 
-def _decode(fields: Mapping[str, Any]) -> s.Record:
-    pickle, *regions = (
-        s.Region(size, tuple(int(one, 16) for one in chunks), device) for size, chunks, device in fields["regions"]
+def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> Saved:
+    ranks = state["ranks"]
+    derived = {}
+    for chunks, pieces in state["derived"]:
+        derived[_decode_chunks(chunks)] = [(name, s.Cutout(*_as_tuples(cutout))) for name, cutout in pieces]
+    tensors = {}
+    for name, (place, dtype, width, shape) in state["tensors"].items():
+        tensors[name] = s.SavedTensor(s.Place(*place), dtype, width, tuple(shape))
+    return Saved(
+        ranks=[{name: _decode_record(fields) for name, fields in own["variables"].items()} for own in ranks],
+        copies=frozenset(state["copies"]),
+        groups=groups,
+        spreads={name: Spread(**fields) for name, fields in state["spreads"].items()},
+        own_parts={name: set(_as_tuples(parts)) for name, parts in state["own_parts"].items()},
+        lines={name: Line(*line) for name, line in state["lines"].items()},
+        files=state["files"],
+        places=places,
+        derived=derived,
+        tensors=tensors,
+        renamed=[own["renamed"] for own in ranks],
+        dtensors=[own["dtensors"] for own in ranks],
+        state_dicts=[{name: _decode_region(region) for name, region in own["state_dicts"].items()} for own in ranks],
+        python=state["python"],
+        torch=state["torch"],
     )
-    shards = tuple(
-        s.View(owner, region, offset, tuple(shape), tuple(strides))
-        for owner, region, offset, shape, strides in fields["shards"]
-    )
+
+
+def _as_tuples(value: Any) -> Any:
+    if type(value) is list:
+        return tuple(map(_as_tuples, value))
+    return value
+
+
+def _encode_region(region: s.Region) -> list[Any]:
+    return [region.size, [f"{chunk:x}" for chunk in region.chunks], region.on_device]
+
+
+def _decode_chunks(chunks: Iterable[str]) -> tuple[int, ...]:
+    return tuple(int(chunk, 16) for chunk in chunks)
+
+
+def _decode_region(fields: list[Any]) -> s.Region:
+    size, chunks, on_device = fields
+    return s.Region(size, _decode_chunks(chunks), on_device)
+
+
+def _encode_record(name: str, record: s.Record) -> dict[str, object]:
+    # A load needs the digests only to tell whether a class or function has been defined again.
+    identity = {}
+    if s.DEFINITION in record.traits:
+        identity = {step: digest for (path, step), digest in record.digests.items() if path == name}
+    return {
+        "graph": _encode_region(record.graph),
+        "regions": {path: _encode_region(region) for path, region in record.regions.items()},
+        "needs": sorted(record.needs),
+        "traits": sorted(record.traits),
+        "unstored": record.unstored,
+        "placed": sorted(record.paths(s.Use.PLACED)),
+        "identity": [name, identity],
+    }
+
+
+def _decode_record(fields: Mapping[str, Any]) -> s.Record:
+    name, identity = fields["identity"]
     return s.Record(
-        pickle, tuple(regions), shards, fields["needs"], frozenset(fields["traits"]), tuple(fields["replica"]), {}
+        graph=_decode_region(fields["graph"]),
+        regions={path: _decode_region(region) for path, region in fields["regions"].items()},
+        needs=frozenset(fields["needs"]),
+        traits=frozenset(fields["traits"]),
+        twins={},
+        unstored=fields["unstored"],
+        progress=0,
+        digests={(name, step): digest for step, digest in identity.items()},
+        ties={},
+        uses={s.Use.PLACED: frozenset(fields["placed"])},
     )

@@ -1,182 +1,234 @@
-"""Gives a new rank what its forerunner had: its own snapshot where that still holds, and a survivor's replicas."""
+"""Fills the ranks that have replaced dead ones, as `heal_plan` decides, and says what each got and lost."""
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
-from itertools import accumulate
+from dataclasses import replace
 
 from .._base import text
-from .._faults.repair import Mended
-from .._pool.pool import Pool, successes
+from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._serialize import global_names
 from .._variables.ledger import RANK_NAMES, Ledger, Origin
 from .._variables.notebook_objects import Namespace
-from . import restoring, undo
+from . import graph, heal_plan, restoring, undo
+from .heal_plan import Plan, Situation
 from .keeper import Keeper
-from .points import RankState, Step, listed
-from .restoring import Choice, public
+from .points import Point, RankState, Step, chunks_of, listed
+from .restoring import Order, public
 
-_NOTHING = RankState({}, {}, {}, {})
+_CODE = frozenset({s.DEFINITION, s.IMPORT})
+_DEFINING = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def heal(pool: Pool, ledger: Ledger, keeper: Keeper, mended: Mended, fatal: int, namespace: Namespace) -> undo.Undone:
-    """`fatal` is the serial of the cell in which the ranks died."""
-    point, now = keeper.timeline.last, restoring.survey(pool, ledger, pool.processes)
-    stored = {rank: state for rank, state in point.ranks.items() if state.store == now[rank].store}
-    new = mended.new
-    survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in mended.spoilt}
-    if (mended.spoilt or not survivors) and len(stored) == len(now):
-        heading = f"All ranks {'were replaced, and ' * (len(new) == len(now))}are back at their snapshot from {point}."
-        steps, lines = undo.go_back(pool, ledger, keeper, point, now, namespace)
-        lost = _lost(ledger, new)
-        lines += [f"That undid {listed(steps)}."] * (len(steps) > 1) if steps else []
-        return undo.Undone(steps, [" ".join([heading, *lines, *[f"They lost {text.names(lost)}."] * bool(lost)])])
-    changed = {name for rank, state in survivors.items() for name in state.differing(point.ranks.get(rank, _NOTHING))}
-    choices, donors, borrowed = {}, {}, {}
-    with ExitStack() as files:
+class Healing:
+    def __init__(self, pool: Pool, ledger: Ledger, keeper: Keeper, namespace: Namespace) -> None:
+        self._pool = pool
+        self._ledger = ledger
+        self._keeper = keeper
+        self._namespace = namespace
+        self._point = keeper.timeline.last
+
+    def heal(self, new: Collection[int], spoilt: Collection[int], fatal: int) -> undo.Moved:
+        """`spoilt` ranks live, but have trained on garbage. `fatal` is the serial of the cell that failed."""
+        now = restoring.survey(self._pool, self._ledger, self._pool.processes)
+        stored = {rank: state for rank, state in self._point.ranks.items() if state.store == now[rank].store}
+        survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in spoilt}
+        can_go_back = len(stored) == len(now)
+        if can_go_back and (spoilt or not survivors):
+            return self._take_all_back(new)
+        self._note_deletions(new, survivors)
+        plans = {}
+        orders = {}
+        with ExitStack() as exports:
+            for rank in new:
+                own = stored.get(rank, RankState.empty())
+                plans[rank] = heal_plan.plan(self._situation(rank, own, survivors, fatal), self._keeper.evidence)
+                orders[rank] = self._order(rank, plans[rank], own, survivors, exports)
+            outcomes = restoring.restore(self._pool, self._ledger, orders, self._namespace)
+        self._keeper.note_change(None)
+        lines = self._report(plans, orders, outcomes)
+        if spoilt:
+            lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(spoilt)}.")
+        is_damaged = bool(self._lost(new)) or any(plan.stale for plan in plans.values())
+        if is_damaged:
+            lines.append(_advice(self._point, can_go_back))
+        elif self._point.has_variables_of(survivors):  # the cell changed nothing, so `undo` passes over it
+            self._point.steps = [step for step in self._point.steps if step.serial != fatal]
+        return undo.Moved([], lines)
+
+    def _take_all_back(self, new: Collection[int]) -> undo.Moved:
+        replaced = "were replaced, and " if len(new) == len(self._pool.processes) else ""
+        lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
+        lines += undo.go_to(self._pool, self._ledger, self._keeper, self._point, self._namespace)
+        steps = self._keeper.timeline.go_back(self._point, can_redo=False)
+        self._keeper.note_change(None)
+        if len(steps) > 1:
+            lines.append(f"That undid {listed(steps)}.")
+        if lost := self._lost(new):
+            lines.append(f"They lost {text.names(lost)}.")
+        return undo.Moved(steps, [" ".join(lines)])
+
+    def _note_deletions(self, new: Iterable[int], survivors: Mapping[int, RankState]) -> None:
+        """A name that all survivors deleted in the fatal cell is no loss."""
         for rank in new:
-            own = stored.get(rank, _NOTHING)
-            finished = [step for step in point.steps if rank in step.ranks and step.serial != fatal]
-            donors[rank] = max(survivors, key=lambda one: len(_replicas(survivors[one], rank)), default=rank)
-            donor = survivors.get(donors[rank], _NOTHING)
-            stale = {
-                name
-                for name in changed | _touched(own, finished)
-                if name not in own.slots or ledger.is_lost(rank, name) or own.is_written(name)
-            }
-            choice, borrowed[rank] = _choose(own, donor, stale, rank, ledger, _definitions(point.steps, rank, donor))
-            if _gather(pool, choice, keeper.stores[own.store].places if own.store else {}, donors[rank], files):
-                choices[rank] = choice
-        failed = restoring.restore(pool, ledger, choices, namespace)
-    keeper.note_change(None)
-    reports = {}
-    for rank in new:
-        choice = choices.get(rank, Choice())
-        back = {name: choice.records[name] for name in choice.bind if name not in failed.get(rank, [name])}
-        back = {name: record for name, record in back.items() if not ledger.is_copy(rank, name)}
-        sources = {
-            f"rank {donors[rank]}": {name: back[name] for name in back.keys() & borrowed[rank]},
-            f"the snapshot {'at ' * bool(point.inside)}{point}": {n: back[n] for n in back.keys() - borrowed[rank]},
-        }
-        reports[rank] = _report(sources, _lost(ledger, [rank]))
-    lines = [
-        f"{text.who(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} replaced{report}."
-        for report, ranks in text.alike(reports).items()
-    ]
-    if sound := survivors.keys() - mended.doubtful:
-        lines.append(f"The variables on {text.who(sound)} are intact.")
-    if mended.spoilt:
-        lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(mended.spoilt)}.")
-    if _lost(ledger, new):
-        back_to = f", or take all ranks back to {point} with `%distributed undo`" * (
-            len(stored) == len(now) and bool(point.steps)
+            for name in self._ledger.lost_names(rank):
+                slots = [state.slots.get(name) for state in survivors.values()]
+                if slots and slots[0] and all(slot and slot.deleted for slot in slots):
+                    self._ledger.set_slot(rank, name, replace(slots[0]), self._namespace)
+
+    def _situation(self, rank: int, own: RankState, survivors: Mapping[int, RankState], fatal: int) -> Situation:
+        steps = [step for step in self._point.steps if rank in step.ranks]
+        set_up = {name for name, slot in own.slots.items() if slot.set_up}
+        lost = {name for name in self._ledger.ranks[rank].slots if self._ledger.is_lost(rank, name)}
+        return Situation(
+            rank=rank,
+            own=own.records,
+            last=self._point.records(),
+            survivors={survivor: state.records for survivor, state in survivors.items()},
+            wanted=lost | set_up,
+            assigned={name for step in steps for name in step.bound},
+            touched=_touched(own, [step for step in steps if step.serial != fatal]),
+            defined={name for state in survivors.values() for name in _definitions(steps, state)},
         )
-        lines.append(f"Assign what was lost again{back_to}.")
-    return undo.Undone([], [" ".join(lines), *restoring.failures(failed)])
+
+    def _order(
+        self, rank: int, plan: Plan, own: RankState, survivors: Mapping[int, RankState], exports: ExitStack
+    ) -> Order:
+        ledger = self._ledger
+        donor = RankState.empty() if plan.donor is None else survivors[plan.donor]
+        wanted = {name for name in plan.kept if ledger.is_lost(rank, name) or name not in own.slots}
+        wanted |= {name for name in plan.kept & own.slots.keys() if own.slots[name].set_up}
+        loaded = restoring.with_needs(wanted, own.records)
+        updated = plan.parts.keys() & loaded
+        lent = restoring.with_needs(updated | plan.whole, donor.records)
+        # What a borrowed variable holds is the rank's own, if it has that.
+        loaded = restoring.with_needs(loaded | (lent & plan.kept), own.records)
+        updated = plan.parts.keys() & loaded
+        lent = restoring.with_needs(lent | updated, donor.records)
+        slots = {name: donor.slots.get(name) for name in lent - loaded} | {name: own.slots.get(name) for name in loaded}
+        slots |= {name: donor.slots.get(name) for name in updated | plan.whole}
+        copies = {name for name, slot in slots.items() if slot and slot.origin is Origin.COPY}
+        copies -= ledger.ranks[rank].slots.keys()
+        bound = wanted | plan.whole | copies
+        order = tuple(dict.fromkeys((*donor.records, *own.records)))
+        records = {name: own.records[name] for name in loaded}
+        borrowed = {name: donor.records[name] for name in lent}
+        sources = self._keeper.sources(own.store, chunks_of([*records.values(), *borrowed.values()]))
+        lacking = {chunk: size for chunk, size in chunks_of(borrowed.values()).items() if chunk not in sources.places}
+        if plan.donor is not None:
+            export = exports.enter_context(restoring.exported(self._pool, plan.donor, lacking))
+            sources = s.Sources(sources.places | export.places, export.parcels)
+        request = s.Restore(
+            records=records,
+            bind=tuple(name for name in order if name in bound),
+            sources=sources,
+            order=order,
+            borrowed=borrowed,
+            borrowed_parts=frozenset(part for name in updated for part in plan.parts[name]),
+            borrowed_whole=frozenset(plan.whole | (copies - loaded)),
+        )
+        unmerged = {token for name in loaded - updated for token in own.records[name].twins}
+        twins = own.twins | donor.twins | {token: own.twins[token] for token in unmerged & own.twins.keys()}
+        return Order(request, {name: slots[name] for name in bound if slots[name]}, twins)
+
+    def _lost(self, ranks: Iterable[int]) -> frozenset[str]:
+        """To a crash, and not to a resize."""
+        lost = set()
+        for rank in ranks:
+            slots = self._ledger.ranks[rank].slots
+            lost |= {name for name in self._ledger.lost_names(rank) if not slots[name].resized}
+        return public(lost)
+
+    def _report(
+        self, plans: Mapping[int, Plan], orders: Mapping[int, Order], outcomes: Mapping[int, s.Restored]
+    ) -> list[str]:
+        reports = {rank: self._report_on(rank, plans[rank], orders[rank].request, outcomes.get(rank)) for rank in plans}
+        lines = []
+        for report, ranks in text.alike(reports).items():
+            verb = "was" if len(ranks) == 1 else "were"
+            lines.append(f"{text.who(ranks).capitalize()} {verb} replaced{report}")
+        return [*lines, *restoring.failures(outcomes), *restoring.placeholders(outcomes)]
+
+    def _report_on(self, rank: int, plan: Plan, request: s.Restore, outcome: s.Restored | None) -> str:
+        back = set(request.bind) - outcome.failed.keys() if outcome else set()
+        back = {name for name in back if not self._ledger.is_copy(rank, name)}
+        records = request.records | request.borrowed
+        from_donor = back & (plan.whole | restoring.with_holders(plan.parts, request.records))
+        snapshot = f"the snapshot at {self._point}" if self._point.inside else f"the snapshot {self._point}"
+        gains = [_gain(from_donor, records, f"rank {plan.donor}"), _gain(back - from_donor, records, snapshot)]
+        report = ""
+        if any(gains):
+            report = f", and got {', and '.join(filter(None, gains))}"
+        if lost := self._lost([rank]):
+            report += f", {'but' if report else 'and'} lost {text.names(lost)}"
+        return " ".join([f"{report}.", *_caveats(plan, back, records)])
 
 
-def _lost(ledger: Ledger, ranks: Iterable[int]) -> frozenset[str]:
-    """To a crash, and not to a resize."""
-    slots = [(name, ledger.ranks[rank].slots[name]) for rank in ranks for name in ledger.lost_names(rank)]
-    return public(name for name, slot in slots if not slot.resized)
+def _gain(names: Collection[str], records: Mapping[str, s.Record], source: str) -> str:
+    code = {name for name in names if records[name].traits & _CODE}
+    kinds = []
+    if data := public(set(names) - code):
+        kinds.append(text.names(data))
+    if code:
+        kinds.append("definitions")
+    if s.PROCESS in names:
+        kinds.append("random state")
+    if not kinds:
+        return ""
+    return f"{text.joined(kinds)} from {source}"
 
 
-def _report(sources: Mapping[str, Mapping[str, s.Record]], lost: frozenset[str]) -> str:
-    parts = []
-    for source, records in sources.items():
-        code = {name for name, record in records.items() if record.traits & {s.DEFINITION, s.IMPORT}}
-        data = public(records.keys() - code)
-        kinds = [*filter(None, [text.names(data)]), *["definitions"] * bool(code)]
-        kinds += ["random state"] * (s.PROCESS in records)
-        if what := " and ".join(filter(None, [", ".join(kinds[:-1]), *kinds[-1:]])):
-            parts.append(f"{what} from {source}")
-    got = f", and got {', and '.join(parts)}" if parts else ""
-    return got + (f", {'but' if got else 'and'} lost {text.names(lost)}" if lost else "")
+def _caveats(plan: Plan, back: set[str], records: Mapping[str, s.Record]) -> list[str]:
+    """What the rank has without being sure of it, and what it might have had."""
+    lines = []
+    if stale := {graph.label(*part) for part in plan.stale}:
+        lines.append(f"It lost the later changes to {text.names(stale, 5)}, which no other rank is known to share.")
+    unsure = {name for name in public(plan.whole & back) if not _follows_ddp(records[name])}
+    if unsure := unsure | public(plan.presumed & back):
+        lines.append(
+            f"No snapshot has shown whether all of {text.names(unsure)} is the same on every rank. "
+            f"Whatever in it was not is now rank {plan.donor}'s."
+        )
+    if unproven := public(plan.unproven):
+        lines.append(f"No snapshot has shown whether {text.names(unproven)} moved in step with rank {plan.donor}'s.")
+    return lines
 
 
-def _replicas(state: RankState, rank: int) -> set[str]:
-    return {name for name, record in state.records.items() if rank in record.replica}
+def _follows_ddp(record: s.Record) -> bool:
+    """Whether it is code, or no more than one of torch's optimizers, schedulers or scalers."""
+    ties = {tie for tie, _ in record.ties.values()}
+    return bool(record.traits & _CODE) or ties == {s.Tie.FOLLOWS}
+
+
+def _advice(point: Point, can_go_back: bool) -> str:
+    if not can_go_back or not point.steps:
+        return "Assign what was lost again."
+    command = "undo" if len(point.steps) == 1 else f"undo {len(point.steps)}"
+    return f"Assign what was lost again, or take all ranks back to {point} with `%distributed {command}`."
 
 
 def _touched(own: RankState, steps: list[Step]) -> set[str]:
     """What cells may have changed that ended without a snapshot."""
     read = restoring.with_needs({name for step in steps for name in step.read} & own.records.keys(), own.records)
-    fixed = {s.DEFINITION, s.IMPORT, s.ATOM}
-    return {name for name in read if fixed.isdisjoint(own.records[name].traits)}.union(*(step.bound for step in steps))
+    changeable = {name for name in read if not own.records[name].traits & {*_CODE, s.ATOM}}
+    return changeable.union(*(step.bound for step in steps))
 
 
-def _definitions(steps: Iterable[Step], rank: int, donor: RankState) -> set[str]:
+def _definitions(steps: Iterable[Step], survivor: RankState) -> set[str]:
     """The imports, functions and classes of these cells that cannot have come out differently on another rank."""
+    imports = {name for name, record in survivor.records.items() if s.IMPORT in record.traits}
+    written = {name for name in survivor.slots if survivor.is_written(name)}
     found: set[str] = set()
-    imports = {name for name, record in donor.records.items() if s.IMPORT in record.traits}
-    for step in (step for step in steps if rank in step.ranks):
+    for step in steps:
         found -= step.bound
-        for node in ast.parse(step.python).body:
-            cell = global_names.of_cell(ast.unparse(node)) if not isinstance(node, ast.Expr) else global_names.Cell()
-            varying = cell.reads.keys() & (RANK_NAMES | {n for n in donor.slots if donor.is_written(n)} - found)
-            defines = isinstance(
-                node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-            )
-            found = found | cell.stores if defines and not varying - imports else found - cell.stores
-    return {name for name in found & donor.records.keys() if donor.records[name].traits & {s.DEFINITION, s.IMPORT}}
-
-
-def _choose(
-    own: RankState, donor: RankState, stale: set[str], rank: int, ledger: Ledger, defined: set[str]
-) -> tuple[Choice, set[str]]:
-    """Also return the names that come from the donor."""
-
-    def is_wanted(name: str, state: RankState) -> bool:
-        return ledger.is_lost(rank, name) or (state is own and name in own.slots and own.slots[name].set_up)
-
-    def fits(name: str) -> bool:
-        """Whether what refers into one rank's record finds the same in the other's."""
-        return name in own.records and name in donor.records and own.records[name].pickle == donor.records[name].pickle
-
-    mine = own.records.keys() - stale
-    while True:
-        offered = {name for name in (_replicas(donor, rank) | defined) - mine if is_wanted(name, donor)}
-        theirs = set(offered)
-        for name in reversed(donor.records):
-            for need, inside in donor.records[name].needs.items() if name in theirs else ():
-                theirs |= set() if need in mine and (fits(need) or not inside) else {need}
-        broken = (mine & theirs) | {
-            name
-            for name in mine
-            for need, inside in own.records[name].needs.items()
-            if need not in mine and not (need in offered and (fits(name) or not inside))
-        }
-        if not broken:
-            break
-        mine -= broken
-    wanted = {name for name in mine if name == s.PROCESS or is_wanted(name, own)}
-    records = {name: own.records[name] for name in mine} | {name: donor.records[name] for name in theirs}
-    loaded = restoring.with_needs(wanted | theirs, records)
-    choice = Choice(
-        {name: records[name] for name in loaded}, order=tuple(dict.fromkeys((*donor.records, *own.records)))
-    )
-    choice.twins = (
-        own.twins | donor.twins | {t: own.twins[t] for name in mine for t in records[name].twins if t in own.twins}
-    )
-    for name in sorted(loaded, key=choice.order.index):
-        slot = (donor if name in theirs else own).slots.get(name)
-        is_copy = slot is not None and slot.origin is Origin.COPY and name not in ledger.ranks[rank].slots
-        if name in wanted or name in offered or is_copy:
-            choice.bind.append(name)
-            choice.slots |= {name: slot} if slot else {}
-    return choice, offered
-
-
-def _gather(pool: Pool, choice: Choice, known: Mapping[int, s.Place], donor: int, files: ExitStack) -> bool:
-    """Find each chunk in the rank's store, or else have the donor write it. Return whether that worked."""
-    chunks = choice.chunks()
-    choice.places = {chunk: known[chunk] for chunk in chunks if chunk in known}
-    if not (missing := [chunk for chunk in chunks if chunk not in known]):
-        return True
-    for parcel in successes(pool.ask({donor: s.Export(b".", missing)})).values():
-        files.callback(parcel.discard)
-        offsets = accumulate(map(chunks.__getitem__, missing), initial=1)
-        choice.places |= {chunk: s.Place("donor", offset) for chunk, offset in zip(missing, offsets, strict=False)}
-        choice.parcels["donor"] = parcel
-    return bool(choice.parcels)
+        for statement in ast.parse(step.python).body:
+            if isinstance(statement, ast.Expr):
+                continue
+            cell = global_names.of_cell(ast.unparse(statement))
+            varying = cell.reads.keys() & (RANK_NAMES | (written - found))
+            if isinstance(statement, _DEFINING) and varying <= imports:
+                found |= cell.stores
+            else:
+                found -= cell.stores
+    return {name for name in found & survivor.records.keys() if survivor.records[name].traits & _CODE}

@@ -4,6 +4,7 @@ from .._base import text
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._variables.ledger import Ledger
+from . import graph
 from .keeper import Keeper
 from .points import listed, survey_of
 from .restoring import public
@@ -13,24 +14,43 @@ HEADER = ["variable", "ranks", "type", "size on each", "device", ""]
 
 def take(pool: Pool, ledger: Ledger, keeper: Keeper) -> tuple[list[str], list[list[object]]]:
     """Return notes, and the rows of a table."""
-    surveys = map(survey_of, ledger.ranks)
-    answers = pool.ask_all({rank: s.ListVariables(public(one.names | one.copies)) for rank, one in enumerate(surveys)})
-    last, lost = keeper.timeline.last, {rank: public(ledger.lost_names(rank)) for rank in answers}
+    shown = [public(survey_of(holdings, with_copies=True).names) for holdings in ledger.ranks]
+    answers = pool.ask_all({rank: s.ListVariables(names) for rank, names in enumerate(shown)})
+    lost = {rank: public(ledger.lost_names(rank)) for rank in answers}
+    names = {name for own in (*answers.values(), *lost.values()) for name in own}
+    code = {name for name in names if all(name not in own for own in lost.values()) and _is_code(name, answers)}
     rows: list[list[object]] = []
-    for name in sorted({name for own in (*answers.values(), *lost.values()) for name in own}, key=str.casefold):
+    for name in sorted(names - code, key=str.casefold):
         looks = {}
         for rank, own in answers.items():
-            if (one := own.get(name)) is not None and one.kind != "module":
-                refusal = rank in last.ranks and last.ranks[rank].refused.get(name)
-                remark = (
-                    "the notebook's" if ledger.is_copy(rank, name) else f"no snapshot: {refusal}" if refusal else ""
-                )
-                looks[rank] = (one.kind, text.size(one.size), ", ".join(sorted(one.devices)), remark)
+            if name in own:
+                variable = own[name]
+                remark = _remark(name, rank, ledger, keeper)
+                looks[rank] = (variable.kind, text.size(variable.size), ", ".join(sorted(variable.devices)), remark)
             elif name in lost[rank]:
                 looks[rank] = ("", "", "", "lost")
         rows += [[name, text.spans(ranks), *look] for look, ranks in text.alike(looks).items()]
-    heading = text.count(len({row[0] for row in rows}), "variable") + " on the ranks."
-    return [heading, _cover(keeper)], rows
+    notes = [f"{text.count(len(names - code), 'variable')} on the ranks.", _cover(keeper)]
+    if code:
+        notes.append(f"Imports and definitions: {text.names(code, 30)}.")
+    return notes, rows
+
+
+def _is_code(name: str, answers: dict[int, dict[str, s.Variable]]) -> bool:
+    return all(own[name].is_code for own in answers.values() if name in own)
+
+
+def _remark(name: str, rank: int, ledger: Ledger, keeper: Keeper) -> str:
+    if ledger.is_copy(rank, name):
+        return "the notebook's"
+    record = keeper.timeline.last.records().get(rank, {}).get(name)
+    if record is None or not record.unstored:
+        return ""
+    if name in record.unstored:
+        return f"no snapshot: {record.unstored[name]}"
+    path, reason = min(record.unstored.items())
+    more = f", and {len(record.unstored) - 1} more" if len(record.unstored) > 1 else ""
+    return f"no snapshot of {graph.label(path)}: {reason}{more}"
 
 
 def _cover(keeper: Keeper) -> str:
@@ -39,9 +59,8 @@ def _cover(keeper: Keeper) -> str:
         return "Snapshots are off."
     if last.steps:
         return f"No snapshot covers {listed(last.steps)}. {keeper.trouble or ''}".strip()
-    size = sum(
-        store.size(frozenset[str]().union(*(one.files.get(name, ()) for one in keeper.timeline.points)))
-        for name, store in keeper.stores.items()
-    )
-    reach = text.count(sum(len(one.steps) for one in earlier), "cell")
+    size = 0
+    for name, store in keeper.stores.items():
+        size += store.size({file for point in keeper.timeline.all_points() for file in point.files.get(name, ())})
+    reach = text.count(sum(len(point.steps) for point in earlier), "cell")
     return f"Snapshots take {text.size(size)}, and `undo` can go back {reach}."

@@ -1,21 +1,29 @@
-"""Takes a snapshot after each cell, while the user thinks, and gives it up if the next cell would wait too long."""
+"""Takes a snapshot after each cell, while the user thinks.
+
+The next cell always waits for a small one, so that cells give the same result however quickly they follow each other.
+A large one is given up if the cell would wait too long.
+"""
 
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from .._base import text
 from .._collectives.groups import merge_groups
-from .._pool.pool import Pending, Pool
+from .._pool.pool import Died, Pending, Pool
 from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._variables.ledger import Ledger
+from . import restoring
+from .evidence import Evidence
 from .points import MOST_POINTS, Point, RankState, Step, Timeline, survey_of, thinned
 from .stores import Files, Store
 
 PATIENCE, SHARE = 0.04, 0.05  # a cell waits for so many seconds, or for this share of the work that is unprotected
+LONGEST_WAIT = 5.0  # seconds, after which a snapshot counts as large whatever its size
 THINKING = 0.3  # seconds of rest before a snapshot begins that the next cell would not wait for
 
 Exchange = Generator[dict[int, m.Request[Any]], dict[int, Any], None]
@@ -26,8 +34,14 @@ class Keeper:
         self._pool, self._ledger, self._startup = pool, ledger, startup
         self.timeline = Timeline(len(ledger.ranks))
         self.stores: dict[str, Store] = {}
+        self.evidence = Evidence()
         self.trouble: str | None = None  # why the latest snapshot was not kept
         self._due = True
+        self._is_large = False  # the snapshot that is under way, or else the last one
+        self._is_forced = False
+        self._is_current = False  # the last point holds the present state
+        self._surveys = count(1)
+        self._unstored: tuple[Point, Point] | None = None  # the last point, and the latest survey after it
         self._atoms: set[str] | None = None  # all that has changed since the last point, if that is known
         self._holders: dict[str, int] = {}  # a rank for each store
         self._exchange: Exchange | None = None
@@ -37,11 +51,20 @@ class Keeper:
         self._marks: dict[int, int] = {}  # the ranks that wait in `nbdist.snapshot`, with their questions' numbers
         self._said: set[object] = set()
         self._notes: list[str] = []
+        pool.listen(s.Large, self._note_large)
         pool.listen(s.Mark, lambda rank, number, _: self._marks.__setitem__(rank, number))
 
     @property
     def is_off(self) -> bool:
         return self._startup.options.snapshots == "off"
+
+    def _note_large(self, _rank: int, _number: int, _message: s.Large) -> None:
+        self._is_large = True
+
+    def sources(self, store: str, chunks: Iterable[int]) -> s.Sources:
+        """Where those of these chunks lie that the store has."""
+        places = self.stores[store].places if store in self.stores else {}
+        return s.Sources({chunk: places[chunk] for chunk in chunks if chunk in places})
 
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
@@ -67,6 +90,7 @@ class Keeper:
         else:
             self._atoms = (self._atoms or set()) | atoms
         self._due, self._rested = True, time.monotonic()
+        self._is_current = False
         last.steps += filter(None, [step])
 
     def rest(self) -> float | None:
@@ -81,12 +105,40 @@ class Keeper:
         """Before any other request to the ranks' main threads."""
         if patience is not None or not self._is_slow():
             self._begin()
-        if self._exchange is not None:
-            self._pool.wait(
-                lambda: self._exchange is None or self._pool.job.interrupts,
-                self._patience(time.monotonic() - self._began) if patience is None else patience,
-            )
+        if self._exchange is None:
+            return
+        if patience is not None:
+            self._pool.wait(self._is_over, patience)
+        else:
+            began = time.monotonic()
+            patience = self._patience(began - self._began)
+            if not self._pool.wait(lambda: self._is_over() or self._is_large, LONGEST_WAIT):
+                self._is_large = True
+            self._pool.wait(self._is_over, patience - (time.monotonic() - began))
+        self.give_up()
+
+    def _is_over(self) -> bool:
+        return self._exchange is None or bool(self._pool.job.interrupts)
+
+    def secure(self) -> bool:
+        """Before state is overwritten, see that the last point holds it. Return whether it does.
+
+        That point may exceed `--snapshots`, and goes with the next one if it does.
+        """
+        if not self.is_off:
+            self.settle(math.inf)
+        if not self._is_current:
             self.give_up()
+            self._due = self._is_forced = True
+            self._atoms = None
+            try:
+                self.settle(math.inf)
+            finally:
+                self._is_forced = False
+        self._pool.job.check()
+        if self._pool.dead():
+            raise Died
+        return self._is_current
 
     def _patience(self, spent: float = 0) -> float:
         """A snapshot that has already `spent` long is a large one, which is also slow to abandon."""
@@ -94,12 +146,13 @@ class Keeper:
         return max(min(PATIENCE, 2 * PATIENCE - spent), share)
 
     def _is_slow(self) -> bool:
-        return self._atoms is None and self._estimate > 2 * self._patience()
+        return self._is_large and self._atoms is None and self._estimate > 2 * self._patience()
 
     def _begin(self) -> None:
         pool = self._pool
         if self._due and self._exchange is None and len(pool.alive()) == len(pool.processes):
-            self._exchange, self._began = self._switch_off() if self.is_off else self._take(), time.monotonic()
+            self._exchange = self._switch_off() if self.is_off and not self._is_forced else self._take()
+            self._began = time.monotonic()
             self._resume(None)
 
     def advance(self) -> None:
@@ -147,7 +200,9 @@ class Keeper:
         exchange.close()
 
     def _switch_off(self) -> Exchange:
-        self.timeline.points, self._due = [Point({}, steps=self.timeline.last.steps[-1:])], False
+        self.timeline.points = [Point({}, steps=self.timeline.last.steps[-1:])]
+        self.timeline.undone = []
+        self._due = self._is_current = False
         holders, self._holders = self._holders, {}
         yield {holders[name]: s.Prune(self.stores.pop(name).keep_only(frozenset())) for name in holders}
 
@@ -166,63 +221,106 @@ class Keeper:
             self._release_marks()
 
     def _take(self, inside: Step | None = None) -> Exchange:
-        ledger, last = self._ledger, self.timeline.last
-        atoms = self._atoms and frozenset(self._atoms)
-        light = atoms and s.Survey(atoms, whole=False)
-        answers = yield {rank: light or survey_of(own, in_cell=bool(inside)) for rank, own in enumerate(ledger.ranks)}
+        last = self.timeline.last
+        atoms = frozenset(self._atoms or ())
+        number = next(self._surveys)
+        answers = yield self._surveys_for(atoms, number, in_cell=inside is not None)
         if self._has_failed(answers, "taken"):
             return
-        manifests: dict[int, s.Manifest] = answers
-        fresh: dict[str, dict[int, dict[int, int]]] = {}
-        states, since_whole = {}, last.atoms | atoms if atoms else frozenset[str]()
-        for rank, manifest in manifests.items():
-            if manifest.edited and not inside:
-                ledger.note_edits(rank, m.Edits(manifest.edited, complete=False))
-            states[rank] = state = RankState.of(manifest, ledger.ranks[rank], ledger.now if inside else None)
-            self._holders[manifest.store] = rank
-            if atoms:
-                old = last.ranks[rank]
-                records = {name: one for name, one in old.records.items() if name not in atoms} | state.records
-                states[rank] = state._replace(records=records, refused=old.refused, twins=old.twins)
-            fresh.setdefault(manifest.store, {})[rank] = states[rank].chunks(since_whole)
-        groups = merge_groups(self._startup.default_group(), [one.groups for one in manifests.values()])
-        point = Point(states, groups, max(one.names_used for one in manifests.values()), inside)
+        manifests: dict[int, s.Manifest] = dict(sorted(answers.items()))
+        states = self._states_of(manifests, atoms, number, inside)
+        groups = merge_groups(self._startup.default_group(), [manifest.groups for manifest in manifests.values()])
+        point = Point(states, groups, max(manifest.names_used for manifest in manifests.values()), inside)
         if atoms:
-            point.atoms, point.whole_files = since_whole, last.whole_files if last.atoms else last.files
-        yield from self._store(point, fresh, min(one.room for one in manifests.values()))
+            point.atoms = last.atoms | atoms
+            point.whole_files = last.whole_files if last.atoms else last.files
+        else:
+            self._drop_looks(states, inside)
+            self._is_large = any(manifest.is_large for manifest in manifests.values())
+        fresh: dict[str, dict[int, dict[int, int]]] = {}
+        for rank, state in states.items():
+            self._holders[state.store] = rank
+            fresh.setdefault(state.store, {})[rank] = state.chunks(point.atoms)
+        yield from self._store(point, fresh, min(manifest.room for manifest in manifests.values()))
         if not atoms and not inside:
             self._estimate = time.monotonic() - self._began
-        self._name_unstorable(states)
+        if not atoms:
+            self._name_unstored(states.values())
+
+    def _drop_looks(self, states: dict[int, RankState], inside: Step | None) -> None:
+        """A survey that found no room or no time to be stored can still show that later cells only looked."""
+        last = self.timeline.last
+        if inside is not None:
+            self._unstored = None
+            return
+        if self._unstored is not None:
+            after, then = self._unstored
+            if after is last and then.has_variables_of(states):
+                last.steps[:] = [step for step in last.steps if step in then.steps]
+        self._unstored = last, Point(states, steps=list(last.steps))
+
+    def _surveys_for(self, atoms: frozenset[str], number: int, *, in_cell: bool) -> dict[int, m.Request[Any]]:
+        """If only these atoms were assigned, they are all that is looked at."""
+        ranks = self._ledger.ranks
+        if atoms:
+            return dict.fromkeys(range(len(ranks)), s.Survey(atoms, whole=False))
+        remembered = frozenset(state.survey for point in self.timeline.all_points() for state in point.ranks.values())
+        options = {"in_cell": in_cell, "number": number, "remembered": remembered}
+        return {rank: survey_of(holdings, **options) for rank, holdings in enumerate(ranks)}  # type: ignore[arg-type]
+
+    def _states_of(
+        self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], number: int, inside: Step | None
+    ) -> dict[int, RankState]:
+        ledger = self._ledger
+        if inside is None:
+            states = restoring.states_of(manifests, ledger)
+        else:
+            states = {rank: RankState.of(manifests[rank], ledger.ranks[rank], ledger.now) for rank in manifests}
+        for rank, state in states.items():
+            if atoms:
+                old = self.timeline.last.ranks[rank]
+                records = {name: record for name, record in old.records.items() if name not in atoms} | state.records
+                states[rank] = state._replace(records=records, twins=old.twins, survey=old.survey)
+            else:
+                states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=number)
+        return states
+
+    def _sharing_tables(self, records: dict[str, s.Record], rank: int) -> dict[str, s.Record]:
+        """A model's tables of parts are large and seldom change, so the points share them."""
+        earlier = self.timeline.last.records().get(rank, {})
+        shared = {}
+        for name, record in records.items():
+            old = earlier.get(name)
+            if old is not None and old.graph == record.graph and (old.ties, old.uses) == (record.ties, record.uses):
+                record = record._replace(digests=old.digests, ties=old.ties, uses=old.uses)
+            shared[name] = record
+        return shared
 
     def _store(self, point: Point, fresh: dict[str, dict[int, dict[int, int]]], room: int) -> Exchange:
         option = self._startup.options.snapshots
-        room = option if isinstance(option, int) else room
+        if isinstance(option, int) and not self._is_forced:
+            room = option
         stores = {name: self.stores.setdefault(name, Store()) for name in fresh}
         plans = {name: stores[name].plan(fresh[name]) for name in stores}
         files: dict[str, Files] = {
-            name: {k: v for own in plan.values() for k, v in own.items()} for name, plan in plans.items()
+            name: {file: chunks for own in plan.values() for file, chunks in own.items()}
+            for name, plan in plans.items()
         }
         added = {name: sum(sum(file.values()) for file in files[name].values()) for name in stores}
         for name, store in stores.items():
             found = store.files_of(chunk for own in fresh[name].values() for chunk in own)
             point.files[name] = found.union(point.whole_files.get(name, ()))
 
-        def needed(points: list[Point], name: str) -> frozenset[str]:
-            return frozenset[str]().union(*(one.files.get(name, ()) for one in (*points, point)))
+        def needed(points: Sequence[Point], name: str) -> frozenset[str]:
+            return frozenset[str]().union(*(other.files.get(name, ()) for other in (*points, point)))
 
-        def size(points: list[Point]) -> int:
+        def size(points: Sequence[Point]) -> int:
             return max(store.size(needed(points, name)) + added[name] for name, store in stores.items())
 
-        points = self.timeline.points
-        while len(points) > 1 and (len(points) > MOST_POINTS or size(points) > room):
-            if size(points[-1:]) > room:
-                break
-            points = thinned(points)
-        if size(points) > room:
-            self._note_lack_of_room(size(points[-1:]), room)
+        if not self._make_room(size, room):
             return
-        self.timeline.points = points
-        unneeded = {name: store.keep_only(needed(points, name)) for name, store in stores.items()}
+        kept = self.timeline.all_points()
+        unneeded = {name: store.keep_only(needed(kept, name)) for name, store in stores.items()}
         prunes: dict[int, m.Request[Any]] = {
             self._holders[name]: s.Prune(gone) for name, gone in unneeded.items() if gone
         }
@@ -238,16 +336,44 @@ class Keeper:
             written = not self._has_failed(answers, "written")
         finally:
             for name, store in stores.items():
-                store.add(files[name]) if written else store.discard(files[name])
+                if written:
+                    store.add(files[name])
+                else:
+                    store.discard(files[name])
                 point.files[name] |= files[name].keys()
         if written:
-            self.timeline.points, self.trouble = self.timeline.with_point(point), None
-            self._due, self._atoms = False, None
+            self._add(point)
         else:  # or a full disk would stay full
             yield {
-                self._holders[name]: s.Prune(store.keep_only(needed(points, name) - files[name].keys()))
+                self._holders[name]: s.Prune(store.keep_only(needed(kept, name) - files[name].keys()))
                 for name, store in stores.items()
             }
+
+    def _make_room(self, size: Callable[[Sequence[Point]], int], room: int) -> bool:
+        """Drop the oldest points, and then what `redo` needs, until the new one fits. Return whether it does."""
+        timeline = self.timeline
+        if self._is_forced:
+            return size(timeline.all_points()) <= room
+        if size([timeline.last]) > room:
+            self._note_lack_of_room(size([timeline.last]), room)
+            return False
+        while len(timeline.points) > MOST_POINTS or size(timeline.all_points()) > room:
+            if len(timeline.points) > 1:
+                timeline.points = thinned(timeline.points)
+            else:
+                del timeline.undone[0]
+        return True
+
+    def _add(self, point: Point) -> None:
+        last = self.timeline.last
+        assigned = {name for step in last.steps for name in step.bound}
+        self.evidence.learn(list(last.records().values()), list(point.records().values()), assigned)
+        self.timeline.add(point)
+        self._unstored = None
+        self.trouble = None
+        self._due = False
+        self._atoms = None
+        self._is_current = self._running is None
 
     def _has_failed(self, answers: Mapping[int, object], verb: str) -> bool:
         for rank, answer in answers.items():
@@ -266,13 +392,18 @@ class Keeper:
 
     def _fall_short(self, subject: str, trouble: str) -> None:
         self._due, self._atoms, self.trouble = False, None, trouble
-        self._once(subject, f"Later work has no snapshot for `undo` or a crash to go back to. {trouble}")
+        if not self._is_forced:
+            self._once(subject, f"Later work has no snapshot for `undo` or a crash to go back to. {trouble}")
 
-    def _name_unstorable(self, states: Mapping[int, RankState]) -> None:
-        for state in states.values():
-            for name, reason in state.refused.items():
-                if reason and state.is_written(name):
-                    self._once(("name", name), f"Snapshots leave out `{name}` ({reason}).")
+    def _name_unstored(self, states: Iterable[RankState]) -> None:
+        unstored: dict[str, str] = {}
+        for state in states:
+            for name, record in state.records.items():
+                if state.is_written(name):
+                    unstored |= {path: why for path, why in record.unstored.items() if path not in self._said}
+        self._said.update(unstored)
+        if (parts := restoring.described(unstored)) and not self.is_off:
+            self._notes.append(f"Snapshots leave out {parts}.")
 
     def _once(self, subject: object, note: str) -> None:
         if subject not in self._said:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base import text
 from .._protocol import snapshots as s
@@ -28,58 +28,83 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         lines = [line.strip() for line in self.python.splitlines() if line.strip()]
-        gist = lines[0][:40] + " ..." * (len(lines) > 1 or len(lines[0]) > 40) if lines else ""
-        return f"`{gist}`" if self.label.startswith("<") else self.label + f" (`{gist}`)" * bool(gist)
+        if not lines:
+            return self.label
+        gist = lines[0][:40]
+        if len(lines) > 1 or len(lines[0]) > 40:
+            gist += " ..."
+        if self.label.startswith("<"):
+            return f"`{gist}`"
+        return f"{self.label} (`{gist}`)"
 
 
 def listed(steps: Iterable[Step]) -> str:
     *others, last = map(str, steps)
-    others = others if len(others) < 4 else [others[0], text.count(len(others) - 1, "more cell")]
-    return f"{', '.join(others)} and {last}" if others else last
+    if len(others) > 3:
+        others = [others[0], text.count(len(others) - 1, "more cell")]
+    return text.joined([*others, last])
 
 
 class RankState(NamedTuple):
     """One rank's variables, with what the ledger said of them."""
 
     records: dict[str, s.Record]
-    refused: dict[str, str]
     slots: dict[str, Slot]
     twins: dict[int, Twin]
     store: str = ""
+    survey: int = 0  # the number under which the rank remembers its living objects
+
+    @classmethod
+    def empty(cls) -> "RankState":
+        return cls({}, {}, {})
 
     @classmethod
     def of(cls, manifest: s.Manifest, holdings: Holdings, now: int | None = None) -> "RankState":
         """`now` is given inside a cell, of whose writes the ledger has not heard."""
         slots = {name: replace(slot) for name, slot in holdings.slots.items()}
-        for name in manifest.written if now is not None else ():
-            slots[name] = Slot(Origin.OWN, now or 0)
-        tokens = changes.as_sent((token for one in manifest.records.values() for token in one.twins), holdings.twins)
-        twins = {token: replace(holdings.twins[token]) for token in tokens}
+        if now is not None:
+            slots |= {name: Slot(Origin.OWN, now) for name in manifest.written}
+        held = (token for record in manifest.records.values() for token in record.twins)
+        twins = {token: replace(holdings.twins[token]) for token in changes.as_sent(held, holdings.twins)}
         for token in manifest.edited & twins.keys():
             twins[token].edited = True
-        return cls(manifest.records, manifest.refused, slots, twins, manifest.store)
+        return cls(manifest.records, slots, twins, manifest.store)
 
     def chunks(self, names: Iterable[str] = ()) -> dict[int, int]:
         """Of these records, or of all."""
-        records = [self.records[name] for name in names or self.records if name in self.records]
-        return {chunk: size for record in records for chunk, size in record.parts()}
+        return chunks_of(self.records[name] for name in names or self.records if name in self.records)
 
     def is_written(self, name: str) -> bool:
         return name in self.slots and self.slots[name].origin in WRITTEN
 
-    def differing(self, other: "RankState") -> set[str]:
-        """The variables that the rank has written, in either state, and that are not the same in both."""
-        names = {*self.records, *self.refused, *other.records, *other.refused}
-        return {n for n in names if (self.is_written(n) or other.is_written(n)) and self._look(n) != other._look(n)}
+    def is_like(self, other: "RankState") -> bool:
+        """Whether a cell that led from one to the other has only looked. To draw random numbers is to look."""
+        for name in self.records.keys() | other.records.keys():
+            if (self.is_written(name) or other.is_written(name)) and self._look(name) != other._look(name):
+                return False
+        return self._settings() == other._settings()
 
     def _look(self, name: str) -> object:
-        return self.records[name].content if name in self.records else name in self.refused
+        record = self.records.get(name)
+        return record and (record.content, record.progress)
+
+    def _settings(self) -> dict[s.Part, int]:
+        if s.SETTINGS not in self.records:
+            return {}
+        digests = self.records[s.SETTINGS].digests.items()
+        entries = {part: digest for part, digest in digests if part[0] == s.SETTINGS and part[1].startswith("[")}
+        return {part: digest for part, digest in entries.items() if not part[1].startswith(f"[{s.INCIDENTAL}")}
 
 
-def survey_of(holdings: Holdings, **more: bool) -> s.Survey:
+def chunks_of(records: Iterable[s.Record]) -> dict[int, int]:
+    """Each with its size."""
+    return {chunk: size for record in records for chunk, size in record.sized_chunks()}
+
+
+def survey_of(holdings: Holdings, *, with_copies: bool = False, **more: Any) -> s.Survey:
     shown = {name: slot for name, slot in holdings.slots.items() if not (slot.hidden or name.startswith(places.PREFIX))}
-    names = frozenset(name for name, slot in shown.items() if slot.origin in WRITTEN)
-    return s.Survey(names, frozenset(shown) - names, **more)
+    written = frozenset(name for name, slot in shown.items() if slot.origin in WRITTEN)
+    return s.Survey(frozenset(shown) if with_copies else written, frozenset(shown) - written, **more)
 
 
 @dataclass
@@ -94,36 +119,63 @@ class Point:
     whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that one's, if it is not this one
 
     def has_variables_of(self, ranks: Mapping[int, RankState]) -> bool:
-        return bool(self.ranks) and not any(state.differing(self.ranks[rank]) for rank, state in ranks.items())
+        return bool(self.ranks) and all(state.is_like(self.ranks[rank]) for rank, state in ranks.items())
+
+    def records(self) -> dict[int, dict[str, s.Record]]:
+        return {rank: state.records for rank, state in self.ranks.items()}
 
     def __str__(self) -> str:
         if self.inside is not None:
             return f"an `nbdist.snapshot()` in {self.inside}"
-        return f"before {self.steps[0]}" if self.steps else "after the last cell"
+        if self.steps:
+            return f"before {self.steps[0]}"
+        return "after the last cell"
 
 
 class Timeline:
     def __init__(self, size: int) -> None:
-        self.points = [Point({rank: RankState({}, {}, {}, {}) for rank in range(size)})]
+        self.points = [Point({rank: RankState.empty() for rank in range(size)})]
+        # For each undo that can be taken back, oldest first: the points from where it arrived to where it began.
+        self.undone: list[list[Point]] = []
 
     @property
     def last(self) -> Point:
         return self.points[-1]
 
-    def with_point(self, new: Point) -> list[Point]:
+    def all_points(self) -> list[Point]:
+        return [*self.points, *(point for stretch in self.undone for point in stretch)]
+
+    def add(self, new: Point) -> None:
         """Cells that changed no variable leave no point."""
         last = self.last
-        if not last.ranks or not last.steps or last.has_variables_of(new.ranks):
-            new.inside = new.inside and last.inside if last.ranks else new.inside
-            return [*self.points[:-1], new]
-        return [*self.points, new]
+        if last.ranks and last.steps and not last.has_variables_of(new.ranks):
+            self.points.append(new)
+            self.undone.clear()
+            return
+        if last.ranks and new.inside is not None:
+            new.inside = last.inside
+        self.points[-1] = new
 
-    def go_back(self, point: Point) -> list[Step]:
-        """Return the steps that are undone."""
-        at = next(index for index, one in enumerate(self.points) if one is point)
-        undone = distinct(step for one in self.points[at:] for step in one.steps)
+    def go_back(self, point: Point, *, can_redo: bool) -> list[Step]:
+        """Return the steps that are undone. With `can_redo`, the last point holds the present state."""
+        at = next(index for index, other in enumerate(self.points) if other is point)
+        stretch = self.points[at:]
         self.points[at:] = [replace(point, steps=[])]
-        return undone
+        if can_redo:
+            self.undone.append(stretch)
+        else:
+            self.undone.clear()
+        return steps_of(stretch)
+
+    def go_forward(self) -> list[Step]:
+        """Return the steps that are redone."""
+        stretch = self.undone.pop()
+        self.points[-1:] = stretch
+        return steps_of(stretch)
+
+
+def steps_of(points: Iterable[Point]) -> list[Step]:
+    return distinct(step for point in points for step in point.steps)
 
 
 def distinct(steps: Iterable[Step]) -> list[Step]:
@@ -132,12 +184,9 @@ def distinct(steps: Iterable[Step]) -> list[Step]:
 
 def thinned(points: list[Point]) -> list[Point]:
     """Without one of those before the last two. The marks of one cell go first, or they would push out its start."""
-    marks = [at for at, one in enumerate(points[:-2]) if at and one.inside]
+    marks = [at for at, point in enumerate(points[:-2]) if at and point.inside]
     if not marks:
         return points[1:]
-    before, mark = points[marks[0] - 1 : marks[0] + 1]
-    return [
-        *points[: marks[0] - 1],
-        replace(before, steps=distinct(before.steps + mark.steps)),
-        *points[marks[0] + 1 :],
-    ]
+    at = marks[0]
+    joined = replace(points[at - 1], steps=steps_of(points[at - 1 : at + 1]))
+    return [*points[: at - 1], joined, *points[at + 1 :]]

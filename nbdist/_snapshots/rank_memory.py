@@ -1,9 +1,10 @@
 """The memory of tensors and arrays, as regions that are hashed and stored in chunks."""
 
 import bisect
-import pickle
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,73 +15,148 @@ from .._serialize import memory
 
 _STRIDE = 1 << 20  # bytes written between the chances to abandon a snapshot
 
+Fill = Callable[[int, Any], None]  # reads the chunk with this index into a buffer
 
-class Span(NamedTuple):
-    """A region while it is in use."""
 
-    start: int
-    end: int
-    owner: str
-    number: int
+class Buffer:
+    """The memory that some tensors or arrays are views of: a tensor's storage, or that of an array's base."""
+
+    def __init__(self, owner: Any) -> None:
+        """`owner` is a storage, or an array that is no view of another.
+
+        An array is not kept alive. The survey holds it, and counts references to tell which objects only it holds.
+        """
+        self.owner = weakref.ref(owner)
+        self.region: Region | None = None  # once it has been hashed
+        self.storage = None if isinstance(owner, np.ndarray) else owner
+        self._measure()
+
+    def _measure(self) -> None:
+        if self.storage is None:
+            self.start, self.end = memory.extent(self.owner())
+            self.is_cpu = True
+        else:
+            self.start = self.storage.data_ptr()
+            self.end = self.start + self.storage.nbytes()
+            self.is_cpu = self.storage.device.type == "cpu"
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    def contents(self) -> Any:
+        """Its bytes: a memoryview that is valid while the owner lives, or else a tensor on the device."""
+        if self.is_cpu:
+            return memory.writable_at(self.start, self.size)
+        return memory.bytes_of(self.storage)
+
+    def can_hold(self, region: Region, *, may_resize: bool) -> bool:
+        owner = self.owner()
+        if isinstance(owner, np.ndarray) and not owner.flags.writeable:
+            return self.region == region
+        if region.on_device == self.is_cpu:
+            return False
+        if self.size == region.size:
+            return True
+        return may_resize and self.storage is not None and self.storage.resizable()
+
+    def overwrite(self, region: Region, fill: Fill) -> None:
+        """Only the chunks that differ are read."""
+        present = self.region.chunks if self.region else ()
+        if self.storage is not None and self.size != region.size:
+            self.storage.resize_(region.size)
+            self._measure()
+            present = ()
+        for index, part in enumerate(_in_chunks(self.contents())):
+            if present[index : index + 1] != region.chunks[index : index + 1]:
+                _fill_chunk(part, index, fill)
+        self.region = region
+
+
+def new_buffer(region: Region, fill: Fill, device: torch.device) -> Buffer:
+    raw = torch.empty(region.size, dtype=torch.uint8, device=device if region.on_device else "cpu")
+    buffer = Buffer(raw.untyped_storage())
+    buffer.overwrite(region, fill)
+    return buffer
+
+
+def _in_chunks(contents: Any) -> list[Any]:
+    return [contents[start : start + CHUNK] for start in range(0, len(contents), CHUNK)]
+
+
+def _fill_chunk(part: Any, index: int, fill: Fill) -> None:
+    if type(part) is memoryview:
+        fill(index, part)
+        return
+    staged = torch.empty_like(part, device="cpu")
+    fill(index, memory.writable(staged))
+    part.copy_(staged)
 
 
 class Memory:
-    """Each stretch of memory belongs to the first record that holds it."""
+    """Finds the one buffer of all the tensors and arrays that share memory, and can write out what it has hashed."""
 
     def __init__(self) -> None:
-        self.held: dict[str, list[Any]] = {}  # by record, a tensor of bytes for each region
-        self._storages: dict[int, tuple[Any, Span]] = {}
-        self._lent: list[Span] = []  # what NumPy and torch may both see, by address
+        self.size = 0
+        self._by_owner: dict[int, Buffer] = {}
+        self._buffers: list[Buffer] = []  # they hold the storages, whose ids so stay theirs
+        self._lent: list[Buffer] = []  # what NumPy and torch may both see, by address
         self._chunks: dict[int, Any] = {}
 
-    def locate(self, array: Any, owner: str) -> tuple[Span, int]:
-        """Its region, and where its first element is in that."""
+    def locate(self, array: Any) -> tuple[Buffer, int]:
+        """Its buffer, and the offset in bytes of its first element in that."""
         if memory.is_tensor(array):
             storage = array.untyped_storage()
-            if id(storage) not in self._storages:
-                lent = array.is_cpu and not storage.resizable()
-                self._storages[id(storage)] = storage, self._add(memory.bytes_of(storage), owner, lent)
-            span = self._storages[id(storage)][1]
-            return span, storage.data_ptr() - span.start + array.storage_offset() * array.element_size()
+            buffer = self.buffer_of(storage)
+            offset = array.storage_offset() * array.element_size()
+            if buffer.storage is not storage:
+                offset += storage.data_ptr() - buffer.start
+            return buffer, offset
         base = array
         while isinstance(base.base, np.ndarray):
             base = base.base
         if memory.is_tensor(base.base):
-            span = self.locate(base.base, owner)[0]
+            buffer = self.buffer_of(base.base.untyped_storage())
         else:
-            start, end = memory.extent(base)
-            window = np.asarray(_Window(base, start, end))
-            span = self._add(
-                torch.from_numpy(window) if end > start else torch.empty(0, dtype=torch.uint8), owner, True
-            )
-        return span, memory.Layout.of(array).address - span.start if array.size else 0
+            buffer = self.buffer_of(base)
+        if not array.size:
+            return buffer, 0
+        return buffer, memory.Layout.of(array).address - buffer.start
 
-    def _add(self, raw: Any, owner: str, lent: bool) -> Span:
-        own = self.held.setdefault(owner, [])
-        span = Span(raw.data_ptr(), raw.data_ptr() + len(raw), owner, len(own))
-        if lent and len(raw):
-            at = bisect.bisect_left(self._lent, (span.end,))
-            if at and (other := self._lent[at - 1]).end > span.start:
-                if other.start <= span.start and span.end <= other.end:
-                    return other
-                raise pickle.PicklingError("it shares part of its memory with an older array")
-            self._lent.insert(at, span)
-        own.append(raw)
-        return span
+    def buffer_of(self, owner: Any) -> Buffer:
+        if id(owner) in self._by_owner:
+            return self._by_owner[id(owner)]
+        buffer = Buffer(owner)
+        self._buffers.append(buffer)
+        if buffer.is_cpu and (buffer.storage is None or not owner.resizable()):
+            buffer = self._sharing(buffer)
+        self._by_owner[id(owner)] = buffer
+        self.size += buffer.size
+        return buffer
 
-    def forget(self, owner: str) -> None:
-        if self.held.pop(owner, None):
-            self._storages = {key: pair for key, pair in self._storages.items() if pair[1].owner != owner}
-            self._lent = [span for span in self._lent if span.owner != owner]
+    def _sharing(self, new: Buffer) -> Buffer:
+        """An earlier buffer that contains this one, or else the new one."""
+        if not new.size:
+            return new
+        at = bisect.bisect_right(self._lent, new.start, key=lambda buffer: buffer.start)
+        if at and new.end <= self._lent[at - 1].end:
+            return self._lent[at - 1]
+        self._lent.insert(at, new)
+        return new
+
+    def region_of(self, buffer: Buffer) -> Region:
+        if buffer.region is None:
+            buffer.region = self.describe(buffer.contents())
+        return buffer.region
 
     def describe(self, raw: Any) -> Region:
-        """`raw` is a tensor of bytes or a memoryview."""
+        """`raw` is a memoryview, or a tensor of bytes on the device."""
         chunks = []
-        for start in range(0, len(raw), CHUNK):
-            part = raw if len(raw) <= CHUNK else raw[start : start + CHUNK]
-            chunks.append(_with_bytes(part, xxhash.xxh3_128_intdigest))
-            self._chunks[chunks[-1]] = part
-        return Region(len(raw), tuple(chunks), memory.is_tensor(raw) and not raw.is_cpu)
+        for part in _in_chunks(raw):
+            chunk = _with_bytes(part, xxhash.xxh3_128_intdigest)
+            chunks.append(chunk)
+            self._chunks[chunk] = part
+        return Region(len(raw), tuple(chunks), type(raw) is not memoryview)
 
     def write(self, chunk: int, file: Any) -> None:
         def put(data: memoryview) -> None:
@@ -92,37 +168,36 @@ class Memory:
         _with_bytes(self._chunks[chunk], put)
 
 
-class _Window:
-    """Shows NumPy the bytes that an array spans, and keeps it alive."""
-
-    def __init__(self, array: Any, start: int, end: int) -> None:
-        self._array = array
-        self.__array_interface__ = {"data": (start, False), "shape": (end - start,), "typestr": "|u1", "version": 3}
-
-
 def _with_bytes(part: Any, use: Callable[[memoryview], Any]) -> Any:
-    if not memory.is_tensor(part):
+    if type(part) is memoryview:
         return use(part)
-    part = part.cpu()
-    return use(memory.read(part, "cpu", part.data_ptr(), part.data_ptr() + len(part)))
+    staged = part.cpu()
+    return use(memory.writable(staged))
 
 
-def load(region: Region, fill: Callable[[int, Any], None], device: torch.device) -> Any:
-    """A tensor of bytes. `fill(chunk, buffer)` reads one."""
+def tensor_in(buffer: Buffer, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Any:
+    """A view, whose offset and strides count its elements."""
+    storage = buffer.storage
+    if storage is None:
+        storage = torch.from_numpy(_as_array(buffer)).untyped_storage()
+    size = storage.nbytes()
     with torch.inference_mode(False):
-        raw = torch.empty(region.size, dtype=torch.uint8, device=device if region.on_device else "cpu")
-    for part, chunk in zip(_parts(raw), region.chunks, strict=True):
-        staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
-        fill(chunk, memory.writable(staged))
-        if staged is not part:
-            part.copy_(staged)
-    return raw
+        view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    if storage.nbytes() != size:  # FSDP keeps views of storage that it has freed, which `set_` has just grown
+        storage.resize_(size)
+    return view
 
 
-def _parts(raw: Any) -> Iterator[Any]:
-    return (raw[start : start + CHUNK] for start in range(0, len(raw), CHUNK))
+def array_in(buffer: Buffer, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    """A view, whose offset and strides count bytes."""
+    if 0 in shape or not dtype.itemsize:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _as_array(buffer), offset, strides)
 
 
-def tensor_in(raw: Any, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=raw.device).set_(raw.untyped_storage(), offset, shape, strides)
+def _as_array(buffer: Buffer) -> Any:
+    """Its bytes, in an array that keeps them alive."""
+    if buffer.storage is not None:
+        return memory.bytes_of(buffer.storage).numpy()
+    interface = {"data": (buffer.start, False), "shape": (buffer.size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=buffer.owner()))

@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,9 +16,9 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 
-from .._base import collector, text
+from .._base import collector
 from .._collectives.rank_process_groups import RankGroups
-from .._compat import rank_groups, rank_stored, torch_values
+from .._compat import rank_groups, rank_stored
 from .._environment import hardware
 from .._faults import rank_failures
 from .._faults.rank_families import Families
@@ -27,14 +27,20 @@ from .._protocol import snapshots as s
 from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
-from .._serialize import memory
-from .._variables import rank_references
 from .._variables.rank_variables import Variables
-from . import rank_generators
-from .rank_loading import Loading
+from . import rank_inventory, rank_loading, rank_records, rank_rehearsal, rank_state_dicts
+from .rank_into import Into
+from .rank_process import Process
+from .rank_rebuilding import Context
+from .rank_restoring import Restoration
+from .rank_sources import Reader
 from .rank_survey import Survey
 
 _MOST_ROOM = 64 << 30
+# Up to so much on each rank, the next cell always waits for the snapshot.
+SMALL_BYTES, SMALL_OBJECTS = 32 << 20, 20_000
+# These go on from the last survey, or may have to take back what a Restore did.
+_NEED_THE_SURVEY = (s.Write, s.Export, s.ListTensors, s.Restore, s.LoadStateDicts, m.ToWidget)
 
 
 class Snapshots:
@@ -44,46 +50,89 @@ class Snapshots:
         variables: Variables,
         groups: RankGroups,
         families: Families,
-        device: torch.device,
+        process: Process,
         folder: str,
     ) -> None:
-        self._namespace, self._variables, self._groups, self._families = namespace, variables, groups, families
-        self._device, self._folder, self._store = device, folder, os.path.join(folder, "snapshots")
-        self._modules_at_start, self._room = set(sys.modules), 0
-        self._imported = 0, list[str]()  # with the number of all modules at that time
+        self.announce: Callable[[m.Message], None] = lambda message: None
+        self._namespace = namespace
+        self._variables = variables
+        self._groups = groups
+        self._families = families
+        self._process = process
+        self._folder = folder
+        self._store = os.path.join(folder, "snapshots")
+        self._room = 0
         self._survey: Survey | None = None
+        self._records: dict[str, s.Record] = {}  # of the last survey of all variables
+        self._is_large = False
+        self._replaced: list[Survey] = []  # what a Restore has taken out of the variables, until it is sure to stand
+        self._lives: dict[int, rank_records.Lives] = {}
         self._loaded_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 
-    def release(self) -> None:
+    def before(self, request: m.Request[Any]) -> None:
         """A survey holds the variables' objects, so it must be gone before a cell runs."""
+        if isinstance(request, _NEED_THE_SURVEY):
+            return
+        self._close_survey()
+        if self._replaced and not isinstance(request, s.Survey):
+            while self._replaced:
+                self._replaced.pop().close()
+            gc.collect()
+
+    def _close_survey(self) -> None:
         if self._survey is not None:
             self._survey.close()
         self._survey = None
 
+    def _surveyed(self) -> Survey:
+        if self._survey is None:
+            raise RuntimeError("another request came in between")
+        return self._survey
+
+    # Taking
+
     def survey(self, request: s.Survey) -> s.Manifest:
         if request.in_cell != self._variables.in_cell:
             raise RuntimeError("the rank has left the cell")
-        names, edited, written = set(request.names), frozenset[int](), set[str]()
+        edited: frozenset[int] = frozenset()
+        written: set[str] = set()
+        of_process = {}
         if request.whole:
             edited, written = self._variables.unreported(request.copies)
-            names |= written | {s.PROCESS}
-        values = self._variables.by_age(names | request.copies) | (
-            {s.PROCESS: rank_generators.capture(self._device, self._imports())} if request.whole else {}
-        )
-        with collector.paused(), self._families.looked_up():
-            self._survey = survey = Survey(values, self._variables.twins, self._families, self._device)
-            survey.add(names)
+            of_process = self._process.capture()
+        values = self._variables.by_age(request.names | written | request.copies) | of_process
+        self._close_survey()
+        self._is_large = False
+        with collector.paused():
+            self._survey = survey = Survey(values, self._variables.twins, self._families, self._process.device)
+            survey.on_growth = self._check_size
+            survey.add({*request.names, *written, *of_process})
+            if request.rehearse:
+                rank_rehearsal.rehearse(survey, self._context(s.Sources(), {}))
+            rank_records.add_state_dicts(survey)
+            records = rank_records.of(survey, self._variables.twins, self._families, self._records)
+            if request.whole:
+                self._records = records
+            if request.number:
+                self._lives = {number: lives for number, lives in self._lives.items() if number in request.remembered}
+                self._lives[request.number] = rank_records.Lives(survey)
         self._room = self._room or self._find_room()
-        where = (f"{socket.gethostname()}:{self._folder}", self._room, survey.labels() if request.labelled else {})
         return s.Manifest(
-            survey.ordered(),
-            survey.refused,
-            self._groups.specs(),
-            rank_groups.names_used(),
-            edited,
-            frozenset(written),
-            *where,
+            records=records,
+            groups=self._groups.specs(),
+            names_used=rank_groups.names_used(),
+            edited=edited,
+            written=frozenset(written),
+            store=f"{socket.gethostname()}:{self._folder}",
+            room=self._room,
+            is_large=self._is_large,
         )
+
+    def _check_size(self) -> None:
+        survey = self._surveyed()
+        if not self._is_large and (survey.memory.size > SMALL_BYTES or survey.effort > SMALL_OBJECTS):
+            self._is_large = True
+            self.announce(s.Large())
 
     def mark(self, caller: Caller, writer: Writer) -> None:
         """The barrier turns a call that only some ranks make into a deadlock that the notebook can see."""
@@ -95,44 +144,37 @@ class Snapshots:
         try:
             caller.ask(s.Mark(), partial(rank_failures.answer, handlers, writer.spill))
         finally:
-            self.release()
+            self._close_survey()
 
     def _find_room(self) -> int:
-        free = shutil.disk_usage(self._folder).free
-        return min(
-            _MOST_ROOM, free // 2, hardware.available_memory() // 4 if hardware.is_in_memory(self._folder) else free
-        )
+        room = min(_MOST_ROOM, shutil.disk_usage(self._folder).free // 2)
+        if hardware.is_in_memory(self._folder):
+            return min(room, hardware.available_memory() // 4)
+        return room
 
-    def _imports(self) -> list[str]:
-        """The submodules that cells have imported, which no variable need hold."""
-        if self._imported[0] != len(sys.modules):
-            self._imported = len(sys.modules), sorted(sys.modules.keys() - self._modules_at_start)
-        own = tuple(f"{value.__name__}." for value in self._namespace.values() if type(value) is type(sys))
-        return [name for name in self._imported[1] if name.startswith(own)]
+    def list_tensors(self, _: s.ListTensors) -> s.Tensors:
+        return rank_state_dicts.Listing(self._surveyed()).found
 
     def write(self, request: s.Write) -> m.Done:
         os.makedirs(self._store, 0o700, exist_ok=True)
         for name, chunks in request.files.items():
-            self._write(os.open(os.path.join(self._store, name), os.O_WRONLY | os.O_CREAT, 0o600), b"", chunks)
-        self.release()
+            self._write(os.open(os.path.join(self._store, name), os.O_WRONLY | os.O_CREAT, 0o600), chunks)
+        self._close_survey()
         return m.Done()
 
     def export(self, request: s.Export) -> Parcel:
         descriptor, path = tempfile.mkstemp(dir=self._folder, prefix="spill-")
         try:
-            self._write(descriptor, request.head, request.chunks)
+            self._write(descriptor, request.chunks)
         except BaseException:
             os.unlink(path)
             raise
         return Parcel((os.path.getsize(path),), path=path)
 
-    def _write(self, descriptor: int, head: bytes, chunks: Iterable[int]) -> None:
+    def _write(self, descriptor: int, chunks: Iterable[int]) -> None:
         with open(descriptor, "wb", buffering=1 << 18) as file:
-            if self._survey is None:
-                raise RuntimeError("another request came in between")
-            file.write(head)
             for chunk in chunks:
-                self._survey.memory.write(chunk, file)
+                self._surveyed().memory.write(chunk, file)
 
     def prune(self, request: s.Prune) -> m.Done:
         """Called on the control thread."""
@@ -141,48 +183,70 @@ class Snapshots:
                 os.unlink(os.path.join(self._store, name))
         return m.Done()
 
-    def restore(self, request: s.Restore) -> dict[str, str]:
-        """The old values go only once the new ones have loaded, unless the device cannot hold both."""
-        needed = {name for record in request.records.values() for name in record.needs} - request.records.keys()
-        live = self._survey.parts(needed) if self._survey else {}
-        self.release()
+    # Restoring
+
+    def restore(self, request: s.Restore) -> s.Restored:
+        """What is replaced goes only once its successor is there, unless the device cannot hold both."""
+        living = self._surveyed()
+        living.on_growth = lambda: None
+        self._survey = None
+        self._replaced.append(living)
         sys.last_type = sys.last_value = sys.last_traceback = None  # the frames of a failed cell hold old values
         try:
-            failed = self._restore(request, live, torch.OutOfMemoryError)
+            return self._restore(request, living)
         except torch.OutOfMemoryError:
-            failed = None
-        if failed is None:
-            self._variables.replace({}, (*request.bind, *request.unbind), request)
-            gc.collect()
-            failed = self._restore(request, live, ())
+            if request.borrowed:
+                raise
+        self._replaced.pop().close()
+        self._variables.replace({}, (*request.bind, *request.unbind), release=request.release)
         gc.collect()
-        return failed
+        standing = self._variables.by_age(request.standing)
+        living = Survey(standing, self._variables.twins, self._families, self._process.device)
+        self._replaced.append(living)
+        living.add(standing)
+        return self._restore(request, living)
 
-    def _restore(self, request: s.Restore, live: dict[str, Any], fatal: Any) -> dict[str, str]:
-        loading = Loading(request, self._store, self._families, self._device)
-        for name, (objects, regions) in live.items():
-            loading.objects[name], loading.regions[name] = objects, regions
-        for name, record in request.records.items() if request.saved else ():
-            if s.DEFINITION in record.traits and name not in request.bind and name in self._namespace:
-                loading.standing[name] = self._namespace[name]
-        values, failed = {}, {}
+    def _restore(self, request: s.Restore, living: Survey) -> s.Restored:
+        context = self._context(request.sources, request.groups)
+        lives = self._lives.get(request.survey or 0)
         with collector.paused():
-            for name in request.bind:
-                try:
-                    values[name] = loading.get(name)
-                except Exception as error:
-                    if isinstance(error, fatal):
-                        raise
-                    failed[name] = text.shorten(text.summary(error), 200)
-        process, others = values.pop(s.PROCESS, None), values.pop(s.OTHERS, None)
-        loaded = [(name, record) for name, record in request.records.items() if name in loading.objects]
-        twins = [(token, loading.objects[name][at]) for name, record in loaded for token, at in record.twins.items()]
-        self._variables.replace(values, request.unbind, request, twins)
-        if request.saved:
-            self._loaded_classes.update({name: one for name, one in values.items() if issubclass(type(one), type)})
-        if process is not None:
-            rank_generators.restore(process, others, self._device)
-        return failed
+            restoration = Restoration(request, living, self._records, lives, context)
+            values = restoration.values
+            for name in _code_first(request):
+                restoration.restore(name)
+                if name == s.SETTINGS and name in values:
+                    self._process.restore_settings(values.pop(name), is_undo=request.survey is not None)
+                elif name != s.PROCESS and name in values:
+                    self._namespace[name] = values[name]
+            twins = restoration.conclude()
+        restoration.outcome.twins = frozenset(dict(twins))
+        if s.PROCESS in values:
+            self._process.restore_generators(values.pop(s.PROCESS), request.reseed)
+        self._variables.replace(
+            values, request.unbind, order=request.order, release=request.release, twins=twins, edited=request.edited
+        )
+        if request.from_folder:
+            self._note_loaded_classes(values)
+        return restoration.outcome
+
+    def restore_version_1(self, request: s.RestoreVersion1) -> s.Restored:
+        context = self._context(request.sources, request.groups)
+        with collector.paused():
+            values, outcome = rank_loading.load(request, self._namespace, context)
+        self._variables.replace(values, (), order=request.records)
+        self._note_loaded_classes(values)
+        return outcome
+
+    def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
+        models = rank_state_dicts.models_in(self._surveyed())
+        return Into(self._namespace, models, Reader(request.sources, self._store, self._process.device)).load(request)
+
+    def _context(self, sources: s.Sources, groups: dict[str, str]) -> Context:
+        reader = Reader(sources, self._store, self._process.device)
+        return Context(reader, self._families, groups, sources.era)
+
+    def _note_loaded_classes(self, values: dict[str, Any]) -> None:
+        self._loaded_classes.update({name: value for name, value in values.items() if issubclass(type(value), type)})
 
     def follow_redefinitions(self) -> None:
         """A class that came with saved state gives its instances to the first that is defined under its name."""
@@ -200,17 +264,11 @@ class Snapshots:
         names = request.names
         if self._variables.in_cell:
             names |= {name for name in self._variables.unreported(())[1] if not name.startswith("_")}
-        return {name: _describe(value) for name, value in self._variables.by_age(names).items()}
+        return {name: rank_inventory.describe(value) for name, value in self._variables.by_age(names).items()}
 
 
-def _describe(value: Any) -> s.Variable:
-    size, devices = 0, set()
-    for one in rank_references.held_by([value]):
-        for array in (one, *dict(torch_values.extras(one)).values()) if memory.is_tensor(one) else (one,):
-            array = rank_stored.local_part(array) if torch_values.is_dtensor(array) else array
-            if memory.is_array(array):
-                size += array.nbytes if not memory.is_tensor(array) or memory.is_backed(array) else 0
-                devices.add(memory.Layout.of(array).device.partition(":")[0])
-            else:
-                size += object.__sizeof__(one) if type(one).__module__ != "builtins" else sys.getsizeof(one)
-    return s.Variable(type(value).__name__, size, frozenset(devices))
+def _code_first(request: s.Restore) -> list[str]:
+    """The settings may say where to import from, and a `__setstate__` may read any function, module or number."""
+    records = request.borrowed | request.records
+    is_early = {name: bool(records[name].traits & {s.DEFINITION, s.IMPORT, s.ATOM}) for name in request.bind}
+    return sorted(request.bind, key=lambda name: (name != s.SETTINGS, not is_early[name]))

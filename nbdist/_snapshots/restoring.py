@@ -1,109 +1,195 @@
-"""Puts chosen records onto the ranks, and enters them in the ledger."""
+"""Sends a Restore to the ranks, and enters what they restored in the ledger."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .._base import text
-from .._pool.pool import Pool
+from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
 from .._variables import changes
 from .._variables.ledger import Ledger, Slot, Twin
 from .._variables.notebook_objects import Namespace
+from . import graph
 from .points import RankState, survey_of
 
 
 @dataclass
-class Choice:
+class Order:
     """What one rank is to take in."""
 
-    records: dict[str, s.Record] = field(default_factory=dict)
-    bind: list[str] = field(default_factory=list)
-    unbind: set[str] = field(default_factory=set)
-    slots: dict[str, Slot | None] = field(default_factory=dict)  # to enter or remove, unless the name fails to load
+    request: s.Restore
+    slots: dict[str, Slot | None] = field(default_factory=dict)  # to enter or remove, unless the name fails
     twins: dict[int, Twin] = field(default_factory=dict)  # of which those in the records count
-    release: set[int] = field(default_factory=set)
-    order: tuple[str, ...] = ()
-    places: dict[int, s.Place] = field(default_factory=dict)
-    parcels: dict[str, Parcel] = field(default_factory=dict)
-    saved: int = 0
-    pieces: list[dict[str, s.Record]] = field(default_factory=list)
-
-    def chunks(self) -> dict[int, int]:
-        records = [*self.records.values(), *(one for piece in self.pieces for one in piece.values())]
-        return {chunk: size for record in records for chunk, size in record.parts()}
 
 
-def survey(pool: Pool, ledger: Ledger, ranks: Iterable[int]) -> dict[int, RankState]:
+def survey(pool: Pool, ledger: Ledger, ranks: Iterable[int], **options: Any) -> dict[int, RankState]:
     """The ranks as they are now. Each keeps its survey at hand for an Export or a Restore."""
+    manifests = pool.ask_all({rank: survey_of(ledger.ranks[rank], **options) for rank in ranks})
+    return states_of(manifests, ledger)
+
+
+def states_of(manifests: Mapping[int, s.Manifest], ledger: Ledger) -> dict[int, RankState]:
     states = {}
-    for rank, manifest in pool.ask_all({rank: survey_of(ledger.ranks[rank]) for rank in ranks}).items():
-        ledger.note_edits(rank, m.Edits(manifest.edited, complete=False))
-        states[rank] = RankState.of(manifest, ledger.ranks[rank])
+    for rank in sorted(manifests):
+        ledger.note_edits(rank, m.Edits(manifests[rank].edited, complete=False))
+        _note_what_cannot_be_pulled(manifests[rank].records, ledger)
+        states[rank] = RankState.of(manifests[rank], ledger.ranks[rank])
     return states
 
 
-def with_needs(names: Iterable[str], records: Mapping[str, s.Record]) -> set[str]:
-    found = set(pending := list(names))
-    for name in pending:
-        pending += (more := records[name].needs.keys() - found)
+def _note_what_cannot_be_pulled(records: Mapping[str, s.Record], ledger: Ledger) -> None:
+    unpicklable = [name for name, record in records.items() if s.UNPICKLABLE in record.traits]
+    split = [name for name, record in records.items() if s.FSDP in record.traits or record.paths(s.Use.SHARD)]
+    ledger.unpicklable = (ledger.unpicklable - records.keys()) | with_holders(unpicklable, records)
+    ledger.split = (ledger.split - records.keys()) | with_holders(split, records)
+
+
+def with_needs(names: Iterable[str], records: Mapping[str, Any], but: Iterable[str] = ()) -> set[str]:
+    """What the records named in `but` need is not looked for."""
+    found = set(names)
+    pending = list(found.difference(but))
+    while pending:
+        more = set(records[pending.pop()].needs) - found
+        found |= more
+        pending += more.difference(but)
+    return found
+
+
+def with_holders(names: Iterable[str], records: Mapping[str, Any]) -> set[str]:
+    found = set(names)
+    while more := {name for name in records.keys() - found if not found.isdisjoint(records[name].needs)}:
         found |= more
     return found
 
 
-def with_holders(names: Iterable[str], records: Mapping[str, s.Record]) -> set[str]:
-    """The records are in their order, so each comes after those that it needs."""
-    found = set(names)
-    for name, record in records.items():
-        if not found.isdisjoint(record.needs):
-            found.add(name)
-    return found
+@contextmanager
+def exported_regions(pool: Pool, rank: int, regions: Sequence[s.Region]) -> Iterator[dict[s.Region, Any]]:
+    """The bytes of these regions of the rank's last survey. Raises OSError if it cannot write them."""
+    chunks = [chunk for region in regions for chunk in region.chunks]
+    found = dict.fromkeys(regions, memoryview(b""))
+    if not chunks:
+        yield found
+        return
+    parcel = _export(pool, rank, chunks)
+    try:
+        data = parcel.open()[0]
+        for region in regions:
+            found[region] = data[: region.size]
+            data = data[region.size :]
+        yield found
+    finally:
+        parcel.discard()
 
 
-def restore(
-    pool: Pool, ledger: Ledger, choices: Mapping[int, Choice], namespace: Namespace
-) -> dict[int, dict[str, str]]:
-    """Return, by rank, the names that did not load, each with the reason."""
-    requests, present = {}, {}
-    for rank, one in choices.items():
-        records = {name: _with_known_twins(record, one.twins) for name, record in one.records.items()}
-        present[rank] = {token for record in records.values() for token in record.twins}
-        edited = frozenset(token for token in present[rank] if one.twins[token].edited)
-        what = (records, tuple(one.bind), one.places, one.parcels, one.order, tuple(one.unbind))
-        requests[rank] = s.Restore(*what, edited, frozenset(one.release), one.saved, one.pieces)
-    failed = {}
+def _export(pool: Pool, rank: int, chunks: list[int]) -> Parcel:
+    parcel = pool.ask({rank: s.Export(chunks)}).get(rank)
+    if parcel is None:
+        raise Died
+    if isinstance(parcel, m.Failure):
+        pool.job.check()
+        raise OSError(0, f"rank {rank} could not write its state to the temp folder ({parcel.message})")
+    return parcel
+
+
+@contextmanager
+def exported(pool: Pool, rank: int, chunks: Mapping[int, int]) -> Iterator[s.Sources]:
+    """These chunks of the rank's last survey, in a temp file. Raises OSError if that cannot be written."""
+    if not chunks:
+        yield s.Sources()
+        return
+    parcel = _export(pool, rank, list(chunks))
+    places = {}
+    offset = 0
+    for chunk, size in chunks.items():
+        places[chunk] = s.Place("export", offset)
+        offset += size
+    try:
+        yield s.Sources(places, {"export": parcel})
+    finally:
+        parcel.discard()
+
+
+def restore(pool: Pool, ledger: Ledger, orders: Mapping[int, Order], namespace: Namespace) -> dict[int, s.Restored]:
+    """A rank that dies meanwhile is left out of the answer."""
+    requests = {rank: _with_known_twins(order) for rank, order in orders.items()}
+    outcomes = {}
     for rank, answer in pool.ask(requests).items():
-        one, holdings = choices[rank], ledger.ranks[rank]
         if isinstance(answer, m.Failure):
-            failed[rank] = dict.fromkeys(one.bind, f"{answer.kind}: {answer.message}")
-            continue
-        failed[rank] = answer
-        for token in one.release:
-            holdings.twins.pop(token, None)
-        for token in changes.as_sent(present[rank], one.twins):
-            if token in present[rank] or token not in holdings.twins:
-                holdings.twins[token] = replace(one.twins[token], held=token in present[rank])
-        holdings.lost -= present[rank]
-        holdings.quiet, holdings.deaths_seen = 0, -1
-        for name, slot in one.slots.items():
-            if slot is None:
-                holdings.slots.pop(name, None)
-            elif name not in answer:
-                ledger.set_slot(rank, name, replace(slot), namespace)
-        for slot in holdings.slots.values():
-            slot.current = 0
-    return failed
+            names = requests[rank].bind or requests[rank].unbind
+            outcomes[rank] = s.Restored(dict.fromkeys(names, f"{answer.kind}: {answer.message}"))
+        else:
+            outcomes[rank] = answer
+            _enter(ledger, rank, orders[rank], answer, namespace)
+    return outcomes
 
 
-def _with_known_twins(record: s.Record, twins: Mapping[int, Twin]) -> s.Record:
-    return record._replace(twins={token: at for token, at in record.twins.items() if token in twins})
+def _with_known_twins(order: Order) -> s.Restore:
+    """The records also lose what only the notebook needs."""
+
+    def trimmed(records: Mapping[str, s.Record]) -> dict[str, s.Record]:
+        found = {}
+        for name, record in records.items():
+            twins = {token: path for token, path in record.twins.items() if token in order.twins}
+            found[name] = record._replace(twins=twins, digests={}, ties={})
+        return found
+
+    return replace(
+        order.request,
+        records=trimmed(order.request.records),
+        borrowed=trimmed(order.request.borrowed),
+        edited=frozenset(token for token, twin in order.twins.items() if twin.edited),
+    )
 
 
-def failures(failed: Mapping[int, Mapping[str, str]]) -> list[str]:
-    reasons = {name: reason for own in failed.values() for name, reason in own.items()}
-    groups = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
-    return [f"{text.names(names)} could not be loaded ({reason})." for reason, names in groups.items()]
+def _enter(ledger: Ledger, rank: int, order: Order, outcome: s.Restored, namespace: Namespace) -> None:
+    holdings = ledger.ranks[rank]
+    for token in order.request.release:
+        holdings.twins.pop(token, None)
+    for token in changes.as_sent(outcome.twins, order.twins):
+        if token in outcome.twins or token not in holdings.twins:
+            holdings.twins[token] = replace(order.twins[token], held=token in outcome.twins)
+    holdings.lost -= outcome.twins
+    for name, slot in order.slots.items():
+        if slot is None:
+            holdings.slots.pop(name, None)
+        elif name not in outcome.failed:
+            ledger.set_slot(rank, name, replace(slot), namespace)
+    ledger.recheck_all(rank)
+
+
+def failures(outcomes: Mapping[int, s.Restored]) -> list[str]:
+    """One sentence for each reason."""
+    names: dict[str, set[str]] = {}
+    ranks: dict[str, set[int]] = {}
+    for rank, outcome in outcomes.items():
+        for name, reason in outcome.failed.items():
+            names.setdefault(reason, set()).add(name)
+            ranks.setdefault(reason, set()).add(rank)
+    return [
+        f"On {text.who(ranks[reason])}, {text.names(public(names[reason]) or names[reason])} could not be restored "
+        f"({reason})."
+        for reason in names
+    ]
+
+
+def placeholders(outcomes: Mapping[int, s.Restored]) -> list[str]:
+    missing = {path: reason for outcome in outcomes.values() for path, reason in outcome.missing.items()}
+    if not (parts := described(missing)):
+        return []
+    return [f"Assign {parts} again: that could not be stored, and raises if it is used."]
+
+
+def described(reasons: Mapping[str, str], limit: int = 4) -> str:
+    """Some parts, each with the reason why it cannot be stored."""
+    labelled = {graph.label(path): reason for path, reason in sorted(reasons.items()) if not path.startswith("_")}
+    shown = [f"`{label}` ({reason})" for label, reason in labelled.items()]
+    if len(shown) > limit:
+        return f"{', '.join(shown[:limit])} and {len(shown) - limit} more"
+    return ", ".join(shown)
 
 
 def public(names: Iterable[str]) -> frozenset[str]:

@@ -1,137 +1,222 @@
-"""Takes all ranks back to an earlier point."""
+"""Takes all ranks to another point: back for `undo`, forward for `redo`, and to where they were if either fails."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from .._base import text
-from .._base.errors import BadOption
-from .._pool.pool import Pool
+from .._base.errors import BadOption, TransferError
+from .._pool.pool import Died, Pool
 from .._protocol import snapshots as s
 from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import restoring
 from .keeper import Keeper
-from .points import Point, RankState, Step, distinct, listed
-from .restoring import Choice, public
-
-_WORTH_ASKING = 30.0  # seconds of work that would be undone without having been asked for
+from .points import Point, RankState, Step, chunks_of, distinct, listed
+from .restoring import Order, public
 
 
-class Undone(NamedTuple):
-    steps: list[Step]
+class Moved(NamedTuple):
+    steps: list[Step]  # those that were undone, or redone
     lines: list[str]
 
 
-def undo(pool: Pool, ledger: Ledger, keeper: Keeper, count: int, namespace: Namespace) -> Undone:
+class Incomplete(Exception):
+    """Some rank could not restore what it was told to. Its argument says what and why."""
+
+
+def undo(pool: Pool, ledger: Ledger, keeper: Keeper, count: int, namespace: Namespace) -> Moved:
     if keeper.is_off:
         raise BadOption("snapshots are off, so there is nothing to go back to; see %distributed start --snapshots auto")
-    now = restoring.survey(pool, ledger, pool.processes)
-    points = keeper.timeline.points
-    if not points[-1].steps or points[-1].has_variables_of(now):
-        points = points[:-1]
-    point = _target([point for point in points if point.ranks], count, keeper.trouble)
-    if moved := [rank for rank, state in point.ranks.items() if state.store not in ("", now[rank].store)]:
-        raise BadOption(f"the snapshots of {text.who(moved)} went with their node; only a saved folder has that state")
+    keeper.settle(math.inf)
+    trouble = keeper.trouble
     pool.job.check()
-    heading = f"The ranks are back at {point}." if point.inside else ""
-    steps, lines = go_back(pool, ledger, keeper, point, now, namespace)
-    return Undone(steps, [heading or f"Undid {listed(steps)}.", *lines])
+    if trouble:  # the present cannot be stored for good, so it is not worth storing for an undo that will be refused
+        target([point for point in keeper.timeline.points if point.ranks], count, trouble)
+    is_secured = keeper.secure()
+    can_redo = is_secured and not trouble
+    point = target([point for point in keeper.timeline.points if point.ranks], count, trouble)
+    with all_or_nothing(pool, ledger, keeper, namespace, "undo", is_secured=is_secured):
+        lines = go_to(pool, ledger, keeper, point, namespace)
+    steps = keeper.timeline.go_back(point, can_redo=can_redo)
+    keeper.note_change(None)
+    heading = f"The ranks are back at {point}." if point.inside else f"Undid {listed(steps)}."
+    if not can_redo:
+        lines.append("There was no room to keep what was undone, so `redo` cannot bring it back.")
+    return Moved(steps, [heading, *lines])
 
 
-def _target(points: list[Point], count: int, trouble: str | None) -> Point:
+def redo(pool: Pool, ledger: Ledger, keeper: Keeper, namespace: Namespace) -> Moved:
+    is_secured = keeper.secure()
+    timeline = keeper.timeline
+    if not timeline.undone or timeline.last.steps:
+        raise BadOption("there is nothing to redo; an undo can be taken back until a cell changes a variable")
+    with all_or_nothing(pool, ledger, keeper, namespace, "redo", is_secured=is_secured):
+        lines = go_to(pool, ledger, keeper, timeline.undone[-1][-1], namespace)
+    steps = timeline.go_forward()
+    keeper.note_change(None)
+    return Moved(steps, [f"Redid {listed(steps)}.", *lines])
+
+
+def target(points: Sequence[Point], count: int, trouble: str | None = None) -> Point:
+    """The point from just before the last `count` steps. Raises BadOption if there is none."""
     steps: list[Step] = []
     for point in reversed(points):
         steps = point.steps + steps
-        if len(steps) < count:
-            continue
-        if sum(step.seconds for step in steps[:-count]) > _WORTH_ASKING:
+        if len(steps) == count:
+            return point
+        if len(steps) > count:
             raise BadOption(
                 f"there is no snapshot from just before {steps[-count]}, so nothing was undone. "
                 f"To undo {listed(distinct(steps))} together, run %distributed undo {len(steps)}"
             )
-        return point
-    reach = f"the snapshots go back {text.count(len(steps), 'cell')}" if steps else "there is nothing to undo"
-    raise BadOption(
-        reach + (f", so at most %distributed undo {len(steps)} works" if steps else f". {trouble}" * bool(trouble))
-    )
+    if steps:
+        reach = text.count(len(steps), "cell")
+        raise BadOption(f"the snapshots go back {reach}, so at most %distributed undo {len(steps)} works")
+    if trouble:
+        raise BadOption(f"there is nothing to undo. {trouble}")
+    raise BadOption("there is nothing to undo")
 
 
-def go_back(
-    pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, now: Mapping[int, RankState], namespace: Namespace
-) -> Undone:
+@contextmanager
+def all_or_nothing(
+    pool: Pool,
+    ledger: Ledger,
+    keeper: Keeper,
+    namespace: Namespace,
+    what: str,
+    *,
+    is_secured: bool,
+    advice: Callable[[], str] = str,
+) -> Iterator[None]:
+    """If the work inside fails on any rank, take all ranks back. With `is_secured`, the last point is the present."""
+    try:
+        yield
+    except (Incomplete, Died) as failure:
+        is_back = is_secured and _try_to_go_to(pool, ledger, keeper, keeper.timeline.last, namespace)
+        keeper.note_change(None)
+        if isinstance(failure, Died):
+            raise
+        outcome = "Nothing was changed."
+        if not is_back:
+            outcome = "The ranks could not be taken back either, so they may now hold a mixture of both states."
+        raise TransferError(f"the {what} failed. {failure} {outcome} {advice()}".strip()) from None
+
+
+def _try_to_go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: Namespace) -> bool:
+    try:
+        go_to(pool, ledger, keeper, point, namespace)
+    except Incomplete:
+        return False
+    return True
+
+
+def require_complete(outcomes: Mapping[int, s.Restored], expected: int) -> None:
+    if len(outcomes) < expected:
+        raise Died
+    if problems := restoring.failures(outcomes):
+        raise Incomplete(" ".join(problems))
+
+
+def go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: Namespace) -> list[str]:
+    """Restore the point on the ranks that live. Return what to tell the user. Raises Incomplete."""
+    now = restoring.survey(pool, ledger, pool.alive())
+    moved = [rank for rank, state in now.items() if point.ranks[rank].store not in ("", state.store)]
+    if moved:
+        raise BadOption(f"the snapshots of {text.who(moved)} went with their node; only a saved folder has that state")
     ledger.observe(namespace)
-    choices, reclaimed = {}, set[str]()
-    for rank, then in point.ranks.items():
-        choice = choices[rank] = _choose(then, now[rank], ledger, rank)
-        reclaimed |= _choose_slots(choice, then, now[rank], ledger)
-        known = keeper.stores[then.store].places if then.store else {}
-        choice.places = {chunk: known[chunk] for chunk in choice.chunks()}
-    lines = restoring.failures(restoring.restore(pool, ledger, choices, namespace))
-    ledger.ahead -= {name for choice in choices.values() for name in choice.unbind}
-    left = {
-        name
-        for rank, then in point.ranks.items()
-        for name, why in then.refused.items()
-        if why and name in now[rank].refused
-    }
-    if left := set(public(left)):
-        lines.append(f"{text.names(left)} could not be stored, and stay{'s' * (len(left) == 1)} as before the undo.")
-    if reclaimed := set(public(reclaimed)):
-        push = f"--push {','.join(sorted(reclaimed))}"
-        lines.append(f"The ranks have their own {text.names(reclaimed)} again. To send the notebook's, add {push}.")
-    steps = keeper.timeline.go_back(point)
-    keeper.note_change(None)
-    return Undone(steps, lines)
+    orders = {}
+    reclaimed: set[str] = set()
+    for rank, state in now.items():
+        then = point.ranks[rank]
+        orders[rank] = _order(then, state, ledger, rank)
+        reclaimed |= _choose_slots(orders[rank], then, state, ledger)
+        request = orders[rank].request
+        request.sources = keeper.sources(then.store, chunks_of(request.records.values()))
+    outcomes = restoring.restore(pool, ledger, orders, namespace)
+    require_complete(outcomes, len(orders))
+    ledger.ahead -= {name for order in orders.values() for name in order.request.unbind}
+    lines = [*_not_taken_back(point, now, outcomes), *restoring.placeholders(outcomes)]
+    if names := public(reclaimed):
+        push = f"--push {','.join(sorted(names))}"
+        lines.append(f"The ranks have their own {text.names(names)} again. To send the notebook's, add {push}.")
+    return lines
 
 
-def _choose(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Choice:
-    """What has not changed stays as it is, with all that refers to it."""
+def _not_taken_back(point: Point, now: Mapping[int, RankState], outcomes: Mapping[int, s.Restored]) -> list[str]:
+    left: dict[str, str] = {}
+    for rank in now:
+        for record in point.ranks[rank].records.values():
+            left |= {path: reason for path, reason in record.unstored.items() if path not in outcomes[rank].missing}
+    if not (parts := restoring.described(left)):
+        return []
+    return [f"What cannot be stored stays as it was just now: {parts}."]
+
+
+def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Order:
+    """What has not changed stays as it is."""
     stored = then.records
-    changed = {
-        name for name, one in stored.items() if name not in now.records or now.records[name].content != one.content
-    }
-    if changed - {s.PROCESS}:  # a graph would lead to the old weights
-        changed |= {name for name, one in stored.items() if s.GRAPH in one.traits}
-    reload = restoring.with_holders(changed, stored)
-    made = {name for name in (*now.records, *now.refused) if now.is_written(name) and not now.slots[name].set_up}
-    choice = Choice({name: stored[name] for name in stored if name in reload}, twins=then.twins, order=tuple(stored))
-    choice.bind, choice.unbind = list(choice.records), made - stored.keys() - then.refused.keys()
-    # A copy of the notebook's that holds any of the objects that are replaced is sent again when a cell needs it.
-    kept = {token for name, one in stored.items() if name not in reload for token in one.twins}
-    gone = {token for name in reload | choice.unbind if name in now.records for token in now.records[name].twins}
-    gone |= {token for one in choice.records.values() for token in one.twins}
+    changed = {name for name in stored if name not in now.records or now.records[name].content != stored[name].content}
+    rewritten = restoring.with_holders(changed, stored)
+    made = {name for name in now.records if now.is_written(name) and not now.slots[name].set_up}
+    unbind = made - stored.keys()
+    # A copy of the notebook's that holds any of the objects that change is sent again when a cell needs it.
+    kept = {token for name in stored.keys() - rewritten for token in stored[name].twins}
+    gone = {token for name in (rewritten | unbind) & now.records.keys() for token in now.records[name].twins}
+    gone |= {token for name in rewritten for token in stored[name].twins}
     gone |= {token for token, twin in ledger.ranks[rank].twins.items() if twin.edited}
-    copies = {n: slot.tokens for n, slot in now.slots.items() if slot.origin is Origin.COPY and n not in stored}
+    copies = {
+        name: slot.tokens for name, slot in now.slots.items() if slot.origin is Origin.COPY and name not in stored
+    }
     while holders := [name for name, tokens in copies.items() if not (gone - kept).isdisjoint(tokens)]:
-        choice.unbind.update(holders)
-        gone = gone.union(*map(copies.pop, holders))
-    choice.release = gone - kept
-    return choice
+        for name in holders:
+            unbind.add(name)
+            gone |= copies.pop(name)
+    request = s.Restore(
+        records={name: record for name, record in stored.items() if name in rewritten},
+        bind=tuple(name for name in stored if name in rewritten),
+        sources=s.Sources(),
+        unbind=tuple(unbind),
+        order=tuple(stored),
+        survey=then.survey,
+        standing=frozenset(stored.keys() - rewritten),
+        release=frozenset(gone - kept),
+    )
+    return Order(request, twins=then.twins)
 
 
-def _choose_slots(choice: Choice, then: RankState, now: RankState, ledger: Ledger) -> set[str]:
+def _choose_slots(order: Order, then: RankState, now: RankState, ledger: Ledger) -> set[str]:
     """Return the names under which a value of the rank's takes the place of the notebook's again."""
+    request = order.request
     reclaimed = set()
-    for name in {*choice.bind, *choice.unbind, *now.slots} - {s.PROCESS}:
-        old, new = then.slots.get(name), now.slots.get(name)
-        if old is not None and name in choice.records:
-            slot = choice.slots[name] = replace(old)
-            waiting = new is not None and not new.hidden and ledger.is_outdated(name, new)
-            if then.is_written(name) and ledger.is_outdated(name, old) and not waiting:
-                slot.origin, slot.since, slot.shadow = Origin.OWN, ledger.now, None
+    for name in {*request.bind, *request.unbind, *now.slots} - {s.PROCESS, s.SETTINGS}:
+        old = then.slots.get(name)
+        new = now.slots.get(name)
+        if old is not None and name in request.records:
+            order.slots[name] = slot = replace(old)
+            # The notebook has assigned the name since, and no cell has taken that value yet.
+            is_waiting = new is not None and not new.hidden and ledger.is_outdated(name, new)
+            if not then.is_written(name) or is_waiting:
+                continue
+            if ledger.is_outdated(name, old):
+                slot.origin = Origin.OWN
+                slot.since = ledger.now
+                slot.shadow = None
                 reclaimed.add(name)
-            elif new is not None and then.is_written(name) and not waiting:
+            elif new is not None:
                 slot.since = max(old.since, new.since)
-        elif name in choice.unbind or (
-            new is not None and new.origin is not Origin.COPY and _is_absent(name, then, now)
-        ):
+        elif name in request.unbind or _has_no_value(name, new, then, now):
             if old is not None and old.origin in (Origin.LOST, Origin.OWN):
-                choice.slots[name] = old
-            else:  # what the notebook pulled from an undone cell must not come back in its place
-                choice.slots[name] = Slot(Origin.OWN, ledger.now) if ledger.is_pulled(name) else None
+                order.slots[name] = old
+            elif ledger.is_pulled(name):  # what the notebook pulled from an undone cell must not come back in its place
+                order.slots[name] = Slot(Origin.OWN, ledger.now, deleted=True)
+            else:
+                order.slots[name] = None
     return reclaimed
 
 
-def _is_absent(name: str, *states: RankState) -> bool:
-    return not any(name in state.records or name in state.refused for state in states)
+def _has_no_value(name: str, slot: Slot | None, then: RankState, now: RankState) -> bool:
+    """Whether the slot only says that the name was deleted or lost."""
+    return slot is not None and slot.origin is not Origin.COPY and name not in then.records and name not in now.records

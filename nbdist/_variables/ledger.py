@@ -32,6 +32,7 @@ class Slot:
     hidden: bool = False  # out of date, and so taken from the rank's namespace
     shadow: int | None = None  # the digest of the notebook's value when the rank bound its own
     set_up: bool = False  # by an `--everywhere` cell, and not assigned since, so a new rank can make it again
+    deleted: bool = False  # by the rank, so there is no value to lose
     resized: bool = False  # it was lost to another number of ranks
     current: int = 0  # the quiet spell in which a cell last read it, and so brought all that it leads to up to date
     tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
@@ -79,6 +80,8 @@ class Ledger:
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
         self.imported: list[set[object]] = [set() for _ in range(size)]
         self.ahead: set[str] = set()  # the names that the ranks may have changed since the notebook last heard so
+        self.unpicklable: set[str] = set()  # the ranks' variables that a pull could not bring
+        self.split: set[str] = set()  # and those that it could bring only from all ranks
         self.now = 0
         self.source = object()  # marks the copies that were pulled from these ranks
         self._bindings: dict[str, _Binding] = {}
@@ -130,7 +133,8 @@ class Ledger:
 
     def is_held(self, name: str) -> bool:
         """Whether some rank has assigned the name, and lives."""
-        return any((slot := one.slots.get(name)) and slot.origin is Origin.OWN for one in self.ranks)
+        slots = filter(None, (holdings.slots.get(name) for holdings in self.ranks))
+        return any(slot.origin is Origin.OWN and not slot.deleted for slot in slots)
 
     def take_stale(self, names: Iterable[str], assignments: Mapping[str, int]) -> set[str]:
         """Those of the notebook's variables that the ranks have a newer value of. Each is given once."""
@@ -203,7 +207,8 @@ class Ledger:
             elif path is not None and path == definitions.import_path(namespace.values.get(name)):
                 slot = Slot(Origin.COPY, self.now, inert=True)  # both sides imported the same thing
             else:
-                slot = Slot(Origin.OWN, self.now, inert=path is not None or name in writes.atoms)
+                is_inert = path is not None or name in writes.atoms
+                slot = Slot(Origin.OWN, self.now, is_inert, deleted=name in writes.deleted)
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
         self.ahead.update(name for name in own if not writes.bound.get(name) and name not in writes.deleted)
@@ -232,6 +237,14 @@ class Ledger:
         if edits.complete:
             holdings.unchecked.clear()
 
+    def recheck_all(self, rank: int) -> None:
+        """The rank's objects have changed outside a cell, so nothing that an earlier cell found out still holds."""
+        holdings = self.ranks[rank]
+        holdings.quiet = 0
+        holdings.deaths_seen = -1
+        for slot in holdings.slots.values():
+            slot.current = 0
+
     def in_doubt(self, rank: int) -> set[str]:
         """The notebook's values that the rank may have changed, and had no time to check."""
         slots, unchecked = self.ranks[rank].slots.items(), self.ranks[rank].unchecked
@@ -244,6 +257,11 @@ class Ledger:
 
     def is_lost(self, rank: int, name: str) -> bool:
         return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.LOST
+
+    def has_written(self, rank: int, name: str) -> bool:
+        """Whether the rank has a value of its own under the name."""
+        slot = self.ranks[rank].slots.get(name)
+        return slot is not None and slot.origin in (Origin.OWN, Origin.EDITED) and not (slot.hidden or slot.deleted)
 
     def is_copy(self, rank: int, name: str) -> bool:
         return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.COPY
@@ -273,23 +291,21 @@ class Ledger:
         old, self.ranks[rank], self.imported[rank] = self.ranks[rank], Holdings(), set()
         self.ranks[rank].lost = old.lost | {token for token, twin in old.twins.items() if twin.edited}
         for name, slot in old.slots.items():
-            if slot.origin is not Origin.COPY and not slot.set_up and not self.is_outdated(name, slot):
+            if slot.deleted:
+                self.ranks[rank].slots[name] = slot
+            elif slot.origin is not Origin.COPY and not slot.set_up and not self.is_outdated(name, slot):
                 self.ranks[rank].slots[name] = Slot(Origin.LOST, self.now, hidden=True, resized=slot.resized)
 
     def explain_missing(self, rank: int, name: str, namespace: Namespace) -> str | None:
         slot = self.ranks[rank].slots.get(name)
         if slot is not None and slot.origin is Origin.LOST and not self.is_outdated(name, slot):
             push = f", or send the notebook's with --push {name}" if name in namespace.values else ""
-            kept = [
-                r
-                for r, one in enumerate(self.ranks)
-                if (its := one.slots.get(name)) and its.origin in (Origin.OWN, Origin.EDITED) and not its.inert
-            ]
-            first = (
-                f"To keep rank {kept[0]}'s, run `%%distributed --ranks {kept[0]} --pull {name}` first. Then assign"
-                if kept
-                else "Assign"
-            )
+            holders = [other for other in range(len(self.ranks)) if self.has_written(other, name)]
+            holders = [other for other in holders if not self.ranks[other].slots[name].inert]
+            first = "Assign"
+            if holders and name not in self.unpicklable | self.split:
+                pull = f"%%distributed --ranks {holders[0]} --pull {name}"
+                first = f"To keep rank {holders[0]}'s, run `{pull}` first. Then assign"
             cause = "the number of ranks changed" if slot.resized else f"rank {rank} was replaced"
             return f"`{name}` was lost when {cause}. {first} it again{push}."
         if name not in namespace.values:

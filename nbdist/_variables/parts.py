@@ -1,6 +1,9 @@
 """A variable or a part of one, as `--pull` names it: `model.head.weight`, `losses[-1]`, `state["step"]`."""
 
 import ast
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from .._base.errors import BadOption
@@ -20,6 +23,28 @@ def split(part: str) -> tuple[str, list[tuple[bool, Any]]]:
     except (SyntaxError, ValueError):
         pass
     raise BadOption(f"{part!r} is not a variable name, or a part of one such as model.head.weight or losses[-1]")
+
+
+def listed(given: str | Iterable[str]) -> list[str]:
+    """At least one variable or part, from a list or from a string with commas. Raises BadOption."""
+    if isinstance(given, str):
+        given = re.split(r",(?![^\[]*\])", given.rstrip(", "))
+    found = []
+    for part in given:
+        if not isinstance(part, str):
+            raise BadOption(f"give the names of variables, such as 'model', and not a {type(part).__name__}")
+        split(part.strip())
+        found.append(part.strip())
+    if not found:
+        raise BadOption("name at least one variable, such as 'model'")
+    return found
+
+
+def canonical(part: str) -> str:
+    """The same for all ways to write one part."""
+    with suppress(BadOption):
+        return repr(split(part))
+    return part
 
 
 def _key(node: ast.expr | None) -> Any:

@@ -111,8 +111,13 @@ def _targets(chains: list[Chain]) -> Iterator[Place]:
     return (found[0] for chain in chains if chain[1] and (found := _resolve(chain, last=False)))
 
 
+def assigned_in(python: str) -> Iterator[Place]:
+    """The places that the code may assign or delete, of those that can be found by now."""
+    return _targets(_parse(python).targets)
+
+
 def before_cell(python: str) -> None:
-    for place in _targets(_parse(python).targets):
+    for place in assigned_in(python):
         with suppress(Exception):
             _places.setdefault(place, place.get())
 
@@ -148,7 +153,7 @@ def variables() -> dict[str, Any]:
             # What a function assigns counts once it has changed. A library's own function in its own place is no patch.
             if value is not before:
                 _places[place] = _UNKNOWN
-                if (value is not ABSENT or place in _deleted) and not _is_original(place, value):
+                if (value is not ABSENT or place in _deleted) and not is_original(place, value):
                     found[place.name] = value
     if ops := tuple(op for op, function in torch_recipes.custom_ops() if registrations.is_notebooks(function)):
         found[PREFIX + repr(("torch.ops", ()))] = ops
@@ -160,7 +165,7 @@ def variables() -> dict[str, Any]:
     return {name: value for name, (value, travels) in _sent.items() if travels}
 
 
-def _is_original(place: Place, value: Any) -> bool:
+def is_original(place: Place, value: Any) -> bool:
     home = place.anchor + ("." if ":" in place.anchor else ":") + str(place.steps[-1][1])
     if isinstance(value, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType):
         return bool(value.__name__ == place.steps[-1][1])

@@ -35,8 +35,7 @@ class ParallelModels:
         for name in request.names:
             with suppress(Exception):  # it only serves a note
                 if not request.loose_models:
-                    (dumper := pickling.Dumper(homeward=True)).dump(parts.get(name, self._namespace))
-                    found[name] = dumper.digest()
+                    found[name] = pickling.digest(parts.get(name, self._namespace))
                 elif not self._is_parallel(name):
                     found[name] = hash(tuple(map(memory.checksum, parallel.parameters(self._namespace[name]))))
         return found

@@ -8,7 +8,10 @@ from typing import Any
 
 from .._base import after_import, text
 from .._serialize import definitions
+from . import patches
 from .places import PREFIX, Place
+
+_UNKNOWN = object()
 
 
 class Patches:
@@ -31,6 +34,46 @@ class Patches:
             return step()
         except Exception as error:
             self._note(f"`{Place.named(name)}` is not changed on the ranks ({text.summary(error)}).")
+
+
+class OwnPatches:
+    """The patches that a rank's own cells make, which a new rank needs too."""
+
+    def __init__(self) -> None:
+        self._originals: dict[Place, Any] = {}
+
+    def before_cell(self, python: str) -> None:
+        for place in patches.assigned_in(python):
+            self._remember_original(place)
+
+    def after_cell(self, python: str) -> None:
+        """A place in a module that the cell itself imported could not be found before."""
+        for place in patches.assigned_in(python):
+            self._originals.setdefault(place, _UNKNOWN)
+
+    def _remember_original(self, place: Place) -> None:
+        if place not in self._originals:
+            with suppress(Exception):  # the cell may be about to make what it patches
+                self._originals[place] = place.get()
+                definitions.displaced.setdefault(str(place), self._originals[place])
+
+    def capture(self) -> dict[str, Any]:
+        found = {}
+        for place, original in self._originals.items():
+            with suppress(Exception):  # what was patched may be gone
+                value = place.get()
+                if value is not original and not patches.is_original(place, value):
+                    found[place.name] = value
+        return found
+
+    def restore(self, wanted: dict[str, Any]) -> None:
+        for name in self.capture().keys() - wanted.keys():
+            original = self._originals[Place.named(name)]
+            if original is not _UNKNOWN:
+                Place.named(name).set(original)
+        for name, value in wanted.items():
+            self._remember_original(Place.named(name))
+            Place.named(name).set(value)
 
 
 def _apply(place: Place, value: Any) -> Callable[[], object]:

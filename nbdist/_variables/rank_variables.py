@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from .._base import collector
+from .._compat import torch_text
 from .._protocol import messages as m
 from .._protocol.channel import Link
-from .._protocol.snapshots import Restore
 from .._serialize import arrays, definitions, memory, pickling
 from . import object_state, rank_patches, rank_references
 from .blocks import ATOMS
@@ -194,20 +194,27 @@ class Variables:
         return edited, names.union(self._rebound() if self.in_cell else ()) - RANK_NAMES
 
     def replace(
-        self, values: dict[str, Any], unbind: Iterable[str], request: Restore, twins: Sequence[tuple[int, Any]] = ()
+        self,
+        values: dict[str, Any],
+        unbind: Iterable[str],
+        *,
+        order: Iterable[str] = (),
+        release: Iterable[int] = (),
+        twins: Sequence[tuple[int, Any]] = (),
+        edited: frozenset[int] = frozenset(),
     ) -> None:
-        """Take in values from a snapshot. `twins` are the notebook's objects in them."""
+        """Take in restored values. `twins` are the notebook's objects in them, and `order` has the oldest first."""
         for name in unbind:
             self._namespace.pop(name, None)
         self._namespace.update(values)
-        self._ages = dict.fromkeys((*request.order, *self._ages, *values))
-        for token in (*request.release, *dict(twins)):
+        self._ages = dict.fromkeys((*order, *self._ages, *values))
+        for token in (*release, *dict(twins)):
             self.twins.remove(token)
             self._forget(token)
         for token, value in twins:
             self.twins.add(token, value)
         self._changes.start_from(twins, {})
-        self._changes.take_as_changed(request.edited.intersection(dict(twins)))
+        self._changes.take_as_changed(edited.intersection(dict(twins)))
 
     def use_idle_time(self, link: Link) -> None:
         """Until the next request, at most."""
@@ -227,7 +234,8 @@ class Variables:
 
     def _rebound(self) -> list[str]:
         mark = self._before.get
-        return [name for name, value in list(self._namespace.items()) if mark(name) != id(value)]
+        rebound = [name for name, value in list(self._namespace.items()) if mark(name) != id(value)]
+        return [name for name in rebound if not torch_text.is_compilers_global(name)]
 
     def _dropped(self) -> list[int]:
         dropped = [token for token in self.twins.take_dropped() if self.twins.get(token) is None]

@@ -2,7 +2,7 @@
 
 import pytest
 from support import in_thread, on
-from training import run, source, weights
+from training import fails, run, source, weights
 
 import nbdist
 
@@ -10,15 +10,9 @@ STATE = "weights(), scheduler.last_epoch, [int(one['step']) for one in optimizer
 ONE_SIDED = "model(torch.randn(4, 6)).sum().backward(); rank == 0 and 1 / 0; optimizer.step(); scheduler.step()"
 
 
-def fails(world, cell):
-    with pytest.raises(nbdist.RankError) as caught:
-        on(world, cell)
-    return str(caught.value)
-
-
 def test_a_one_sided_step_at_rate_zero_is_brought_in_step(world):
     run(world, source(), "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)")
-    assert "On rank 0, `model` and its optimizer's state were brought in step with rank 1" in fails(world, ONE_SIDED)
+    assert "On rank 0, `optimizer`, `scheduler` were brought in step with rank 1" in fails(world, ONE_SIDED)
     first, second = on(world, f"train(3); {STATE}")
     assert first == second and first[1:] == (4, [4] * 4)
 

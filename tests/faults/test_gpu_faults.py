@@ -111,7 +111,7 @@ def test_a_step_on_garbage_is_healed_from_a_sound_rank_or_the_snapshot(world):
     run(world, source(), "train(2)")
     before = weights(world)
     for cut, words in (
-        ([1], "On rank 1, `model` and its optimizer's state were brought"),
+        ([1], "On rank 1, `model`, `optimizer`, `scheduler` were brought"),
         ([0, 1], "All ranks are back"),
     ):
         with pytest.raises(nbdist.RankError, match=words) as caught:

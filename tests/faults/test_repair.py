@@ -64,6 +64,10 @@ def fsdp(net):
         fully_shard(module)
     return net
 
+def fsdp1(net, **options):
+    layers = torch.distributed.fsdp.wrap.ModuleWrapPolicy({nn.Linear})
+    return torch.distributed.fsdp.FullyShardedDataParallel(net, device_id=device, auto_wrap_policy=layers, **options)
+
 def tensor_parallel(net):
     plan = {"b": ColwiseParallel(), "c": RowwiseParallel()}
     return parallelize_module(net, init_device_mesh(device.type, (world_size,)), plan)
@@ -77,6 +81,8 @@ WRAPPERS = {
     "comm hook": "hooked",
     "compiled": "lambda net: torch.compile(DDP(net), backend='aot_eager')",
     "fsdp": "fsdp",
+    "flat": "fsdp1",
+    "flat with views": "functools.partial(fsdp1, use_orig_params=True)",
 }
 
 
@@ -106,7 +112,10 @@ def test_training_resumes_bit_for_bit(trio, wrapper):
             assert says_intact(caught.value) and "differ" not in str(caught.value), caught.value
         on(trio, "fault = None; hurt.train(1)")
     on(trio, "hurt.train(2)")
-    assert_twins(trio)
+    if wrapper.startswith("flat"):  # FSDP1 cannot be pulled
+        assert all(on(trio, "all(map(torch.equal, hurt.model.parameters(), twin.model.parameters()))"))
+    else:
+        assert_twins(trio)
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
@@ -150,9 +159,7 @@ def test_meshes_dtensors_and_every_holder_of_a_group_go_on_working(trio):
 
 def test_replicas_that_only_some_ranks_stepped_are_brought_in_step(trio):
     on(trio, "twin, hurt = Trainer(ddp), Trainer(ddp); twin.train(5); hurt.train(2)")
-    with pytest.raises(
-        nbdist.RankError, match=r"On rank 1, `hurt.model` and its optimizer's state were brought in step"
-    ):
+    with pytest.raises(nbdist.RankError, match=r"On rank 1, `hurt` was brought in step"):
         on(trio, "fault = 'step'; hurt.train(2)")
     on(trio, "fault, hurt.steps = None, 3; hurt.train(2)")
     assert_twins(trio)

@@ -144,14 +144,13 @@ def test_a_killed_rank_heals_and_state_is_undone_saved_and_loaded(site):
     site.run(
         "%%distributed\nkept = torch.full([1 << 19], rank); ddp = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))"
     )
-    site.run("%distributed who")
     cell = site.fail(
         "%%distributed\nimport os; ddp.module.bias.data.fill_(7)\nif rank == 2: os.kill(os.getpid(), 9)\ndist.barrier()"
     )
     assert "rank 2 was killed by SIGKILL" in cell.traceback and "ranks 0-1, 3 are intact" in cell.traceback
     look = "kept[-1].item(), ddp.module.bias[0].item() == 7"
     assert site.ranks(look) == [(rank, True) for rank in range(4)] and site.ranks(SUM) == [10] * 4
-    site.run("%distributed save state\n%distributed who")
+    site.run("%distributed save state")
     site.run("%%distributed\nkept += 1")
     site.run("%distributed undo")
     assert site.ranks(look) == [(rank, True) for rank in range(4)]
@@ -161,7 +160,6 @@ def test_a_killed_rank_heals_and_state_is_undone_saved_and_loaded(site):
 
 def test_ddp_trains_through_a_typo_and_a_kill_and_comes_home(site):
     site.run(f"%%distributed\n{training.source()}\ntrain(2)")
-    site.run("%distributed who")
     site.fail("%%distributed\ntrain(1, lambda: rank == 3 and typo)")
     assert "lost" not in site.fail("%%distributed\ntrain(1); train(1, lambda: die(2))").traceback
     [(steps, bias)] = set(site.ranks("train(2); scheduler.last_epoch, model.module.up.bias[0].item()", "--pull model"))

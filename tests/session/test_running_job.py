@@ -41,7 +41,7 @@ def test_looks_are_answered_while_training_goes_on(kernel, wrapped):
 
 def test_what_waits_says_so_and_an_interrupt_ends_only_that(kernel, gate):
     kernel.run(f"%%distributed --background\nopened = rank or open('{gate}').read()")
-    waiters = ["%%distributed\nran = 1", "%distributed compare 1", "%distributed wait", "%distributed undo"]
+    waiters = ["%%distributed\nran = 1", "%distributed compare 1", "%distributed wait", "%distributed save unsaved"]
     for source in [*waiters, "import nbdist; nbdist.current().execute('ran = 1')"]:
         cell = kernel.start(source)
         kernel.wait(lambda: cell.has_sent("Waiting for"))  # noqa: B023

@@ -3,17 +3,11 @@ import signal
 
 import pytest
 from support import on, sums_rightly, until
-from training import run, settle, source, weights
+from training import crash, run, settle, source, weights
 
 import nbdist
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-
-def crash(world, cell):
-    with pytest.raises(nbdist.RankCrashed) as caught:
-        on(world, cell)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "tp"])
@@ -22,7 +16,6 @@ def test_training_goes_on_bit_for_bit_after_a_crash(world, kind):
     expected = run(world, "train(3); weights()")
     for victim in (0, 1):
         world.undo()
-        settle(world)
         message = crash(world, f"die({victim})")
         assert f"Rank {victim} was replaced, and got" in message
         assert "lost" not in message
@@ -40,7 +33,6 @@ def test_replicas_come_from_a_survivor_and_nothing_stale_stands_in(make_world):
     assert ["losses", "0", "", "", "", "lost"] in settle(world)[1]
     with pytest.raises(nbdist.RankError, match="losses"):
         on(world, "losses")
-    settle(world)
     assert len(set(run(world, "train(2); weights()"))) == 1
     world.undo(2)
     assert on(world, "losses, scheduler.last_epoch") == [([rank], 0) for rank in range(3)]
@@ -78,7 +70,6 @@ def test_when_all_die_they_are_back_at_the_last_snapshot(world):
     run(world, source("fsdp"), "train(2)")
     expected = run(world, "train(2); weights()")
     world.undo()
-    settle(world)
     assert "All ranks were replaced" in crash(world, "train(1); dist.barrier(); die(rank)")
     assert on(world, "train(2); weights()") == expected
 
@@ -86,6 +77,7 @@ def test_when_all_die_they_are_back_at_the_last_snapshot(world):
 def test_a_rank_that_dies_between_cells_heals(world, main):
     main("table = {'seen': []}")
     run(world, "table['seen'].append(rank); pair = dist.new_group([0, 1]); import xml.dom.minidom")
+    on(world, "pass")  # the kill comes from outside, and could overtake the first cell's snapshot
     os.kill(world.status()[1].pid, signal.SIGKILL)
     until(lambda: world.status()[1].state == "dead")
     assert "before the cell ran" in crash(world, "1")

@@ -13,6 +13,7 @@ MIB = 1 << 20
 
 
 def files(world):
+    settle(world)
     [folder] = {state.store for state in world._session._thread.runner.keeper.timeline.last.ranks.values()}
     return list(Path(folder.partition(":")[2], "snapshots").iterdir())
 
@@ -22,8 +23,9 @@ def taken(world):
 
 
 def unending(gate):
-    """A cell after which no snapshot can finish, until `slow` is deleted."""
-    return f"class Slow:\n  def __reduce__(self):\n    open({str(gate)!r}).read()\nslow = Slow()"
+    """A cell after which no snapshot can finish, until `slow` is deleted. It makes the state large."""
+    slow = f"class Slow:\n  def __reduce__(self):\n    open({str(gate)!r}).read()"
+    return f"{slow}\nlarge = torch.zeros({9 * MIB}); slow = Slow()"
 
 
 def test_equal_and_unchanged_tensors_are_stored_once_and_privately(world, main):
@@ -54,13 +56,16 @@ def test_the_budget_drops_the_oldest_and_says_once_when_nothing_fits(make_world,
         world.undo(3)
     for cell in (f"big = torch.rand({4 * MIB})", "n[0] += 1", "n[0] += 1"):
         on(world, cell)
-        world._session._with_state(lambda runner, _: runner.keeper.settle(60))
+    on(world, "pass")
     assert capsys.readouterr().err.count("--snapshots") == 1
     assert "No snapshot covers `big = " in settle(world)[0][1]
-    with pytest.raises(nbdist.RankCrashed, match="lost `big`, `n`"):
+    with pytest.raises(nbdist.RankCrashed, match=r"got `n` .*from rank 0.*lost `big`"):
         on(world, "import os; rank and os._exit(1)")
-    world.undo()
+    with pytest.raises(ValueError, match=r"nothing was undone.*%distributed undo 4$"):
+        world.undo()
+    world.undo(4)
     assert on(world, "n, 'big' in globals()") == [([5], False)] * 2
+    assert "`redo` cannot bring it back" in capsys.readouterr().out
 
 
 def test_without_snapshots_replicas_still_heal(make_world):
@@ -77,8 +82,9 @@ def test_a_cell_does_not_wait_for_a_slow_snapshot(world, gate):
     run(world, "first = 1")
     on(world, unending(gate) + "; n = [1]")
     assert on(world, "n.append(2); del slow; n") == [[1, 2]] * 2
-    settle(world)
-    world.undo()
+    with pytest.raises(ValueError, match="together, run %distributed undo 2"):
+        world.undo()
+    world.undo(2)
     assert on(world, "first, 'n' in globals()") == [(1, False)] * 2
 
 
@@ -86,7 +92,7 @@ def test_snapshots_that_are_dropped_in_a_row_hold_up_no_cell_and_leave_no_file(m
     world = make_world(2, spill_threshold=0)
     on(world, unending(gate))
     for _ in range(10):
-        world._session._with_state(lambda runner, _: [runner.keeper.settle(0) for _ in range(5)])
+        world._session.with_state(lambda runner, _: [runner.keeper.settle(0) for _ in range(5)])
         assert on(world, "type(slow).__name__") == ["Slow"] * 2
     run(world, "del slow")
     assert not spill_files(world)

@@ -34,7 +34,7 @@ def test_saved_state_goes_on_bit_for_bit_and_on_other_sizes(make_world, tmp_path
             on(world, "sampler")
         world.load(tmp_path / "state")
         assert on(world, STATE) == [state] * size
-        assert "\n`mine`, `sampler` belonged to single ranks" in capsys.readouterr().out
+        assert "`mine`, `sampler` came from the rank or the number of ranks" in capsys.readouterr().out
 
 
 def test_a_resize_keeps_ddp_and_gives_new_ranks_their_own_randomness(world, main):
@@ -64,9 +64,9 @@ def test_the_folder_holds_each_replica_once_in_safetensors(world, tmp_path):
     )
     world.save(tmp_path)
     assert 1 << 20 < sum(file.stat().st_size for file in tmp_path.iterdir()) < 1.1 * (1 << 20)
-    first, second = (load_file(file) for file in sorted(tmp_path.glob("*.safetensors")))
-    assert torch.equal(first["model.module.weight"], on(world, "model.module.weight.detach()")[0])
-    assert {name: value.tolist() for name, value in second.items()} == {"own": [1]}
+    [stored] = map(load_file, tmp_path.glob("*.safetensors"))
+    assert torch.equal(stored["model.weight"], on(world, "model.module.weight.detach()")[0])
+    assert stored.keys() == {"model.weight", "model.bias", "own", "own@rank1"}
 
 
 def test_a_bad_folder_is_refused_by_name(world, tmp_path):
@@ -74,14 +74,14 @@ def test_a_bad_folder_is_refused_by_name(world, tmp_path):
     world.save(good := tmp_path / "good")
     run(world, "x += 1")
     tensors = next(good.glob("*.safetensors")).name
-    newer = json.dumps(json.loads((good / "nbdist.json").read_text()) | {"version": 2}).encode()
+    newer = json.dumps(json.loads((good / "nbdist.json").read_text()) | {"version": 3}).encode()
     harms = [
         (tensors, lambda data: data[:-1] + b"!", f"{tensors} is damaged"),
         (tensors, None, f"{tensors}: No such file"),
         ("nbdist.json", lambda data: data[:50], "nbdist.json is damaged"),
         ("nbdist.json", lambda data: data.replace(b'"x"', b'"y"'), "nbdist.json is damaged"),
         ("nbdist.json", lambda _: b"[]", "nbdist.json is damaged"),
-        ("nbdist.json", lambda _: newer, "format 2, from a newer nbdist"),
+        ("nbdist.json", lambda _: newer, "format 3, from a newer nbdist"),
     ]
     for number, (name, harm, message) in enumerate(harms):
         file = shutil.copytree(good, tmp_path / str(number)) / name
@@ -98,8 +98,12 @@ def test_a_save_replaces_only_with_force_and_never_in_part(world, tmp_path):
     before = sorted(os.listdir(folder))
     with pytest.raises(ValueError, match="holds saved state; choose another folder, or add --force"):
         world.save(folder)
-    # Rank 0's files have been written when rank 1 dies.
-    run(world, "x += 5; import os, tempfile\nif rank: tempfile.mkstemp = lambda **_: os.kill(os.getpid(), 9)")
+    # The tensors and rank 0's objects have been written when rank 1 dies.
+    run(
+        world,
+        "x += 5; import os, tempfile, unittest.mock as mock; fate = iter([tempfile.mkstemp, lambda **_: os._exit(1)])",
+    )
+    run(world, "if rank: mock.patch('tempfile.mkstemp', lambda **given: next(fate)(**given)).start()")
     with pytest.raises(nbdist.RankCrashed):
         world.save(folder, force=True)
     assert sorted(os.listdir(folder)) == before

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support import on
 from training import run, settle, source, weights
@@ -65,12 +67,11 @@ def test_undo_and_the_notebooks_values(world, main):
 def test_what_cannot_be_stored_costs_only_itself(world, capsys):
     run(world, "x = 1")
     on(world, "batches = (i for i in range(9)); log = open(__import__('os').devnull); n = [0]")
-    world._session._with_state(lambda runner, _: runner.keeper.settle(60))
     run(world, "n[0] = next(batches) + 1", "n[0] = next(batches) + 1")
     assert capsys.readouterr().err.count("Snapshots leave out `batches`") == 1
     assert [row[-1] for row in settle(world)[1] if row[0] == "log"] == ["no snapshot: an open file"]
     world.undo()
-    assert "`batches`, `log` could not be stored" in capsys.readouterr().out
+    assert "stays as it was just now: `batches` (a generator), `log` (an open file)" in capsys.readouterr().out
     assert on(world, "n, next(batches), log.closed") == [([1], 2, False)] * 2
 
 
@@ -88,11 +89,12 @@ def test_a_mark_inside_a_cell_is_a_nearer_point(world, capsys):
     assert nbdist.snapshot() is None
 
 
-def test_export_and_replay_leave_undone_cells_out(kernel):
+def test_export_and_replay_leave_undone_cells_out_until_a_redo(kernel):
     for cell in ("steps = [1]", "steps.append(2)", "steps.append(3)"):
         kernel.run(f"%%distributed -n 2\n{cell}")
-        kernel.run("%distributed who")
     assert "steps.append(3)" in kernel.run("%distributed undo").text
+    kernel.run("%distributed undo")
+    assert "Redid Cell In[" in kernel.run("%distributed redo").text
     kernel.run("%%distributed\nsteps.append(4)")
     kernel.run("%distributed export undone.py --force")
     script = (kernel.folder / "undone.py").read_text()
@@ -108,3 +110,14 @@ def test_who_lists_the_variables(kernel):
         ["model", "0-1", "Linear", "cpu"],
         ["only", "1", "Tensor", "cpu"],
     ]
+
+
+def test_who_counts_a_ranks_shards_and_folds_the_code(kernel):
+    layers = "model = nn.Sequential(*[nn.Linear(1024, 1024, bias=False) for _ in range(4)]); layer = model[0]"
+    shard = "from torch.distributed.fsdp import fully_shard\nfor part in (*model, model): fully_shard(part)\ndef helper(): pass"
+    kernel.run(f"%%distributed -n 2\n{layers}\n{shard}\noptimizer = torch.optim.Adam(model.parameters())")
+    listed = kernel.run("%distributed who").text
+    assert re.search(r"layer .* 2 MiB.*\nmodel .* 8 MiB", listed)
+    assert "Imports and definitions: `fully_shard`, `helper`, `nn`, `torch`." in listed
+    kernel.run("%%distributed\nmodel(torch.ones(1024)).sum().backward(); optimizer.step()")
+    assert re.search(r"model .* 16 MiB.*\noptimizer .* 16 MiB", kernel.run("%distributed who").text)
