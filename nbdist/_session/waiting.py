@@ -69,12 +69,10 @@ class Watched(Generic[T]):
         while not wait([future], pause).done:
             began = time.monotonic()
             notice.say(self._ahead() if self._attended and not self._job.started else None)
-            try:
-                self._view.paint(urgent=bool(self._job.prompts))
-            except Exception as trouble:  # which must not stop the ranks
-                self._job.note(_unshown(trouble))
+            self._paint()
+            # The world's thread needs the GIL to drain the ranks, so slow painting is done less often.
+            pause = max(_PERIOD, 5 * (time.monotonic() - began))
             self._prompter.serve(self.interrupt)
-            pause = max(_PERIOD, 5 * (time.monotonic() - began))  # the world's thread needs the GIL to drain the ranks
         notice.say(None)
         error = None if self._attended else future.exception()
         self.transcript.end(None if error is None else text.summary(error))
@@ -86,6 +84,12 @@ class Watched(Generic[T]):
             return future.result()
         finally:
             del future, error  # the error holds this frame
+
+    def _paint(self) -> None:
+        try:
+            self._view.paint(urgent=bool(self._job.prompts))
+        except Exception as trouble:  # which must not stop the ranks
+            self._job.note(_unshown(trouble))
 
 
 def _unshown(error: Exception) -> str:

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 
@@ -94,3 +96,14 @@ def test_a_slow_property_holds_up_no_interrupt_and_no_other_completion(kernel, g
     kernel.wait(lambda: cell.has_sent("asleep"))
     kernel.manager.interrupt_kernel()
     assert "All variables are intact" in kernel.finish(cell).traceback
+
+
+def test_the_time_that_an_answer_takes_does_not_hold_up_the_next_prompt(kernel):
+    cell = kernel.start("%%distributed --ranks 0\ninput('first'); input('second')", stdin=True)
+    kernel.client.get_stdin_msg(timeout=60)
+    time.sleep(3)  # the user thinks
+    kernel.client.input("")
+    # If thinking counted as painting, the next prompt would come only after 15 s.
+    assert kernel.client.get_stdin_msg(timeout=12)["content"]["prompt"] == "[rank 0] second"
+    kernel.client.input("")
+    assert kernel.finish(cell).error is None
