@@ -172,6 +172,11 @@ class Kernel:
         while not condition():
             self._take(self.client.get_iopub_msg(timeout=90))
 
+    def drain(self):
+        """Take the messages that have come."""
+        while self.client.iopub_channel.msg_ready():
+            self._take(self.client.get_iopub_msg())
+
     def finish(self, cell):
         self.wait(lambda: cell.done)
         while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != cell.id:

@@ -16,8 +16,11 @@ def render(error: BaseException) -> list[str]:
     return f"\x1b[31m{type(error).__name__}\x1b[39m: {error}".splitlines()
 
 
-def interruption(message: str) -> KeyboardInterrupt:
+def interruption(message: str, rank: int | None = None) -> KeyboardInterrupt:
+    """Make the error of a stopped cell. `rank` is one that was still running."""
     stop = KeyboardInterrupt(message)
+    if rank is not None:
+        stop.rank = rank  # type: ignore[attr-defined]
     stop._render_traceback_ = partial(render, KeyboardInterrupt(message))  # type: ignore[attr-defined]
     return stop
 

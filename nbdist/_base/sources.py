@@ -22,6 +22,18 @@ def label(filename: str) -> str | None:
     return _labels.get(filename) or ipython.cell_name(filename)
 
 
+def is_cell(filename: str) -> bool:
+    return filename in _labels
+
+
+def with_labels(text: str) -> str:
+    """Replace the cells' file names by what the notebook calls those cells."""
+    for filename, name in _labels.items():
+        if name:
+            text = text.replace(filename, name)
+    return text
+
+
 def remember(filename: str, name: str, source: str) -> None:
     _labels[filename] = name
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

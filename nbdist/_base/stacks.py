@@ -30,6 +30,10 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 def is_hidden(filename: str) -> bool:
     return filename.startswith(_HIDDEN) or torch_text.is_logging_wrapper(filename)
 

@@ -54,7 +54,7 @@ def error(
         lines = [*_raised({first: record.failures[first]}), *_followers(record, {first: record.failures[first]})]
     message = text.encodable("\n".join([*lines, *aftermath]))
     if record.stopped is not None and not record.timed_out and record.intrusion is None:
-        return interruption(message)
+        return interruption(message, first)
     rebuilt = {rank: _rebuild(failure) for rank, failure in sorted(record.failures.items())}
     errors: dict[int, BaseException] = {rank: RankCrashed(crashes.headline(rank, dead[rank]), rank) for rank in dead}
     for rank, failure in record.failures.items():

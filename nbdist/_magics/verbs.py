@@ -124,7 +124,7 @@ def _debug(given: argparse.Namespace) -> None:
     if given.rank is None and session.failed_rank is None:
         raise BadOption("no cell has failed on these ranks")
     rank = session.failed_rank if given.rank is None else given.rank
-    code = requests.code("get_ipython().debugger()", "<debug>", display=False)
+    code = requests.tool("get_ipython().debugger()", "debug")
     session.perform(session.request(code, rank, None, remember=False), views.Settings("text"))
 
 

@@ -213,6 +213,7 @@ class Source(Message):
     python: str
     label: str
     display: bool  # the last expression
+    is_tool: bool = False  # nbdist wrote it, so its failure is not one for the debugger
 
 
 class Invoke(Message):

@@ -79,7 +79,8 @@ class Cells:
         except BaseException as error:
             if os.getpid() != pid:  # the cell forked, and this is the child
                 os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-            sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+            if not (isinstance(run.task, m.Source) and run.task.is_tool):
+                sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
             failure = rank_failures.pack(error, self.writer.spill)
             frames = [frame for frame, _ in traceback.walk_tb(errors.chain(error)[-1].__traceback__)]
         if os.getpid() != pid:
@@ -116,6 +117,7 @@ class Cells:
                 result = self._perform(run)
                 self.device.synchronize()  # so that the cell answers for all that it has queued
             finally:
+                self.shell.console.end_cell()
                 self.pauses.end_cell()
                 self.spare.release()
                 self.variables.identify_classes(run.serial)

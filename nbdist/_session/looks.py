@@ -62,7 +62,7 @@ def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
     def idle() -> dict[int, Any]:
         # On a line of its own, it is all that a traceback quotes.
         source = f"get_ipython().summarise({verb!r}, (\n{expression}\n), {expression!r})"
-        code = requests.code(source, f"<{verb}>", display=False)
+        code = requests.tool(source, verb)
         return session.perform(session.request(code, None, None, keep=True, remember=False)).outcome.values
 
     return _look(session, paused, idle)

@@ -2,7 +2,7 @@
 
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
@@ -19,6 +19,7 @@ class Code:
     label: str
     cell: global_names.Cell
     display: bool
+    is_tool: bool = False  # nbdist wrote it, to look at the ranks
 
 
 NO_CODE = Code("", "<state>", global_names.Cell(), display=False)
@@ -57,6 +58,10 @@ class CellRequest:
     time: float = field(default_factory=monotonic)
 
     @property
+    def is_tool(self) -> bool:
+        return isinstance(self.task, Code) and self.task.is_tool
+
+    @property
     def label(self) -> str:
         if isinstance(task := self.task, Code):
             return task.label
@@ -89,6 +94,10 @@ def code(source: str, label: str, *, display: bool, skipped: int = 0) -> Code:
         lines = ("\n" * skipped + source).split("\n")
         error.filename, error.text = label, error.text or lines[min(error.lineno or 1, len(lines)) - 1]
         raise error.with_traceback(None) from None
+
+
+def tool(source: str, verb: str) -> Code:
+    return replace(code(source, f"<{verb}>", display=False), is_tool=True)
 
 
 def check_names(names: Iterable[str], *, sending: bool) -> None:

@@ -122,7 +122,7 @@ class Session:
             try:
                 outcome = runner.run(request)
             except BaseException as error:
-                self.failed_rank = error.rank if isinstance(error, RankError) else self.failed_rank
+                self._note_failure(request, error)
                 if request.remember and runner.had_effect:
                     how = "was interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                     self.left_out.append(LeftOut(request.label, request.time, f"{how} after it had run in part"))
@@ -139,6 +139,15 @@ class Session:
             return outcome
 
         return work
+
+    def _note_failure(self, request: CellRequest, error: BaseException) -> None:
+        """Choose the rank on which `%distributed debug` opens."""
+        if request.is_tool:
+            return
+        if isinstance(error, RankError):
+            self.failed_rank = error.rank
+        elif isinstance(error, KeyboardInterrupt):
+            self.failed_rank = getattr(error, "rank", self.failed_rank)
 
     def _drop_undone(self, runner: CellRunner) -> None:
         """A crash may have taken all ranks back."""

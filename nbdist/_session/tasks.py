@@ -57,7 +57,7 @@ def pack(request: CellRequest, spill: Spill) -> Tasks:
             raise shipment.cannot_pickle(parts, error) from None
 
     if isinstance(task, Code):
-        tasks.by_rank = dict.fromkeys(request.ranks, m.Source(task.python, task.label, task.display))
+        tasks.by_rank = dict.fromkeys(request.ranks, m.Source(task.python, task.label, task.display, task.is_tool))
     elif isinstance(task, Function):
         call = parcel((task.function, task.args, dict(task.kwargs)), named_parts(request, 0))
         tasks.by_rank = dict.fromkeys(request.ranks, m.Invoke(call, task.mapped))

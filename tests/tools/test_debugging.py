@@ -1,4 +1,7 @@
+import re
 import time
+from contextlib import suppress
+from queue import Empty
 
 import pytest
 
@@ -107,3 +110,49 @@ def test_the_time_that_an_answer_takes_does_not_hold_up_the_next_prompt(kernel):
     assert kernel.client.get_stdin_msg(timeout=12)["content"]["prompt"] == "[rank 0] second"
     kernel.client.input("")
     assert kernel.finish(cell).error is None
+
+
+def debugged(kernel, source, *commands):
+    """What the debugger printed, without colours."""
+    cell = kernel.start(source, stdin=True)
+    for command in commands:
+        kernel.answer(command)
+    assert kernel.finish(cell).error is None
+    return re.sub(r"\x1b\[[0-9;]*m", "", cell.text)
+
+
+def assert_opens_in(kernel, cell, function):
+    said = debugged(kernel, "%distributed debug", "p mine * 2", "where", "quit")
+    opening, _, rest = said.partition("] 84")
+    assert rest and f"> Cell In[{cell.reply['execution_count']}](4){function}()" in opening
+    assert "nbdist" not in said
+
+
+def test_the_debugger_opens_at_the_users_line_after_a_deadlock_and_a_stop(kernel):
+    stuck = kernel.fail("%%distributed\ndef lonely():\n    mine = 42\n    dist.barrier()\nif rank: lonely()")
+    assert stuck.error["ename"] == "Deadlock"
+    assert_opens_in(kernel, stuck, "lonely")
+
+    source = "def sleepy():\n    mine = 42\n    print('asleep'); time.sleep(600)\nimport time\nif rank: sleepy()"
+    stopped = kernel.start(f"%%distributed\n{source}")
+    kernel.wait(lambda: stopped.has_sent("asleep") and stopped.has_sent("rank 0 done"))
+    kernel.manager.interrupt_kernel()
+    assert_opens_in(kernel, kernel.finish(stopped), "sleepy")
+
+    kernel.fail("%distributed compare no_such_name")
+    assert_opens_in(kernel, stopped, "sleepy")
+
+
+def test_stepping_never_enters_nbdist_or_the_next_cell(kernel):
+    kernel.run("import nbdist")
+    defined = kernel.run("def helper():\n    return 1").reply["execution_count"]
+    source = "%%distributed --ranks 0\nbreakpoint()\nnbdist.report(a=1)\nx = helper()"
+    cell = kernel.start(source, stdin=True)
+    while not cell.done:
+        with suppress(Empty):
+            kernel.client.get_stdin_msg(timeout=0.1)
+            kernel.client.input("step")
+        kernel.drain()
+    said = re.sub(r"\x1b\[[0-9;]*m", "", kernel.finish(cell).text)
+    assert f"Cell In[{defined}](2)helper()" in said and "nbdist/" not in said and "<nbdist" not in said
+    assert kernel.ranks("x", "--ranks 0") == [1]
