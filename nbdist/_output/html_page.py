@@ -46,7 +46,7 @@ class Block(NamedTuple):
 @cache
 def stylesheet() -> str:
     css = re.sub(r"/\*.*?\*/", "", files(__package__).joinpath("style.css").read_text())
-    return " ".join(css.split())
+    return " ".join(css.split()) + ansi.stylesheet()
 
 
 def gutter(ranks: Sequence[int], width: int, named: bool = True) -> str:

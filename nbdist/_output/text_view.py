@@ -26,6 +26,8 @@ class TextView:
         self._later: list[tuple[int, Shown, int]] = []
 
     def add(self, rank: int, lines: list[str], stream: str) -> None:
+        if not lines:
+            return
         lines = list(lines) if self._waiting < _BACKLOG else [str(Gap(len(lines)))]
         self._waiting += len(lines)
         self._queue.append((rank, lines, stream))
@@ -68,8 +70,11 @@ class TextView:
                 seen = self._idle.get(key := (rank, line.stream))
                 if seen is None or seen[0] != line.text:
                     self._idle[key] = seen = (line.text, now)
-                if self._transcript.ended or (not line.rewritten and now - seen[1] > 1):
+                may_change = line.rewritten or line.redrawn
+                if self._transcript.ended or (not may_change and now - seen[1] > 1):
                     pane.screen.write(line.stream, "\n")
+            if self._transcript.ended:
+                pane.screen.tell_last_frames()
 
     def _thinned(self, batches: list[tuple[int, list[str], str]]) -> list[tuple[int, list[str], str]]:
         """A notebook server drops a flood, and a notebook keeps all that it is sent."""

@@ -139,7 +139,7 @@ def test_rich_output(kernel):
         "<b>bold</b>",
         "<em>slanted</em> $a_1 * b_2 * c$",
         r"\alpha$",
-        '<span style="color:#e75c58">red</span>',
+        '<span class="ansi-red-fg">red</span>',
     ]
     places = [
         html.index(part) for part in (*wanted, "&lt;script&gt;", "bad \ufffd byte", "<th>column</th>", "data:image/png")

@@ -1,9 +1,13 @@
 """The view's pure parts."""
 
+import io
 import math
 import random
 
 import pytest
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
 
 from nbdist._output import ansi, axes, chart, merge, metrics
 from nbdist._output.screen import Gap, Line, Screen
@@ -23,6 +27,35 @@ def test_bars_are_rewritten_in_place():
     assert shown(("stderr", "\r10%"), "printed\n", ("stderr", "\r100%\n")) == ["100%", "printed"]
     assert shown("\router 1\n", "\rinner 1\x1b[A", "\n\r       \x1b[A", "\router 2\n") == ["outer 2"]
     assert shown("a\r", "\nb\x08c\r\n") == ["a", "c"]
+
+
+def live_frames(heights, transient=False):
+    """What rich's Live writes to a terminal, for tables of these heights."""
+    console = Console(file=io.StringIO(), force_terminal=True, height=200)
+    with Live(console=console, auto_refresh=False, transient=transient, redirect_stdout=False) as live:
+        for frame, height in enumerate(heights):
+            table = Table("frame", "row", box=None)
+            for row in range(height):
+                table.add_row(str(frame), str(row))
+            live.update(table, refresh=True)
+            console.print("log", frame)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("heights", [(3, 3, 3), (1, 6, 2), (60, 60, 50)])
+@pytest.mark.parametrize("transient", [False, True])
+@pytest.mark.parametrize("chunk", [1, 7, 100_000])
+def test_a_live_table_leaves_its_last_frame(heights, transient, chunk):
+    written = live_frames(heights, transient)
+    pieces = [written[start : start + chunk] for start in range(0, len(written), chunk)]
+    rows = [ansi.strip(line).split() for line in shown(*pieces, limit=1000)]
+    table = [["frame", "row"], *(["2", str(row)] for row in range(heights[-1]))]
+    assert rows == [["log", "0"], ["log", "1"], ["log", "2"], *([] if transient else table)]
+
+
+@pytest.mark.parametrize("back", ["\x1b[2F\x1b[J", "\x1b[2A\x1b[0J", "\x1b[2J\x1b[H", "\x1b[1A\x1b[2K" * 2 + "\x1b[1G"])
+def test_other_ways_to_redraw(back):
+    assert shown("old 1\nold 2\n", back, "new\n") == ["new"]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -53,6 +86,20 @@ def test_ansi_becomes_styles_and_markup_stays_text():
     assert ansi.to_html("\x1b[1;38;2;1;2;3m<b>\x1b[22m&\x1b[0m\x1b]0;title\x07\0.") == (
         '<span style="font-weight:bold;color:#010203">&lt;b&gt;</span><span style="color:#010203">&amp;</span>.'
     )
+
+
+@pytest.mark.parametrize(
+    ("codes", "classes"),
+    [
+        ("37;41", "ansi-white-fg ansi-red-bg"),
+        ("97;40", "ansi-white-intense-fg ansi-black-bg"),
+        ("38;5;9", "ansi-red-intense-fg"),
+        ("32;7", "ansi-default-inverse-fg ansi-green-bg"),
+        ("31;44;39", "ansi-blue-bg"),
+    ],
+)
+def test_named_colours_get_jupyters_classes(codes, classes):
+    assert ansi.to_html(f"\x1b[{codes}mx") == f'<span class="{classes}">x</span>'
 
 
 def test_thinning_keeps_spikes_gaps_and_ends():
