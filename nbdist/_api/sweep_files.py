@@ -9,6 +9,7 @@ import pickle
 import uuid
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import Path
 from types import FunctionType
@@ -20,15 +21,36 @@ from .._base import text
 from .._base.errors import BadOption
 from .results import Output, Results
 
-VERSION = 1
+VERSION = 2
 
 
 class Damaged(Exception):
     pass
 
 
-def canonical(value: Any, where: str = "config") -> Any:
-    """The value as JSON that is the same in every process."""
+def canonical(value: Any, version: int = VERSION, where: str = "config") -> Any:
+    """The value as JSON that is the same in every process. `version` is that of the format."""
+    content = _content(value, version, where)
+    if version > 1 and _class_matters(value):
+        return {"$class": _full_name(type(value)), "$content": content}
+    return content
+
+
+def _class_matters(value: object) -> bool:
+    """Whether another class with the same contents means something else, as `SGD(0.1)` does beside `Adam(0.1)`."""
+    kind = type(value)
+    if isinstance(value, enum.Enum) or dataclasses.is_dataclass(kind):
+        return True
+    if isinstance(value, Mapping | list | tuple):
+        return kind.__module__ not in ("builtins", "collections")
+    return False
+
+
+def _full_name(definition: FunctionType | type) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def _content(value: Any, version: int, where: str) -> Any:
     if isinstance(value, enum.Enum):
         return {"$enum": f"{type(value).__qualname__}.{value.name}"}
     if value is None or isinstance(value, bool | str):
@@ -36,25 +58,43 @@ def canonical(value: Any, where: str = "config") -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Mapping):
-        return {
-            key if isinstance(key, str) else f"${key!r}": canonical(item, f"{where}[{key!r}]")
-            for key, item in value.items()
-        }
+        return {_key(key): canonical(item, version, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [canonical(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [canonical(item, version, f"{where}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, FunctionType | type) and "<" not in value.__qualname__:
-        return {"$name": f"{value.__module__}.{value.__qualname__}"}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {
-            one.name: canonical(getattr(value, one.name), f"{where}.{one.name}") for one in dataclasses.fields(value)
-        }
+        return {"$name": _full_name(value)}
+    if dataclasses.is_dataclass(type(value)):
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: canonical(getattr(value, name), version, f"{where}.{name}") for name in names}
     if isinstance(value, os.PathLike) or repr(type(value)) in ("<class 'torch.dtype'>", "<class 'torch.device'>"):
         return str(value)
     raise BadOption(f"{where} is a {type(value).__name__}, which cannot identify a record; use a name for it instead")
 
 
-def path_of(folder: Path, config: Any, world: Any) -> Path:
-    return folder / f"{hashlib.sha256(json.dumps([config, world], sort_keys=True).encode()).hexdigest()[:20]}.zip"
+def _key(key: object) -> str:
+    return key if isinstance(key, str) else f"${key!r}"
+
+
+def path_of(folder: Path, config: Any, world: Any, version: int = VERSION) -> Path:
+    """`config` and `world` are canonical. A record never has the name of one in another format."""
+    name = hashlib.sha256(json.dumps([config, world], sort_keys=True).encode()).hexdigest()[:20]
+    if version == 1:
+        return folder / f"{name}.zip"
+    return folder / f"{name}-{version}.zip"
+
+
+def owner_of(old_record: Path) -> str | None:
+    """The name that a record of format 1 would have today, if a sweep has settled that."""
+    try:
+        return old_record.with_suffix(".owner").read_text().strip()
+    except FileNotFoundError:
+        return None
+
+
+def set_owner(old_record: Path, name: str) -> None:
+    # A folder that can only be read still opens.
+    with suppress(OSError):
+        old_record.with_suffix(".owner").write_text(f"{name}\n")
 
 
 def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dict[str, Any] | None) -> None:

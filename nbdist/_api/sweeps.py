@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import time
@@ -134,6 +135,8 @@ class _Plan:
     options: dict[str, Any]
     identity: dict[str, Any]
     path: Path
+    old_path: Path  # of its record in format 1
+    has_classes: bool  # which format 1 did not record
 
     @classmethod
     def of(cls, config: Any, options: dict[str, Any], folder: Path) -> _Plan:
@@ -149,20 +152,54 @@ class _Plan:
         given = {name: getattr(checked, name) for name, value in options.items() if value is not None} | {
             "n": options["n"]
         }
-        identity = {"config": sweep_files.canonical(argument), "world": sweep_files.canonical(given)}
-        return cls(config, argument, options, identity, sweep_files.path_of(folder, *identity.values()))
+        world = sweep_files.canonical(given)
+        named = sweep_files.canonical(argument)
+        unnamed = sweep_files.canonical(argument, version=1)
+        return cls(
+            config,
+            argument,
+            options,
+            identity={"config": named, "world": world},
+            path=sweep_files.path_of(folder, named, world),
+            old_path=sweep_files.path_of(folder, unnamed, sweep_files.canonical(given, version=1), version=1),
+            has_classes=json.dumps(named) != json.dumps(unnamed),
+        )
+
+
+def _stored_record(plan: _Plan, plans: list[_Plan]) -> Path | None:
+    """Format 1 left classes out, so its record serves a config only if it cannot be another's."""
+    if plan.path.exists():
+        return plan.path
+    if not plan.old_path.exists():
+        return None
+    owner = sweep_files.owner_of(plan.old_path)
+    if owner is not None:
+        return plan.old_path if owner == plan.path.name else None
+
+    unnamed = f"{plan.old_path} comes from an earlier nbdist, which did not record a config's classes"
+    if any(other.old_path == plan.old_path and other.path != plan.path for other in plans):
+        warnings.warn(f"{unnamed}. It fits several configs, so {plan.config!r} runs again.", stacklevel=4)
+        return None
+    if plan.has_classes:
+        sweep_files.set_owner(plan.old_path, plan.path.name)
+        advice = "If other classes made it, use another folder."
+        warnings.warn(f"{unnamed}. It is taken for {plan.config!r}. {advice}", stacklevel=4)
+    return plan.old_path
 
 
 def _load(plans: list[_Plan], fingerprints: lasting.Lasting) -> dict[Path, Record]:
     done, changed = {}, set()
     for plan in plans:
+        path = _stored_record(plan, plans)
+        if path is None:
+            continue
         try:
-            facts, results = sweep_files.read(plan.path) if plan.path.exists() else ({}, None)
+            facts, results = sweep_files.read(path)
         except sweep_files.Damaged as damage:
-            warnings.warn(f"{plan.path} is damaged ({damage}), so {plan.config!r} runs again", stacklevel=3)
+            warnings.warn(f"{path} is damaged ({damage}), so {plan.config!r} runs again", stacklevel=3)
             continue
         if results is not None:
-            done[plan.path] = Record(plan.config, results, None, facts["seconds"], plan.path)
+            done[plan.path] = Record(plan.config, results, None, facts["seconds"], path)
             changed |= fingerprints.differing(facts)
     if changed:
         message = f"{text.names(changed)} changed since some records were made, and those are kept."

@@ -136,6 +136,50 @@ def test_a_folder_of_format_1_opens(sweep):
 def test_a_newer_format_is_left_alone(sweep):
     (record,), _ = sweep(1)
     with zipfile.ZipFile(record.path, "w") as archive:
-        archive.writestr("record.json", '{"version": 2}')
+        archive.writestr("record.json", '{"version": 3}')
     with pytest.raises(ValueError, match="newer nbdist"):
         sweep(1)
+
+
+OPTIMIZERS = """
+import collections, dataclasses
+Adam, SGD = (dataclasses.make_dataclass(name, ["lr"]) for name in ("Adam", "SGD"))
+Lion, Muon = (collections.namedtuple(name, "lr") for name in ("Lion", "Muon"))
+Adam.__module__ = SGD.__module__ = "__main__"
+def kind(config):
+    return type(config["opt"]).__name__
+"""
+
+
+@pytest.fixture
+def kinds(main, make_world, tmp_path):
+    """Sweeps over optimizers, and gives the name of the class that made each record."""
+    main(OPTIMIZERS)
+
+    def run(optimizers):
+        configs = [{"opt": optimizer} for optimizer in main[optimizers]]
+        records = nbdist.sweep(main["kind"], configs, folder=tmp_path / "out", n=1, device="cpu")
+        return [record.results[0] for record in records]
+
+    return run
+
+
+def test_configs_that_differ_only_in_a_class_have_a_record_each(kinds):
+    optimizers = "[Adam(0.1), SGD(0.1), {'lr': 0.1}, Lion(0.1), Muon(0.1), (0.1,)]"
+    assert kinds(optimizers) == kinds(optimizers) == ["Adam", "SGD", "dict", "Lion", "Muon", "tuple"]
+
+
+@pytest.mark.filterwarnings("ignore:.*changed since")
+@pytest.mark.parametrize("alone_at_first", [True, False])
+def test_a_record_of_format_1_never_serves_two_classes(kinds, tmp_path, alone_at_first):
+    shutil.copytree(Path(__file__).parents[1] / "data/sweep-1-dataclass", tmp_path / "out")
+    (old,) = (tmp_path / "out").iterdir()
+    stored = old.read_bytes()
+    if alone_at_first:
+        with pytest.warns(UserWarning, match=r"taken for {'opt': Adam\(lr=0.1\)}"):
+            assert kinds("[Adam(0.1)]") == ["Adam, as stored"]
+        assert kinds("[SGD(0.1), Adam(0.1)]") == ["SGD", "Adam, as stored"]
+    else:
+        with pytest.warns(UserWarning, match="fits several configs"):
+            assert kinds("[SGD(0.1), Adam(0.1)]") == ["SGD", "Adam"]
+    assert old.read_bytes() == stored
