@@ -1,60 +1,77 @@
 """A rank's part in a map."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base.errors import TransferError
-from .._protocol import messages as m
 from .._protocol.channel import Caller
-from .._protocol.pieces import NextPiece
+from .._protocol.pieces import NextPiece, Result
 from .._protocol.spill import Spill
-from .._serialize import pickling
+from .._serialize import memory, pickling
 from .._variables import rank_fetch
+from .._variables.blocks import ATOMS
+
+_LONG_TEXT = 1000
 
 
 def serve(function: Callable[[Any], Any], caller: Caller, spill: Spill, device: str) -> None:
-    report = NextPiece()
-    while (parcel := caller.ask(report).parcel) is not None:
-        began, results = time.monotonic(), []
-        try:
-            units, sizes = pickling.Loader(parcel, device=device).load()
-            if sizes is None:
-                for unit in units:
-                    results.append(function(unit))
-            else:
-                for unit, size in zip(units, sizes, strict=True):
-                    results.append(_checked(function(unit), size))
-            if (value := _pack(results, spill)).error:
-                raise TransferError(value.error)
-        except Exception:
-            caller.ask(NextPiece(_sendable(results, spill), failed=True))
-            raise
-        report = NextPiece(value, time.monotonic() - began)
+    start: int | None = None
+    results: list[Result] = []
+    seconds = 0.0
+    try:
+        while (piece := caller.ask(NextPiece(start, results, seconds))).parcel is not None:
+            results = []
+            start = piece.start
+            began = time.monotonic()
+            units, sizes = pickling.Loader(piece.parcel, device=device).load()
+            for index, unit in enumerate(units):
+                result = function(unit)
+                if sizes is not None:
+                    _check_batch(result, sizes[index])
+                results.append(_frozen(result, spill))
+            seconds = time.monotonic() - began
+    except KeyboardInterrupt:
+        caller.ask(NextPiece(start, results, last=True))
+        raise
+    except BaseException:
+        caller.ask(NextPiece(start, results, last=True, failed=True))
+        raise
 
 
-def _checked(result: Any, size: int) -> Any:
-    listed = (
-        hasattr(result, "__len__")
-        and getattr(result, "shape", None) != ()
-        and not isinstance(result, Mapping | str | bytes)
-    )
-    if not listed or len(result) != size:
-        got = f"{len(result)} results" if listed else f"one {type(result).__name__}"
-        raise ValueError(f"with batch_size, fn must return a result for each item. For {size} items it returned {got}")
-    return result
+def _frozen(result: Any, spill: Spill) -> Result:
+    """The result as it is now, since the next call may write to a buffer that it shares."""
+    if type(result) in ATOMS and not (isinstance(result, str | bytes) and len(result) > _LONG_TEXT):
+        return result
+    value = rank_fetch.pack({"result": result}, spill)
+    if value.error:
+        raise TransferError(value.error)
+    return value
 
 
-def _pack(results: list[Any], spill: Spill) -> m.Value:
-    return rank_fetch.pack({"result": results}, spill)
+def _check_batch(result: Any, size: int) -> None:
+    length = _row_count(result)
+    if length is None:
+        got = f"one {type(result).__name__}. Return a list, an array, a tensor or a pandas DataFrame"
+    elif length != size:
+        got = f"{length} results"
+    elif size > 1 and isinstance(result, tuple) and all(_row_count(part) == size for part in result):
+        got = "a tuple of columns. For a tuple for each item, return list(zip(*columns))"
+    elif isinstance(result, tuple) and hasattr(result, "__match_args__"):
+        got = f"the fields of one {type(result).__name__}. Return a list"
+    else:
+        return
+    raise ValueError(f"with batch_size, fn must return a result for each item. For {size} items it returned {got}")
 
 
-def _sendable(results: list[Any], spill: Spill) -> m.Value:
-    """Those before the first that cannot be pickled."""
-    if not (value := _pack(results, spill)).error:
-        return value
-    count = 0
-    while count < len(results) - 1 and not (trial := _pack([results[count]], spill)).error:
-        trial.discard()
-        count += 1
-    return _pack(results[:count], spill)
+def _row_count(result: Any) -> int | None:
+    """None unless iterating over it gives rows, in their order."""
+    if isinstance(result, str | bytes) or getattr(result, "shape", None) == ():
+        return None
+    if isinstance(result, Sequence) or memory.is_array(result) or hasattr(result, "iloc"):
+        return len(result)
+    # A table that is not pandas' may give its columns, and a mapping its keys.
+    is_keyed = hasattr(result, "keys") or hasattr(result, "columns")
+    if hasattr(result, "__len__") and hasattr(result, "__getitem__") and not is_keyed:
+        return len(result)
+    return None

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from IPython.core.getipython import get_ipython
+
 from .._base import text
 from .._base.errors import RankCrashed, RankError, TransferError, interruption
 from .._environment.option_checks import whole_number
 from .._output import views
+from .._protocol import messages as m
 from .._protocol import progress
-from .._protocol.pieces import NextPiece, Piece
+from .._protocol.pieces import NextPiece, Piece, Result
 from .._protocol.spill import Parcel
 from .._serialize import pickling
 from .._variables import fetch, notebook_objects
@@ -86,17 +89,17 @@ class Mapper:
 
     def _serve(self, runner: CellRunner, rank: int, report: NextPiece) -> Piece:
         try:
-            if report.results is not None:
+            if rank in self._held and self._held[rank][0].start == report.start:
                 self._take(rank, report)
             runner.pool.job.sink(None, progress.Progress(self._count, len(self._items)))
             while self._left and not self._left[0]:
                 self._left.popleft()
-            if not self._left or self._failed or self._error or runner.pool.job.interrupts:
+            if report.last or not self._left or self._failed or self._error or runner.pool.job.interrupts:
                 return Piece(go=False)
             size = max(1, min(self._appetite, len(self._left[0]) // (2 * len(runner.pool.processes))))
             span, self._left[0] = self._left[0][:size], self._left[0][size:]
             self._held[rank] = span, pickling.dumps(self._units(span), runner.startup.spill())
-            return Piece(True, self._held[rank][1])
+            return Piece(True, self._held[rank][1], span.start)
         except Exception as error:  # which must not leave the ranks waiting
             self._error = self._error or error
             return Piece(go=False)
@@ -108,10 +111,9 @@ class Mapper:
         return [self._items.batch(*pair) for pair in bounds], [stop - start for start, stop in bounds]
 
     def _take(self, rank: int, report: NextPiece) -> None:
-        assert report.results is not None
         span, parcel = self._held.pop(rank)
         parcel.discard()
-        results = fetch.results({rank: report.results})[rank]
+        results = [_opened(rank, result) for result in report.results]
         if report.failed:
             self._failed[rank] = span[len(results) :][:1]
         if self._batch is not None:
@@ -129,16 +131,47 @@ class Mapper:
             error.item, error.results = None, {}
             return error
         span = self._failed.get(getattr(error, "rank", -1)) or next(iter(self._failed.values()), None)
-        where = f"on {self._name(span)}" if span else ""
-        if span and self._batch is None and len(span) == 1:
-            where += f" ({text.shorten(' '.join(repr(self._items.singles(span.start, span.stop)[0]).split()), 100)})"
-        message = (
-            f"{f'map failed {where}: ' * bool(where)}{error}\nThe error's `results` holds, by index, "
-            f"the {text.count(self._count, 'finished result')}. In a notebook: import sys; sys.last_value.results"
-        )
-        error = interruption(message) if isinstance(error, KeyboardInterrupt) else error
-        error.args, error.item = (message,), span.start * self._unit if span else None
-        error.results = {
-            at: one for start in sorted(self._finished) for at, one in enumerate(self._finished[start], start)
-        }
+        results = {}
+        for start in sorted(self._finished):
+            results.update(enumerate(self._finished[start], start))
+
+        message = str(error)
+        if span:
+            message = f"map failed on {self._describe(span)}: {message}"
+        message += f"\nThe error's `results` holds, by index, the {text.count(self._count, 'finished result')}."
+        if results and (name := _keep_in_notebook(results)):
+            message += f" To see them, run: {name}"
+
+        if isinstance(error, KeyboardInterrupt):
+            error = interruption(message)
+        error.args = (message,)
+        error.item = span.start * self._unit if span else None
+        error.results = results
         return error
+
+    def _describe(self, span: range) -> str:
+        if self._batch is not None or len(span) > 1:
+            return self._name(span)
+        (item,) = self._items.singles(span.start, span.stop)
+        on_one_line = " ".join(repr(item).split())
+        return f"{self._name(span)} ({text.shorten(on_one_line, 100)})"
+
+
+def _opened(rank: int, result: Result) -> Any:
+    if isinstance(result, m.Value):
+        return fetch.results({rank: result})[rank]
+    return result
+
+
+def _keep_in_notebook(results: dict[int, Any]) -> str | None:
+    """Python keeps only the latest error, so the results get a variable of their own. Returns its name."""
+    shell = get_ipython()
+    if shell is None:
+        return None
+    name = "map_results"
+    number = 1
+    while name in shell.user_ns:
+        number += 1
+        name = f"map_results_{number}"
+    shell.user_ns[name] = results
+    return name

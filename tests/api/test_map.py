@@ -70,3 +70,34 @@ def test_a_killed_ranks_piece_is_done_again_once(world, tmp_path):
     with pytest.raises(nbdist.RankCrashed, match="map failed on item") as caught:
         world.map(lambda item: work(item, True), range(50))
     assert (tmp_path / "died").read_text() == "xxx" and caught.value.results[49] == -49 and on(world, "rank") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["(b + 1, b * 10)", "(b.tolist(), b.tolist())", "set(b.tolist())", "b[:, None].max(1)", "{0: 1, 1: 2}.keys()"],
+)
+def test_a_batchs_result_that_is_not_its_rows_is_refused(main, world, result):
+    with pytest.raises(nbdist.RankError, match=r"a result for each item"):
+        world.map(main[f"lambda b: {result}"], main["torch.arange(4)"], batch_size=2)
+
+
+def test_results_are_right_when_fn_uses_a_buffer_again(main, world):
+    main("buffer, log = torch.zeros(2), []\ndef note(x): log[:] = [x]; return log")
+    rows = world.map(main["lambda b: buffer.copy_(b)[:]"], main["torch.arange(400)"], batch_size=2)
+    assert [int(row) for row in rows] == list(range(400))
+    assert world.map(main["note"], range(400)) == [[item] for item in range(400)]
+    assert world.map(lambda b: tuple(-x for x in b), range(3), batch_size=2) == [0, -1, -2]
+
+
+def test_a_stopped_map_keeps_every_finished_item_past_later_errors(kernel, gate):
+    kernel.run("%%distributed -n 1\npass")
+    kernel.run(
+        f"import nbdist\nmap_results = 'mine'\ndef work(x):\n  if x == 777: print('at' + ' last', flush=True); open({str(gate)!r}).read()\n  return -x"
+    )
+    cell = kernel.start("nbdist.map(work, range(5000))")
+    kernel.wait(lambda: "at last" in cell.text)
+    kernel.manager.interrupt_kernel()
+    line = kernel.finish(cell).error["evalue"].rpartition("run: ")[2]
+    kernel.fail("1 / 0")
+    assert kernel.value(line) == {item: -item for item in range(777)}
+    assert kernel.value("map_results") == "mine"
