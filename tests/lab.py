@@ -1,4 +1,4 @@
-"""A real JupyterLab in a real Chromium."""
+"""A real JupyterLab in a real browser."""
 
 import json
 import os
@@ -28,6 +28,20 @@ def chromium():
     return os.environ.get("NBDIST_CHROMIUM") or next(
         filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
     )
+
+
+def firefox():
+    return shutil.which("firefox-esr") or shutil.which("firefox")
+
+
+def launch(playwright, name):
+    if name == "chromium":
+        return playwright.chromium.launch(executable_path=chromium(), args=QUIET)
+    # A stock Firefox is driven through WebDriver BiDi. What it would ask of other hosts goes to a closed local port.
+    offline = {"network.proxy.type": 1, "network.proxy.failover_direct": False}
+    for scheme in ("http", "ssl"):
+        offline |= {f"network.proxy.{scheme}": "127.0.0.1", f"network.proxy.{scheme}_port": 9}
+    return playwright.firefox.launch(channel="moz-firefox", executable_path=firefox(), firefox_user_prefs=offline)
 
 
 class Lab:
@@ -88,7 +102,7 @@ class Lab:
 
 
 @contextmanager
-def running(folder):
+def running(folder, browser_name="chromium"):
     home = folder / ".home"
     for name, settings in SETTINGS.items():
         (path := home / f"settings/@jupyterlab/{name}.jupyterlab-settings").parent.mkdir(parents=True)
@@ -105,7 +119,7 @@ def running(folder):
             "url"
         ]
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium(), args=QUIET)
+            browser = launch(playwright, browser_name)
             yield Lab(folder, address, token, browser)
             browser.close()
     finally:

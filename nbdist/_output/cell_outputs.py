@@ -1,5 +1,6 @@
 """Outputs of the running cell that can be rewritten, also after it has ended."""
 
+import copy
 import threading
 import uuid
 from typing import Any
@@ -16,6 +17,13 @@ class CellOutputs:
         self._prefix = uuid.uuid4().hex
         self._shown: dict[str, object] = {}
         self.are_captured = self._send is None
+
+    def sibling(self) -> "CellOutputs":
+        """More outputs of the same cell, with keys of their own. Any thread may ask for them."""
+        other = copy.copy(self)
+        other._prefix = uuid.uuid4().hex
+        other._shown = {}
+        return other
 
     def __contains__(self, key: str) -> bool:
         return key in self._shown

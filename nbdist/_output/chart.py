@@ -17,16 +17,16 @@ _HEIGHT, _RIGHT, _TOP, _BOTTOM = 150, 16, 8, 22
 _BAD = "#e5484d"
 
 
-def to_html(metrics: Mapping[str, Metric], x_name: str) -> str:
+def to_html(metrics: Mapping[str, Metric]) -> str:
     names = list(metrics)[:MOST_PANELS]
     width = {1: 520, 2: 360, 4: 360}.get(len(names), 270)
-    panels = "".join(_panel(name, metrics[name], width, x_name) for name in names)
+    panels = "".join(_panel(name, metrics[name], width) for name in names)
     style = "display:flex;flex-wrap:wrap"
     return f'<div class="nbd-charts tex2jax_ignore mathjax_ignore" style="{style}">{panels}</div>'
 
 
 def to_text(metrics: Mapping[str, Metric]) -> str:
-    return "; ".join(", ".join([f"{name}: {_latest(one)}", *_bad(one, "step")]) for name, one in metrics.items())
+    return "; ".join(", ".join([f"{name}: {_latest(one)}", *_bad(one)]) for name, one in metrics.items())
 
 
 def _latest(metric: Metric) -> str:
@@ -37,7 +37,12 @@ def _latest(metric: Metric) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _bad(metric: Metric, x_name: str) -> list[str]:
+def _x_name(metric: Metric) -> str:
+    return next(iter(metric.values())).x_name
+
+
+def _bad(metric: Metric) -> list[str]:
+    x_name = _x_name(metric)
     firsts = {rank: (curve.first_bad[0], str(curve.first_bad[1])) for rank, curve in metric.items() if curve.first_bad}
     groups = sorted(text.alike(firsts).items())
     return [f"{value} on {text.who(ranks)}, first at {x_name} {x:.10g}" for (x, value), ranks in groups[:4]]
@@ -47,7 +52,7 @@ def _drawable(x: float, y: float) -> bool:
     return abs(x) < 1e300 and abs(y) < 1e300  # false for NaN too
 
 
-def _panel(name: str, metric: Metric, width: int, x_name: str) -> str:
+def _panel(name: str, metric: Metric, width: int) -> str:
     latest = f'<span class="nbd-crowd">latest {_latest(metric)}</span>' + "".join(
         f'<span class="nbd-s{rank}" style="display:none">latest {_latest({rank: curve})}</span>'
         for rank, curve in metric.items()
@@ -59,12 +64,12 @@ def _panel(name: str, metric: Metric, width: int, x_name: str) -> str:
         marks = {
             rank: one.first_bad[0] for rank, one in metric.items() if one.first_bad and _drawable(one.first_bad[0], 0)
         }
-        plot = _Plot(finite, marks.values(), width, x_name)
+        plot = _Plot(finite, marks.values(), width, _x_name(metric))
         legend = plot.draw(lines)
         for rank, x in marks.items():
             plot.mark(rank, x)
         parts += [plot.image(to_text({name: metric})), f'<div class="nbd-crowd">{" &nbsp;".join(legend)}</div>']
-    parts += [f'<div style="color:{_BAD}">▼ {words}</div>' for words in _bad(metric, x_name)]
+    parts += [f'<div style="color:{_BAD}">▼ {words}</div>' for words in _bad(metric)]
     return f'<div class="nbd-panel" style="width:{width}px">{"".join(parts)}</div>'
 
 

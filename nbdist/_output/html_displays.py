@@ -8,7 +8,7 @@ from html import escape
 from html.parser import HTMLParser
 from typing import Any
 
-from . import ansi, palette, screen
+from . import html_log, palette, screen
 from .screen import Shown
 from .widget_mirror import WIDGET, WidgetMirror
 
@@ -19,7 +19,7 @@ _LONGEST = 4 << 20
 
 
 def pre(text: str) -> str:
-    return f"<pre>{ansi.to_html(text)}</pre>"
+    return html_log.pre(text)
 
 
 def drawing(shapes: str, width: int, height: int, description: str, kind: str = "nbd-drawing", more: str = "") -> str:

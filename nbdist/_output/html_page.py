@@ -14,8 +14,8 @@ from typing import NamedTuple
 import xxhash
 
 from .._base import text
-from . import ansi, chart, html_displays, merge, palette, screen
-from .screen import Entry, Gap, Line, Shown
+from . import ansi, chart, html_displays, html_log, merge, palette, screen
+from .screen import ALL_SECTIONS, Entry, Line, Shown
 from .transcript import Pane, Transcript
 from .widget_mirror import WIDGET
 
@@ -26,9 +26,7 @@ _MARKS = {
     "failed": ("✕", "var(--bad)"),
     "stopped": ("■", "var(--quiet)"),
 }
-_LONG = 25  # lines, from which a block scrolls
-_PINNED = 2  # of a rank's latest bars stay below a log that scrolls
-_SCROLLS = ' style="max-height:24em;overflow-y:auto"'
+_SHORT_CELL = 30  # A table's cell of up to this many characters is never wrapped.
 AS_TEXT = "tex2jax_ignore mathjax_ignore"
 
 
@@ -86,10 +84,18 @@ def standalone(html: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["".join(f"<th>{escape(cell)}</th>" for cell in header)]
-    lines += ["".join(f"<td>{escape(str(cell))}</td>" for cell in cells) for cells in rows]
-    head, *body = (f"<tr>{line}</tr>" for line in lines)
-    return f'<table class="nbd-table {AS_TEXT}"><thead>{head}</thead><tbody>{"".join(body)}</tbody></table>'
+    head = "".join(f"<th>{escape(title)}</th>" for title in header)
+    body = "".join(f"<tr>{''.join(map(_table_cell, cells))}</tr>" for cells in rows)
+    html = f'<table class="nbd-table {AS_TEXT}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f'<div style="overflow-x:auto">{html}</div>'
+
+
+def _table_cell(value: object) -> str:
+    """A browser would break a number such as 1e-05 after its hyphen."""
+    content = str(value)
+    if len(content) <= _SHORT_CELL:
+        return f'<td style="white-space:nowrap">{escape(content)}</td>'
+    return f"<td>{escape(content)}</td>"
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -157,46 +163,60 @@ class Page:
             more.append(f"{extra} more metrics are not charted; `results.metrics` has them.")
         return self._transcript.notes + more
 
-    def _rows(self) -> list[merge.Row]:
-        return merge.rows({rank: pane.screen.entries() for rank, pane in self._transcript.shown().items()})
+    def _rows(self, sections: range) -> list[merge.Row]:
+        return merge.rows({rank: pane.screen.entries(sections) for rank, pane in self._transcript.shown().items()})
 
-    def body(self) -> list[Block]:
-        transcript, rows = self._transcript, self._rows()
-        raised = {} if transcript.ended else {r: pane.raised for r, pane in transcript.panes.items() if pane.raised}
-        errors = text.alike(raised)
-        longest = max((len(text.who(ranks)) for ranks in (*(one.ranks for one in rows), *errors.values())), default=0)
-        width = min(130, max(62, 20 + 6 * longest))
+    def body(self, sections: range = ALL_SECTIONS) -> list[Block]:
+        transcript = self._transcript
+        rows = self._rows(sections)
+        errors = {}
+        if not transcript.ended:
+            errors = text.alike({rank: pane.raised for rank, pane in transcript.panes.items() if pane.raised})
+        width = _gutter_width([*(shown.ranks for shown in rows), *errors.values()])
+
         blocks = [Block(row(ranks, _error(report), width)) for report, ranks in errors.items()]
         if transcript.progress:
             blocks.append(Block(progress_bar(*transcript.progress, str(transcript.progress))))
         if metrics := transcript.metrics.of(transcript.shown()):
-            blocks.append(Block(chart.to_html(metrics, transcript.metrics.x_name), needs_script=True))
-        rows, bars = self._without_latest_bars(rows)
-        for index, (ranks, entries) in enumerate([*rows, *bars]):
-            named = not blocks or blocks[-1].ranks != ranks or blocks[-1].foreign is not None or index >= len(rows)
-            in_log = index < len(rows)
-            if not isinstance(shown := entries[0], Shown):
-                blocks.append(Block(row(ranks, _lines(entries), width, named), ranks, lines=len(entries) * in_log))
-            elif (html := html_displays.to_html(shown, transcript.widgets)) is None:
-                blocks.append(Block("", ranks, shown, needs_script=True))
-            elif html and (WIDGET in shown.data or set(shown.data) == {"text/plain"}):
-                blocks.append(Block(row(ranks, html, width, named), ranks, lines=in_log and WIDGET in shown.data))
-            elif html:
-                opening = f'<div class="nbd-rich" data-key="{xxhash.xxh3_64_hexdigest(text.encodable(html).encode())}">'
-                light = row(ranks, f"{opening}</div>", width, named) if len(html) > 5000 or "$" in html else ""
-                blocks.append(Block(row(ranks, f"{opening}{html}</div>", width, named), ranks, light=light))
-        return blocks + ([Block(_error(transcript.error))] if transcript.error else [])
+            blocks.append(Block(chart.to_html(metrics), needs_script=True))
+        blocks += self._blocks(rows, width)
+        if transcript.error:
+            blocks.append(Block(_error(transcript.error)))
+        return blocks
 
-    def _without_latest_bars(self, rows: list[merge.Row]) -> tuple[list[merge.Row], list[merge.Row]]:
-        if sum(len(one.entries) for one in rows) <= _LONG + _PINNED * len(self._transcript.panes):
-            return rows, []
-        bars: dict[tuple[int, ...], list[Entry]] = {}
-        for ranks, entries in rows:
-            bars.setdefault(ranks, []).extend(filter(self._is_bar, entries))
-        pinned = [merge.Row(ranks, [bar]) for ranks in sorted(bars) for bar in bars[ranks][-_PINNED:]]
-        taken = {id(one.entries[0]) for one in pinned}
-        rest = [merge.Row(ranks, [one for one in entries if id(one) not in taken]) for ranks, entries in rows]
-        return [one for one in rest if one.entries], pinned
+    def rows_alone(self, sections: range) -> list[Block]:
+        rows = self._rows(sections)
+        return self._blocks(rows, _gutter_width(shown.ranks for shown in rows))
+
+    def _blocks(self, rows: list[merge.Row], width: int) -> list[Block]:
+        rows, bars = html_log.split_off_latest_bars(rows, self._is_bar)
+        blocks: list[Block] = []
+        for shown in rows:
+            goes_on = bool(blocks) and blocks[-1].ranks == shown.ranks and blocks[-1].foreign is None
+            blocks.append(self._block(shown, width, named=not goes_on))
+            if not blocks[-1].html and blocks[-1].foreign is None:
+                blocks.pop()
+        return blocks + [self._block(shown, width, named=True)._replace(lines=0) for shown in bars]
+
+    def _block(self, shown: merge.Row, width: int, named: bool) -> Block:
+        ranks, entries = shown
+        display = entries[0]
+        if not isinstance(display, Shown):
+            return Block(row(ranks, html_log.lines(entries), width, named), ranks, lines=len(entries))
+        html = html_displays.to_html(display, self._transcript.widgets)
+        if html is None:
+            return Block("", ranks, display, needs_script=True)
+        if not html:
+            return Block("", ranks)
+        if WIDGET in display.data or set(display.data) == {"text/plain"}:
+            line_count = 0 if display.result else max(1, html.count("\n") - 1)
+            return Block(row(ranks, html, width, named), ranks, lines=line_count)
+
+        opening = f'<div class="nbd-rich" data-key="{xxhash.xxh3_64_hexdigest(text.encodable(html).encode())}">'
+        light = ""
+        if len(html) > 5000 or "$" in html:
+            light = row(ranks, f"{opening}</div>", width, named)
+        return Block(row(ranks, f"{opening}{html}</div>", width, named), ranks, light=light)
 
     def _is_bar(self, entry: Entry) -> bool:
         if isinstance(entry, Shown):
@@ -209,26 +229,44 @@ class Page:
         return f'<div class="nbd">{self.tabs()}{self.below_tabs(body, light)}</div>'
 
     def below_tabs(self, body: list[Block], light: bool = False) -> str:
-        parts = [self.status(), *map(note, self.notes())]
-        for is_log, run in groupby(body, lambda block: bool(block.lines)):
-            blocks = list(run)
-            html = "".join((light and block.light) or block.html for block in blocks)
-            if is_log:  # a long row scrolls by itself, and many short ones together
-                scrolls = len(blocks) > len({block.ranks for block in blocks}) + 2
-                scrolls &= sum(block.lines for block in blocks if block.lines <= _LONG) > _LONG
-                html = f'<div class="nbd-log">{_box(html, scrolls)}</div>'
-            parts.append(html)
-        return "".join(parts)
+        return "".join([self.status(), *map(note, self.notes()), joined(body, light)])
 
-    def text(self) -> str:
-        metrics = self._transcript.metrics.of(self._transcript.shown())
-        lines = self.notes() + ([chart.to_text(metrics)] if metrics else [])
-        lines += [str(self._transcript.progress)] * bool(self._transcript.progress)
-        for ranks, entries in self._rows():
-            lines += labelled(
-                ranks, (line for entry in entries for line in as_text(entry, self._transcript).split("\n"))
-            )
-        return "\n".join(lines + ([self._transcript.error] if self._transcript.error else []))
+    def text(self, sections: range = ALL_SECTIONS) -> str:
+        transcript = self._transcript
+        lines = self.notes()
+        if metrics := transcript.metrics.of(transcript.shown()):
+            lines.append(chart.to_text(metrics))
+        if transcript.progress:
+            lines.append(str(transcript.progress))
+        lines += self.rows_as_text(sections)
+        if transcript.error:
+            lines.append(transcript.error)
+        return "\n".join(lines)
+
+    def rows_as_text(self, sections: range) -> list[str]:
+        lines = []
+        for ranks, entries in self._rows(sections):
+            for entry in entries:
+                lines += labelled(ranks, as_text(entry, self._transcript).split("\n"))
+        return lines
+
+
+def joined(body: list[Block], light: bool = False) -> str:
+    """With `light`, heavy displays leave only their places."""
+    parts = []
+    drawn = [block for block in body if block.foreign is None]
+    for is_log, run in groupby(drawn, lambda block: bool(block.lines)):
+        blocks = list(run)
+        html = "".join((light and block.light) or block.html for block in blocks)
+        if is_log:
+            html = html_log.box(html, sum(block.lines for block in blocks))
+        parts.append(html)
+    return "".join(parts)
+
+
+def _gutter_width(groups: Iterable[Sequence[int]]) -> int:
+    longest = max((len(text.who(ranks)) for ranks in groups), default=0)
+    return min(130, max(62, 20 + 6 * longest))
 
 
 def as_text(entry: Entry, transcript: Transcript) -> str:
@@ -243,29 +281,4 @@ def _state(pane: Pane) -> str:
 
 
 def _error(report: str) -> str:
-    return f'<div class="nbd-body"><pre class="nbd-error">{ansi.to_html(report)}</pre></div>'
-
-
-def _kind(entry: Entry) -> str:
-    if isinstance(entry, Line):  # tqdm writes to stderr, but a bar is no warning
-        return "stdout" if entry.rewritten else entry.stream
-    return "gap" if isinstance(entry, Gap) else "stdout"
-
-
-def _box(html: str, scrolls: bool, is_head: bool = False) -> str:
-    """The same elements whether it scrolls or not, so that a selection outlasts the change."""
-    classes = f"nbd-lines nbd-scroll{' nbd-head' * is_head}" if scrolls else "nbd-lines"
-    return f'<div class="{classes}"{_SCROLLS * scrolls}><div>{html}</div></div>'
-
-
-def _lines(entries: list[Entry]) -> str:
-    """A long block scrolls. It starts at its end, unless it is the head above a gap."""
-    parts = []
-    is_head = any(isinstance(entry, Gap) for entry in entries)
-    for is_gap, stretch in groupby(entries, lambda entry: isinstance(entry, Gap)):
-        lines = list(stretch)
-        runs = [(kind, "\n".join(map(str, run))) for kind, run in groupby(lines, _kind)]
-        html = "".join(f'<pre class="nbd-{kind}">\n{ansi.to_html(content)}\n</pre>' for kind, content in runs)
-        parts.append(_box(html, len(lines) > _LONG, is_head))
-        is_head &= not is_gap
-    return "".join(parts)
+    return f'<div class="nbd-body">{html_log.pre(report, "error")}</div>'

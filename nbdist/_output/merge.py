@@ -5,7 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._base import text
-from .screen import Entry, Line, Shown
+from .screen import Entry, Gap, Line, Shown
+
+LONG = 21  # The log's box shows this many lines.
+_MOMENT = 2.0  # Lines that arrive within these seconds stay together by rank.
 
 
 class Row(NamedTuple):
@@ -33,12 +36,31 @@ def rows(outputs: Mapping[int, Sequence[Entry]]) -> list[Row]:
         between = {rank: _paragraphs(outputs[rank], starts[rank], stop) for rank, stop in stops.items()}
         for level in range(max(map(len, between.values()), default=0)):
             spans = {rank: own[level] for rank, own in between.items() if level < len(own)}
-            for ranks in text.alike({rank: tuple(keys[rank][span]) for rank, span in spans.items()}).values():
-                _add(result, tuple(ranks), outputs[ranks[0]][spans[ranks[0]]])
+            groups = text.alike({rank: tuple(keys[rank][span]) for rank, span in spans.items()}).values()
+            paragraphs = [Row(tuple(ranks), list(outputs[ranks[0]][spans[ranks[0]]])) for ranks in groups]
+            for paragraph in _by_arrival(paragraphs):
+                _add(result, paragraph.ranks, paragraph.entries)
         for first in list(keys)[:1]:
             _add(result, tuple(keys), outputs[first][stops[first] : stops[first] + 1])
         starts = {rank: stop + 1 for rank, stop in stops.items()}
     return result
+
+
+def _by_arrival(paragraphs: list[Row]) -> list[Row]:
+    """Interleave the ranks' paragraphs if they are long, so that the end of the log is its newest part.
+
+    Rank after rank, the box would end with the last rank's lines, however old, and the cell would look hung.
+    """
+    if sum(len(paragraph.entries) for paragraph in paragraphs) <= LONG:
+        return paragraphs
+    pieces: dict[tuple[int, tuple[int, ...]], list[Entry]] = {}
+    for ranks, entries in paragraphs:
+        moment = 0
+        for entry in entries:
+            if not isinstance(entry, Gap):
+                moment = max(moment, int(entry.arrived / _MOMENT))
+            pieces.setdefault((moment, ranks), []).append(entry)
+    return [Row(ranks, pieces[moment, ranks]) for moment, ranks in sorted(pieces)]
 
 
 def _paragraphs(entries: Sequence[Entry], start: int, stop: int) -> list[slice]:

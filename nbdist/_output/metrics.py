@@ -14,37 +14,82 @@ CHART_POINTS = 400
 @dataclass
 class Curve:
     points: Points = field(default_factory=list)
-    first_bad: tuple[float, float] | None = None  # a NaN or an infinity
+    first_bad: tuple[float, float] | None = None  # This is a NaN or an infinity.
+    x_name: str = "step"
+
+    def add(self, x: float, value: float) -> None:
+        self.points.append((x, value))
+        if self.first_bad is None and isinstance(value, float) and not math.isfinite(value):
+            self.first_bad = (x, value)
+        if len(self.points) > 2 * CHART_POINTS:
+            self.points = thin(self.points, CHART_POINTS)
 
 
 Metric = dict[int, Curve]  # by rank
 
 
+class _Series:
+    """One rank's values of one metric.
+
+    `step` makes an x axis only if it comes with every value and never goes back. That may cease to hold at any time,
+    and thinning has dropped points by then, so the values are also kept by their count.
+    """
+
+    def __init__(self) -> None:
+        self.by_step: Curve | None = Curve()
+        self.by_count = Curve(x_name="report")
+        self._count = 0
+
+    def add(self, step: object, value: float) -> None:
+        self.by_count.add(self._count, value)
+        self._count += 1
+        if self.by_step is None:
+            return
+        last_step = self.by_step.points[-1][0] if self.by_step.points else -math.inf
+        if isinstance(step, int | float) and last_step <= step < math.inf:
+            self.by_step.add(step, value)
+        else:
+            self.by_step = None
+
+
 class Metrics:
     def __init__(self) -> None:
-        self.x_name = "report"
-        self._curves: dict[tuple[str, bool], Metric] = {}
+        # The key is the name, and whether a framework logged it.
+        self._series: dict[tuple[str, bool], dict[int, _Series]] = {}
 
-    def add(self, rank: int, values: dict[str, Any], ordinal: int, automatic: bool) -> None:
-        if isinstance(step := values.get("step"), int | float):
-            self.x_name = "step"
-        for name, value in values.items():
-            if name != "step" and isinstance(value, int | float):
-                curve = self._curves.setdefault((text.encodable(name), automatic), {}).setdefault(rank, Curve())
-                curve.points.append((step if isinstance(step, int | float) else ordinal, value))
-                if curve.first_bad is None and isinstance(value, float) and not math.isfinite(value):
-                    curve.first_bad = curve.points[-1]
-                if len(curve.points) > 2 * CHART_POINTS:
-                    curve.points = thin(curve.points, CHART_POINTS)
+    def add(self, rank: int, values: dict[str, Any], automatic: bool) -> list[tuple[str, Curve]]:
+        """Return the metrics that have just had their first NaN or infinity on this rank."""
+        gone_bad = []
+        for given_name, value in values.items():
+            if given_name == "step" or not isinstance(value, int | float):
+                continue
+            name = text.encodable(given_name)
+            by_rank = self._series.setdefault((name, automatic), {})
+            if rank not in by_rank:
+                by_rank[rank] = _Series()
+            series = by_rank[rank]
+            was_good = series.by_count.first_bad is None
+            series.add(values.get("step"), value)
+            if was_good and series.by_count.first_bad is not None:
+                gone_bad.append((name, series.by_step or series.by_count))
+        return gone_bad
 
     def of(self, ranks: Collection[int]) -> dict[str, Metric]:
         """What the user reports under a name hides what a framework logs under it."""
-        found = {
-            name: {rank: curves[rank] for rank in sorted(curves) if rank in ranks}
-            for (name, automatic), curves in self._curves.items()
-            if not automatic or (name, False) not in self._curves
-        }
-        return {name: curves for name, curves in found.items() if curves}
+        found = {}
+        for (name, automatic), by_rank in self._series.items():
+            is_hidden = automatic and (name, False) in self._series
+            chosen = {rank: by_rank[rank] for rank in sorted(by_rank) if rank in ranks}
+            if chosen and not is_hidden:
+                found[name] = _on_one_axis(chosen)
+        return found
+
+
+def _on_one_axis(by_rank: dict[int, _Series]) -> Metric:
+    by_step = {rank: series.by_step for rank, series in by_rank.items() if series.by_step is not None}
+    if len(by_step) == len(by_rank):
+        return by_step
+    return {rank: series.by_count for rank, series in by_rank.items()}
 
 
 def thin(points: Points, count: int) -> Points:

@@ -15,6 +15,8 @@ _BACKLOG = 1_000_000  # lines that may wait for a slow terminal
 
 
 class TextView:
+    is_live = False
+
     def __init__(self, transcript: Transcript, in_notebook: bool) -> None:
         self._in_notebook = in_notebook
         self._transcript, transcript.listener = transcript, self

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._base import text
 from .._protocol import output, progress
-from .metrics import Metrics
+from .metrics import Curve, Metrics
 from .screen import Screen, Shown
 from .widget_mirror import WIDGET, WidgetMirror
 
@@ -60,7 +60,6 @@ class Pane:
     left_out: int = 0
     clear_due: bool = False
     reports: list[dict[str, Any]] = field(default_factory=list)
-    reported: int = 0
 
     def has_widgets(self) -> bool:
         return any(WIDGET in shown.data for shown in self.displays)
@@ -77,8 +76,10 @@ class Transcript:
         self.error: str | None = None  # for a run whose caller is not there to get it
         self.revision = 0
         self.listener: Any = None  # a text view, which is told of each finished line and display
+        self.section = 0  # Each answer to a prompt begins a new one.
         self._began = time.monotonic()
         self._seconds: float | None = None
+        self._bad_and_hidden: set[str] = set()
 
     @property
     def seconds(self) -> float:
@@ -90,6 +91,15 @@ class Transcript:
 
     def shown(self) -> dict[int, Pane]:
         return {rank: pane for rank, pane in self.panes.items() if self._show is None or rank in self._show}
+
+    def begin_section(self) -> None:
+        with self.lock:
+            self.section += 1
+            for pane in self.panes.values():
+                pane.screen.begin_section()
+
+    def has_output_in(self, sections: range) -> bool:
+        return any(pane.screen.entries(sections) for pane in self.shown().values())
 
     def end(self, error: str | None = None) -> None:
         with self.lock:
@@ -171,11 +181,20 @@ class Transcript:
         return Shown({"text/plain": f"{summary}\n[... a display of {text.size(size)} was cut ...]"}, {}, event.result)
 
     def _report(self, rank: int, pane: Pane, report: output.Report) -> None:
-        self.metrics.add(rank, report.values, pane.reported, report.automatic)
+        for name, curve in self.metrics.add(rank, report.values, report.automatic):
+            if rank not in self.shown():
+                self._warn_of_hidden(rank, name, curve)
         if report.automatic:
             return
-        pane.reported += 1
         if len(pane.reports) < REPORTS // len(self.panes):
             pane.reports.append(report.values)
         else:
             self(None, progress.Note(f"Only the first {len(pane.reports):,} reports of a rank are kept as metrics."))
+
+    def _warn_of_hidden(self, rank: int, name: str, curve: Curve) -> None:
+        if name in self._bad_and_hidden or curve.first_bad is None:
+            return
+        self._bad_and_hidden.add(name)
+        x, value = curve.first_bad
+        what = f"`{name}` is {value} on rank {rank}, first at {curve.x_name} {x:.10g}."
+        self(None, progress.Note(f"{what} That rank is not shown. To chart it, use `--show all`."))

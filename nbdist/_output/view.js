@@ -1,6 +1,6 @@
 // Keeps a view still while its outputs are redrawn: see notebook_view.py. Saved notebooks hold this, under its version.
-window.nbdistView1 ??= (() => {
-  const parts = document.getElementsByClassName("nbd-part");
+window.nbdistView2 ??= (() => {
+  const parts = document.getElementsByClassName("nbd-piece");
   const all = (root, selector) => [...root.querySelectorAll(selector)];
   const kind = node => node.nodeName + (node.dataset?.key ?? node.classList?.[0] ?? "");
 
@@ -42,6 +42,32 @@ window.nbdistView1 ??= (() => {
 
   const fold = box => box && (box.style.cssText = "display:block;height:0;min-height:0;padding:0;margin:0;overflow:hidden;visibility:hidden");
 
+  // A chart comes as an image. As SVG it can be hovered over, and obeys the tabs.
+  function unpackCharts(root) {
+    for (const image of all(root, "img.nbd-chart")) {
+      const bytes = Uint8Array.from(atob(image.src.split(",")[1]), letter => letter.charCodeAt(0));
+      image.outerHTML = new TextDecoder().decode(bytes);
+    }
+  }
+
+  function listen(view) {
+    view.onchange = sync;
+    view.onpointermove = view.onpointerleave = hover;
+  }
+
+  // A page that had finished before anything was shown has no reader's place to keep, so it stays as it came.
+  function leaveInPlace(stage, part) {
+    part.taken = part.inPlace = true;
+    stage.finishedPage = part;
+    unpackCharts(part);
+    listen(part);
+  }
+
+  function needsNoStage(stage, part) {
+    const isFirst = !stage.number && !stage.finishedPage;
+    return isFirst && part.dataset.part == "page" && !+part.dataset.beat && !part.closest(".widget-htmlmath");
+  }
+
   // The front end typesets maths and resolves links a little later, and only in the output that brought them.
   function take(stage, part, box) {
     part.taken = true;
@@ -59,7 +85,7 @@ window.nbdistView1 ??= (() => {
 
   function repaint(stage) {
     const selection = getSelection(), holds = node => !selection.isCollapsed && selection.containsNode(node, true);
-    const places = all(stage, ".nbd-scroll:not(.nbd-head)")
+    const places = all(stage, ".nbd-scroll")
       .filter(box => box.scrollTop < -4 || holds(box))
       .map(box => [box, box.scrollHeight + box.scrollTop]);
     // Once lines are being cut, those under the reader's eyes would go too.
@@ -68,12 +94,12 @@ window.nbdistView1 ??= (() => {
       stage.paused = stage.next.cloneNode(true);
       all(stage.next, ".nbd-log").forEach((log, i) => logs[i] && log.replaceWith(logs[i].cloneNode(true)));
     } else stage.paused = null;
-    for (const image of all(stage.next, "img.nbd-chart")) {
-      const bytes = Uint8Array.from(atob(image.src.split(",")[1]), letter => letter.charCodeAt(0));
-      image.outerHTML = new TextDecoder().decode(bytes);
-    }
+    unpackCharts(stage.next);
     morphChildren(stage, stage.next);
     stage.next = null;
+    const earlierTab = stage.finishedPage?.querySelector(".nbd-tab :checked");
+    if (earlierTab) all(stage, `.nbd-t${earlierTab.value} input`).forEach(tab => (tab.checked = true));
+    stage.finishedPage = null;
     for (const [box, place] of places) if (Math.abs(box.scrollHeight + box.scrollTop - place) > 1) box.scrollTop = place - box.scrollHeight;
   }
 
@@ -84,8 +110,7 @@ window.nbdistView1 ??= (() => {
     stage.classList.toggle("nbd-stale", stale);
     stage.classList.toggle("nbd-live", stage.beat > 0 && !stale);
     stage.classList.toggle("nbd-paused", !!stage.paused);
-    stage.onchange = sync;
-    stage.onpointermove = stage.onpointerleave = hover;
+    listen(stage);
   }
 
   function follow(stage, part) {
@@ -99,7 +124,7 @@ window.nbdistView1 ??= (() => {
   }
 
   function label(stage, part, box) {
-    const tab = stage.querySelector(".nbd-tab :checked"), next = box.nextElementSibling;
+    const tab = (stage.finishedPage ?? stage).querySelector(".nbd-tab :checked"), next = box.nextElementSibling;
     const hidden = tab && !part.querySelector(`.nbd-r${tab.value}`), still = part.querySelector(".nbd-still");
     if (still) still.hidden = !!next?.querySelector(".jupyter-widgets:not(.jp-OutputArea-output)");
     box.style.display = hidden ? "none" : "";
@@ -129,14 +154,23 @@ window.nbdistView1 ??= (() => {
   }
 
   function sync() {
+    // An exported page arrives bit by bit, and half an output must not be taken for the whole.
+    if (document.readyState == "loading") return;
     const stages = [...parts].filter(part => part.dataset.part == "stage");
     const others = [...parts].filter(part => part.dataset.part != "stage").map(part => [part, ...home(part)]).filter(found => found[1]);
-    for (const [part, stage, box] of others) if (part.dataset.part != "label" && !part.taken) take(stage, part, box);
+    for (const [part, stage, box] of others) {
+      if (part.dataset.part == "label" || part.taken) continue;
+      if (needsNoStage(stage, part)) leaveInPlace(stage, part);
+      else take(stage, part, box);
+    }
     stages.forEach(tend);
-    for (const [part, stage, box] of others) (part.dataset.part == "label" ? label : follow)(stage, part, box);
+    for (const [part, stage, box] of others) {
+      if (part.dataset.part == "label") label(stage, part, box);
+      else if (!part.inPlace) follow(stage, part);
+    }
   }
 
   setInterval(sync, 300);
   return sync;
 })();
-window.nbdistView1();
+window.nbdistView2();

@@ -23,6 +23,8 @@ defaults = Settings()  # `%config Distributed` sets these
 
 
 class View(Protocol):
+    is_live: bool  # It redraws itself in place, so it can be painted while a prompt is open.
+
     def paint(self, urgent: bool = False) -> None:
         """`urgent` shows what there is, however young the cell."""
 
@@ -30,6 +32,8 @@ class View(Protocol):
 
 
 class NoView:
+    is_live = False
+
     def paint(self, urgent: bool = False) -> None: ...
 
     def finish(self) -> None: ...

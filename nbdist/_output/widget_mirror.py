@@ -4,16 +4,19 @@ Bars and labels are drawn from the mirror as plain HTML, which costs no messages
 widget that the user can operate is opened in the front end, and then kept in step both ways.
 """
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial, reduce
 from html import escape, unescape
+from operator import getitem
 from typing import Any
 
-from .._compat import comms
 from .._protocol.output import Callback, Comm, Event
-from .._protocol.progress import Sink
+from .._protocol.progress import Note, Sink
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _REFERENCE = "IPY_MODEL_"
@@ -21,16 +24,31 @@ _BOXES = ("BoxModel", "HBoxModel", "VBoxModel")
 _BARS = ("FloatProgressModel", "IntProgressModel")
 _BAR_COLOURS = {"success": "#2ea35a", "danger": "#e5484d", "warning": "#e09112"}
 _MOST, _MOST_FOLLOWERS = 20_000, 20
+_ORPHANED = "The widgets here are switched off, since the rank that made them has ended. Run the cell again."
 
 
 @dataclass
 class _Model:
     rank: int
-    opening: Comm
     state: dict[str, Any]
     buffers: dict[tuple[Any, ...], bytes]
-    front: Any = None  # its comm to the front end, once it is open there
-    sink: Sink | None = None  # of the cell that shows it
+    front: Any = None  # This is its FrontWidget, once it is open in the front end.
+    sink: Sink | None = None  # This belongs to the cell that shows it.
+    is_orphan: bool = False  # The process that made it has ended.
+
+    def update(self, message: Comm) -> None:
+        self.state.update(message.data.get("state", {}))
+        paths = map(tuple, message.data.get("buffer_paths", ()))
+        self.buffers.update(zip(paths, message.buffers, strict=False))
+
+    def whole_state(self) -> dict[str, Any]:
+        """Binary values travel beside the state, each with its path in it. Return it with them put back."""
+        state = copy.deepcopy(self.state)
+        for (*outer, last), buffer in self.buffers.items():
+            # A later update may have taken the place away.
+            with suppress(LookupError, TypeError):
+                reduce(getitem, outer, state)[last] = buffer
+        return state
 
 
 class WidgetMirror:
@@ -79,7 +97,7 @@ class WidgetMirror:
         with self._lock:
             self.revision += 1
             if message.kind == "comm_open":
-                self._models[message.comm_id] = _Model(rank, message, {}, {})
+                self._models[message.comm_id] = _Model(rank, {}, {})
                 if len(self._models) > _MOST:  # tqdm never closes a finished bar
                     del self._models[next(key for key, model in self._models.items() if model.front is None)]
             if (model := self._models.get(message.comm_id)) is None:
@@ -89,15 +107,16 @@ class WidgetMirror:
                 if model.front is not None:
                     model.front.close()
                 return
-            model.state.update(message.data.get("state", {}))
-            model.buffers.update(zip(map(tuple, message.data.get("buffer_paths", ())), message.buffers, strict=False))
+            model.update(message)
             if model.front is not None:
                 for other in _references(message.data.get("state")):
                     self.open(other, model.sink)
-                model.front.send(message.data, message.metadata, message.buffers)
+                model.front.pass_on(message.data, message.buffers)
 
     def open(self, model_id: str, sink: Sink | None) -> None:
         """Open a widget in the front end, after those that it refers to."""
+        from .front_widget import FrontWidget  # ipywidgets is slow to import.
+
         with self._lock:
             model = self._models.get(model_id)
             if model is None or model.front is not None:
@@ -105,14 +124,41 @@ class WidgetMirror:
             model.front, model.sink = False, sink
             for other in _references(model.state):
                 self.open(other, sink)
-            model.front = comms.to_front_end(
-                target_name="jupyter.widget",
-                comm_id=model_id,
-                data={"state": model.state, "buffer_paths": list(model.buffers)},
-                metadata=model.opening.metadata,
-                buffers=list(model.buffers.values()),
-            )
-            model.front.on_msg(lambda message: self._to_rank(model.rank, _inbound(model_id, message)))
+            model.front = FrontWidget(model_id, partial(self._state_of, model), partial(self._pass_to_rank, model))
+
+    def _state_of(self, model: _Model) -> dict[str, Any]:
+        with self._lock:
+            return model.whole_state()
+
+    def _pass_to_rank(self, model: _Model, message: dict[str, Any]) -> None:
+        if model.is_orphan:
+            # Put back what the user moved, or it would stand beside a result that does not belong to it.
+            model.front.send_state()
+            return
+        inbound = _inbound(message)
+        if inbound.data.get("method") == "update":
+            with self._lock:
+                model.update(inbound)
+        self._to_rank(model.rank, inbound)
+
+    def switch_off(self, rank: int) -> None:
+        """The rank's process has ended, so nothing would answer its widgets."""
+        sinks = []
+        with self._lock:
+            self._calling.pop(rank, None)
+            for model in self._models.values():
+                if model.rank != rank or model.is_orphan:
+                    continue
+                model.is_orphan = True
+                if "disabled" in model.state:
+                    model.state["disabled"] = True
+                if model.front:
+                    model.front.send_state()
+                    sinks.append(model.sink)
+        for sink in filter(None, sinks):
+            sink(None, Note(_ORPHANED))
+        if sinks:
+            self._stir()
 
     def to_html(self, model_id: str) -> str | None:
         """None if the widget is interactive."""
@@ -179,5 +225,6 @@ def _references(value: object) -> Iterator[str]:
             yield from _references(item)
 
 
-def _inbound(model_id: str, message: dict[str, Any]) -> Comm:
-    return Comm("comm_msg", model_id, message["content"]["data"], {}, list(map(bytes, message.get("buffers") or ())))
+def _inbound(message: dict[str, Any]) -> Comm:
+    content = message["content"]
+    return Comm("comm_msg", content["comm_id"], content["data"], {}, list(map(bytes, message.get("buffers") or ())))

@@ -23,6 +23,8 @@ class _Row(ipywidgets.HBox):  # type: ignore[misc]
 
 
 class WidgetView:
+    is_live = True
+
     def __init__(self, transcript: Transcript, at_once: bool = False) -> None:
         self._transcript, self._page, self._outputs = transcript, Page(transcript), CellOutputs()
         self._tabs, self._body = ipywidgets.HTML(), ipywidgets.HTMLMath().add_class("jp-RenderedHTMLCommon")

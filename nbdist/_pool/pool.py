@@ -38,12 +38,20 @@ class Pending(Generic[R]):
     reply: R | m.Failure | None = None
 
 
+class Widgets(Protocol):
+    """The notebook's side of the ranks' widgets."""
+
+    def take(self, rank: int, event: output.Event) -> bool: ...
+
+    def switch_off(self, rank: int) -> None: ...
+
+
 class Owner(Protocol):
     """The thread that uses a pool."""
 
     wakeup: Wakeup
     job: Job
-    on_widget: Callable[[int, output.Event], bool]
+    widgets: Widgets
 
     def between_polls(self) -> None: ...
 
@@ -142,11 +150,13 @@ class Pool:
                     self._show(news.rank, event)
                 except Exception as error:  # the user's code made the event, and it can hold anything
                     self.job.note(f"Some output of rank {news.rank} could not be shown ({text.summary(error)}).")
+            if self._processes[news.rank].died is not None:
+                self._owner.widgets.switch_off(news.rank)
 
     def _show(self, rank: int, event: output.Event) -> None:
         if isinstance(event, output.Text):
             self.logs.add(rank, event.text)
-        if not self._owner.on_widget(rank, event):
+        if not self._owner.widgets.take(rank, event):
             self.job.sink(rank, event)
 
     def _receive(self, peer: Peer, number: int, message: object) -> None:

@@ -70,7 +70,7 @@ class Session:
     def _open(self, options: Options, asked: Placement) -> None:
         self.asked, self.size = asked, asked.size
         self._widgets = WidgetMirror(lambda rank, comm: thread.tell(rank, m.ToWidget(comm)))
-        self._thread = thread = WorldThread(asked, options, self._widgets.take)
+        self._thread = thread = WorldThread(asked, options, self._widgets)
         weakref.finalize(self, thread.close_soon).atexit = False
 
     @property

@@ -72,7 +72,7 @@ class Watched(Generic[T]):
             self._paint()
             # The world's thread needs the GIL to drain the ranks, so slow painting is done less often.
             pause = max(_PERIOD, 5 * (time.monotonic() - began))
-            self._prompter.serve(self.interrupt)
+            self._prompter.serve(self.interrupt, self._asking)
         notice.say(None)
         error = None if self._attended else future.exception()
         self.transcript.end(None if error is None else text.summary(error))
@@ -85,9 +85,28 @@ class Watched(Generic[T]):
         finally:
             del future, error  # the error holds this frame
 
-    def _paint(self) -> None:
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """A prompt blocks this thread. Another paints meanwhile, or the page would take the kernel for gone."""
+        answered = threading.Event()
+
+        def keep_painting() -> None:
+            while self._view.is_live and not answered.wait(2 * _PERIOD):
+                self._paint()
+
+        self._paint(urgent=True)
+        painter = threading.Thread(target=keep_painting, name="nbdist-view", daemon=True)
+        painter.start()
         try:
-            self._view.paint(urgent=bool(self._job.prompts))
+            yield
+        finally:
+            answered.set()
+            painter.join()
+            self.transcript.begin_section()
+
+    def _paint(self, urgent: bool = False) -> None:
+        try:
+            self._view.paint(urgent)
         except Exception as trouble:  # which must not stop the ranks
             self._job.note(_unshown(trouble))
 

@@ -20,9 +20,8 @@ from .._environment.placement import Placement
 from .._launch.launcher import Wakeup
 from .._launch.selection import LauncherSource
 from .._pool.job import Job
-from .._pool.pool import Pool
+from .._pool.pool import Pool, Widgets
 from .._protocol import messages as m
-from .._protocol.output import Event
 from .cell_runner import CellRunner
 from .meeting import Visit
 
@@ -33,9 +32,10 @@ _open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
 
 class WorldThread:
-    def __init__(self, placement: Placement, options: Options, on_widget: Callable[[int, Event], bool]) -> None:
+    def __init__(self, placement: Placement, options: Options, widgets: Widgets) -> None:
         self._asked = self.placement = placement
-        self.options, self.on_widget = options, on_widget
+        self.options = options
+        self.widgets = widgets
         self.runner: CellRunner | None = None
         self.job = Job()  # whatever the ranks show goes to this
         self.has_run = False

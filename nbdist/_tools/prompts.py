@@ -5,6 +5,7 @@ import getpass
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from .._base import text
 from .._output import html_page
@@ -17,26 +18,33 @@ class Prompter:
         self._job, self._reply, self._attended = job, reply, attended
         self._holder: int | None = None  # the rank whose debugger has the prompt
 
-    def serve(self, interrupt: Callable[[], None]) -> None:
+    def serve(self, interrupt: Callable[[], None], asking: Callable[[], AbstractContextManager[None]]) -> None:
+        """Answer the prompts that are due. The user is asked inside `asking`."""
         waiting = self._job.prompts
         if self._holder in self._job.over:
             self._holder = None
-        while due := next((one for one in list(waiting) if self._holder in (None, one[0])), None):
+        while due := next((entry for entry in list(waiting) if self._holder in (None, entry[0])), None):
             waiting.remove(due)
             rank, number, prompt = due
             if rank in self._job.over or (self._job.interrupts and prompt.text is not None):
                 continue
             self._holder = rank if prompt.holds else None
-            if prompt.before.strip() and self._attended:
-                print("\n".join(html_page.labelled([rank], prompt.before.strip("\n").split("\n"))), flush=True)
             try:
-                self._reply(rank, number, self._ask(rank, prompt))
+                self._reply(rank, number, self._answer(rank, prompt, asking))
             except KeyboardInterrupt:
                 interrupt()
 
-    def _ask(self, rank: int, prompt: m.Prompt) -> m.Answer:
-        if prompt.text is None or not self._attended:
+    def _answer(self, rank: int, prompt: m.Prompt, asking: Callable[[], AbstractContextManager[None]]) -> m.Answer:
+        if not self._attended:
             return m.Answer(None, "the cell runs in the background")
+        with asking():
+            if prompt.before.strip():
+                print("\n".join(html_page.labelled([rank], prompt.before.strip("\n").split("\n"))), flush=True)
+            if prompt.text is None:
+                return m.Answer(None, "nothing was asked")
+            return self._ask(rank, prompt)
+
+    def _ask(self, rank: int, prompt: m.Prompt) -> m.Answer:
         # Only an exception gets a thread out of input().
         ours = threading.current_thread() is threading.main_thread()
         previous = signal.signal(signal.SIGINT, signal.default_int_handler) if ours else None

@@ -1,19 +1,25 @@
 import os
 import re
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import lab as jupyterlab
 import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
+from support import in_thread
+
+in_both_browsers = pytest.mark.parametrize("lab", ["chromium", "firefox"], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    if jupyterlab.chromium() is None:
-        assert not os.environ.get("CI"), "CI must have Chromium"
-        pytest.skip("needs Chromium on PATH, or in NBDIST_CHROMIUM")
-    with jupyterlab.running(tmp_path_factory.mktemp("lab")) as running:
+def lab(request, tmp_path_factory):
+    browser = getattr(request, "param", "chromium")
+    if getattr(jupyterlab, browser)() is None:
+        assert not os.environ.get("CI"), f"CI must have {browser}"
+        pytest.skip(f"needs {browser} on PATH")
+    with jupyterlab.running(tmp_path_factory.mktemp("lab"), browser) as running:
         yield running
 
 
@@ -30,6 +36,7 @@ def hovered(lab, view):
     return lab.page.locator(".nbd-tip").inner_text()
 
 
+@in_both_browsers
 def test_a_cell_from_its_first_line_to_a_reload(lab, gate):
     story = """
         %%distributed -n 3
@@ -105,6 +112,7 @@ LOG = """
 """
 
 
+@in_both_browsers
 def test_the_view_holds_still_while_output_arrives(lab, gate):
     lab.create("still.ipynb", "%load_ext nbdist", LOG)
     lab.run(0)
@@ -234,15 +242,173 @@ def test_rich_output_behaves_as_in_an_ordinary_cell(lab, gate):
     lab.open("rich.ipynb")
     widgets_show()
 
-    if not os.path.exists(mathjax := "/usr/share/javascript/mathjax/MathJax.js"):
+
+EXPORTED = r"""
+    %%distributed
+    import ipywidgets
+    from IPython.display import Math
+    for line in range(400):
+        print(f"rank {rank} has 1234567.{line:03}")
+        nbdist.report(loss=1 / (line + 1), step=line)
+    display(Math(r"\alpha^2")); print("$5 and $6")
+    rank or ipywidgets.interact(lambda x=3: print("doubled:", 2 * x));
+"""
+
+
+@pytest.fixture(scope="module")
+def export(lab):
+    """The address of an exported notebook, which brings MathJax 2."""
+    if not os.path.exists(mathjax := "/usr/share/javascript/mathjax"):
         assert not os.environ.get("CI"), "CI must have MathJax"
         pytest.skip("the export needs Debian's libjs-mathjax")
-    exporter = HTMLExporter(exclude_input=True, mathjax_url=f"file://{mathjax}?config=TeX-AMS_CHTML-full")
-    (export := lab.folder / "rich.html").write_text(exporter.from_filename(lab.folder / "rich.ipynb")[0])
-    page = lab.page.context.browser.new_page()
-    page.route(re.compile("^http"), lambda route: route.abort())
-    page.goto(export.as_uri())
-    expect(page.locator("[data-part=stage] .MathJax_CHTML")).to_have_count(1)
-    for text in ("$5 and $6", "doubled: 6"):
-        expect(page.get_by_text(text)).to_be_visible()
+    lab.create("export.ipynb", "%load_ext nbdist", *[EXPORTED] * 3)
+    for index in range(4):
+        lab.run(index)
+    lab.save()
+    (lab.folder / "mathjax").symlink_to(mathjax)
+    exporter = HTMLExporter(exclude_input=True, mathjax_url="mathjax/MathJax.js?config=TeX-AMS_CHTML-full")
+    (lab.folder / "export.html").write_text(exporter.from_filename(lab.folder / "export.ipynb")[0])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=lab.folder)) as server:
+        in_thread(server.serve_forever)
+        yield f"http://127.0.0.1:{server.server_port}/export.html"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_an_export_is_whole_on_a_slow_connection_and_without_scripts(lab, export, scripts):
+    page = lab.page.context.browser.new_page(java_script_enabled=scripts)
+    page.route(re.compile("^https:"), lambda route: route.abort())
+    devtools = page.context.new_cdp_session(page)
+    two_megabits = {"offline": False, "latency": 20, "downloadThroughput": 250_000, "uploadThroughput": 250_000}
+    devtools.send("Network.enable")
+    devtools.send("Network.emulateNetworkConditions", two_megabits)
+    devtools.send("Emulation.setCPUThrottlingRate", {"rate": 2})
+    page.goto(export, timeout=90_000)
+    if scripts:
+        expect(page.locator(".nbd-rich .MathJax_CHTML").filter(visible=True)).to_have_count(3)
+        expect(page.locator("svg.nbd-chart").filter(visible=True)).to_have_count(3)
+    shown = page.locator("body").inner_text()
+    for line in range(400):
+        assert shown.count(f"rank 0 has 1234567.{line:03}") == shown.count(f"rank 1 has 1234567.{line:03}") == 3
+    assert shown.count("$5 and $6") == shown.count("doubled: 6") == 3
     page.close()
+
+
+EPOCHS = """
+    %%distributed -n {ranks}
+    for epoch in range(5):
+        print("Epoch", epoch)
+        for step in range(40):
+            print("by chance" if step == 3 * rank else f"rank {{rank}} at {{epoch}}.{{step}};")
+            if step == 20:
+                rank or open("gate").read()
+                dist.barrier()
+    dist.barrier()
+    import time; time.sleep(2.1)
+    rank or print("the newest line")
+"""
+WATCH_HEIGHTS = """area => {
+    window.heights = new Set();
+    const measure = () => { heights.add(Math.round(area.getBoundingClientRect().height)); requestAnimationFrame(measure) };
+    measure();
+}"""
+
+
+@pytest.mark.parametrize("ranks", [2, 16])
+def test_a_log_with_shared_lines_is_one_steady_box(lab, gate, ranks):
+    lab.create(f"epochs{ranks}.ipynb", "%load_ext nbdist", EPOCHS.format(ranks=ranks))
+    lab.run(0)
+    lab.start(1)
+    view = lab.output(1)
+    for epoch in range(5):
+        expect(view.get_by_text(f"rank {ranks - 1} at {epoch}.20;")).to_be_attached()
+        if not epoch:
+            view.locator("[data-part=stage]").evaluate(WATCH_HEIGHTS)
+        gate.write_text("")
+    lab.finish(1)
+    expect(view.get_by_text("the newest line")).to_be_in_viewport()
+    heights = lab.page.evaluate("[...heights]")
+    assert 350 < min(heights) <= max(heights) < min(heights) + 20 < 520
+    scrolling = "area => [...area.querySelectorAll('[data-part=stage] *')].filter(box => box.scrollHeight > box.clientHeight + 9 && getComputedStyle(box).overflowY == 'auto').length"
+    assert view.evaluate(scrolling) == 1
+    lab.run(lab.add("%distributed stop"))
+
+
+TERMINAL = r"""
+    %%distributed --ranks 0
+    import pandas as pd
+    print("\x1b[37;41mon the ranks\x1b[0m")
+    frame = pd.DataFrame([[1.2345e-05] * 14])
+    display(frame)
+    print(frame.to_string())
+"""
+
+
+def test_colours_are_jupyters_and_a_wide_table_keeps_its_rows(lab):
+    lab.create("terminal.ipynb", "%load_ext nbdist\nprint('\\x1b[37;41min the notebook')", TERMINAL)
+    lab.run(0)
+    lab.run(1)
+    colours = "span => [getComputedStyle(span).color, getComputedStyle(span).backgroundColor]"
+    ours = lab.output(1).get_by_text("on the ranks").evaluate(colours)
+    assert ours == lab.output(0).get_by_text("in the notebook").evaluate(colours) and ours[0] != ours[1]
+    assert lab.output(1).locator("pre", has_text="0.000012").bounding_box()["height"] == 2 * 18
+    assert lab.output(1).locator("tbody tr").bounding_box()["height"] < 35
+
+
+QUESTIONS = """
+    %%distributed --ranks 0
+    for number in (1, 2):
+        print("question", number)
+        print("heard", input("well? "))
+"""
+
+
+@in_both_browsers
+def test_at_a_prompt_the_view_lives_and_answers_follow_their_questions(lab):
+    lab.create("questions.ipynb", "%load_ext nbdist", QUESTIONS)
+    lab.run(0)
+    lab.start(1)
+    view = lab.output(1)
+    for number, answer in ((1, "red"), (2, "blue")):
+        expect(view.get_by_text(f"question {number}")).to_be_visible()
+        if number == 1:
+            # A silent kernel is taken for gone after 5.5 s.
+            expect(view.locator(".nbd-summary")).to_contain_text(re.compile(r"· ([7-9]|\d\d)\.\d s"))
+            expect(view.get_by_text("the last that was heard")).to_be_hidden()
+        view.locator(".jp-Stdin-input").fill(answer)
+        view.locator(".jp-Stdin-input").press("Enter")
+    lab.finish(1)
+    expect(view.get_by_text("heard blue")).to_be_visible()
+    story = re.findall(r"question \d|well\? +\w+|heard \w+", view.inner_text())
+    assert [" ".join(line.split()) for line in story] == [
+        *("question 1", "well? red", "heard red"),
+        *("question 2", "well? blue", "heard blue"),
+    ]
+
+
+SLIDER = """
+    %%distributed --ranks 0
+    import ipywidgets
+    ipywidgets.interact(lambda x=3: print("doubled:", 2 * x));
+"""
+
+
+@pytest.mark.parametrize("verb", ["stop", "restart"])
+def test_a_slider_outlasts_a_reload_and_is_switched_off_with_its_rank(lab, verb):
+    lab.create(name := f"slider-{verb}.ipynb", "%load_ext nbdist", SLIDER, f"%distributed {verb}")
+    lab.run(0)
+    lab.run(1)
+    view = lab.output(1)
+    view.get_by_role("slider").press("ArrowRight")
+    expect(view.get_by_text("doubled: 8").filter(visible=True)).to_have_count(1)
+    lab.save()
+    lab.open(name)
+    view.get_by_role("slider").press("ArrowRight")
+    expect(view.get_by_text("doubled: 10").filter(visible=True)).to_have_count(1)
+
+    lab.run(2)
+    expect(view.locator(".noUi-target")).to_have_attribute("disabled", re.compile(""))
+    expect(view.get_by_text("The widgets here are switched off").filter(visible=True)).to_have_count(1)
+    lab.open(name)
+    expect(view.locator(".noUi-target")).to_have_attribute("disabled", re.compile(""))
+    expect(view.locator(".widget-readout")).to_have_text("5")

@@ -167,6 +167,46 @@ def test_one_nan_in_thousands_of_steps_leaves_a_mark(kernel):
     assert "nan on rank 1, first at step 1234" in cell.text and "▼ nan on rank 1, first at step 1234" in cell.html
 
 
+def charted(cell):
+    """Each panel's x axis and its first line."""
+    panels = []
+    for encoded in re.findall('class="nbd-chart" src="data:image/svg\\+xml;base64,([^"]*)"', cell.html):
+        svg = base64.b64decode(encoded).decode()
+        points = re.search('data-points="([^"]*)"', svg)[1].split()
+        panels.append((re.search('data-x="([^"]*)"', svg)[1], [eval(point) for point in points]))
+    return panels
+
+
+def test_step_is_an_axis_only_for_a_metric_whose_steps_never_go_back(kernel):
+    cell = kernel.run(
+        """
+        %%distributed
+        for epoch in range(3):
+            for step in range(1000):
+                nbdist.report(loss=3000 - epoch * 1000 - step, step=step)
+            nbdist.report(accuracy=epoch)
+            nbdist.report(rate=epoch, step=1000 * (epoch + 1))
+        """
+    )
+    (loss_axis, loss), accuracy, rate = charted(cell)
+    assert loss_axis == "report" and all(x + y == 3000 for x, y in loss) and {x // 1000 for x, _ in loss} == {0, 1, 2}
+    assert accuracy == ("report", [(0, 0), (1, 1), (2, 2)])
+    assert rate == ("step", [(1000, 0), (2000, 1), (3000, 2)])
+
+
+@pytest.mark.parametrize("view", ["auto", "text"])
+def test_a_nan_on_a_hidden_rank_is_told(kernel, view):
+    body = "for i in range(5): nbdist.report(loss=float('nan') if rank and i > 2 else 1, step=i)"
+    cell = kernel.run(f"%%distributed --show 0 --view {view}\n{body}")
+    assert cell.text.count("`loss` is nan on rank 1, first at step 3.") == 1
+
+
+def test_the_text_view_prints_a_redrawn_table_first_and_last(kernel):
+    body = "print('a 0\\nb 0')\nfor i in range(1, 50): print(f'\\x1b[2F\\x1b[Ja {i}\\nb {i}')"
+    cell = kernel.run(f"%%distributed --view text --ranks 0\n{body}")
+    assert re.findall(r"[ab] \d+", cell.text) == ["a 0", "b 0", "a 49", "b 49"]
+
+
 def test_show_limits_output_but_never_hides_an_error(kernel):
     assert kernel.run("%%distributed --show 1\nprint(rank)").text == "[rank 1] 1"
     kernel.run("%config Distributed.show = 0\n%config Distributed.view = 'text'")

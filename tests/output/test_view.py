@@ -111,9 +111,7 @@ def test_thinning_keeps_spikes_gaps_and_ends():
 @pytest.mark.parametrize("values", [[1], [0, 0], [math.nan], [1e-30, 2e-30], [-1e308, math.inf, 1e308, 5], [True]])
 def test_any_numbers_can_be_charted(values):
     for size in (1, 9):
-        assert "&lt;x&gt;" in chart.to_html(
-            {"<x>": dict.fromkeys(range(size), metrics.Curve(list(enumerate(values))))}, "step"
-        )
+        assert "&lt;x&gt;" in chart.to_html({"<x>": dict.fromkeys(range(size), metrics.Curve(list(enumerate(values))))})
 
 
 @pytest.mark.parametrize("values", [[1.00001, 1.00004], [123456, 123459], [1e-7, 3.0], [-5, 5], [0.25]])
