@@ -4,6 +4,7 @@ from importlib import import_module as _import
 from typing import TYPE_CHECKING, Any
 
 from ._compat import moved as _moved
+from ._variables import import_watch as _import_watch
 
 if TYPE_CHECKING:
     from ._api.marks import snapshot
@@ -35,6 +36,7 @@ _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sw
 _HOMES |= dict.fromkeys(("current", "distributed", "launch", "map"), "_api.worlds")
 _HOMES |= {"snapshot": "_api.marks"}
 _moved.install()
+_import_watch.start()
 
 if not TYPE_CHECKING:
 

@@ -3,8 +3,6 @@
 import contextlib
 import linecache
 import os
-import site
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -12,11 +10,15 @@ from typing import NamedTuple
 import IPython
 
 from .._compat import torch_text
-from . import sources
+from . import libraries, sources
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_HIDDEN = (_OURS, os.path.dirname(IPython.__file__) + os.sep, contextlib.__file__, "<string>", "<decorator-gen")
-LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS)
+_HIDDEN = (
+    libraries.OURS,
+    os.path.dirname(IPython.__file__) + os.sep,
+    contextlib.__file__,
+    "<string>",
+    "<decorator-gen",
+)
 
 
 class Frame(NamedTuple):
@@ -31,7 +33,7 @@ Stack = tuple[Frame, ...]
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith(_OURS)
+    return filename.startswith(libraries.OURS)
 
 
 def is_hidden(filename: str) -> bool:
@@ -60,7 +62,7 @@ def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
 
 def is_users(filename: str) -> bool:
     generated = filename.startswith("<frozen") or torch_text.is_generated(filename)
-    return not (generated or filename.startswith(LIBRARIES) or "site-packages" in filename)
+    return not (generated or libraries.is_installed(filename))
 
 
 def where(stack: Stack) -> str:

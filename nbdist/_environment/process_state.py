@@ -7,7 +7,7 @@ from functools import cache
 
 import psutil
 
-from .._base.stacks import LIBRARIES
+from .._base.libraries import LIBRARIES
 from .._compat import ipython
 from .._protocol.messages import ProcessState
 

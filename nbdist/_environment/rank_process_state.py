@@ -11,7 +11,7 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from .._base import stacks
+from .._base.libraries import LIBRARIES
 from .._compat import ipython, rank_groups, torch_settings
 from .._protocol import messages as m
 from .._protocol.messages import ProcessState
@@ -99,7 +99,7 @@ class StateFollower:
             for name in sys.modules.keys() - (self._modules or list(sys.modules)[: self._count]):
                 spec = getattr(sys.modules.get(name), "__spec__", None)
                 origin = getattr(spec, "origin", None)
-                if isinstance(origin, str) and origin.endswith(".py") and not origin.startswith(stacks.LIBRARIES):
+                if isinstance(origin, str) and origin.endswith(".py") and not origin.startswith(LIBRARIES):
                     self._sources[name] = (origin, _modified(origin), spec)
             self._modules, self._count = set(sys.modules), len(sys.modules)
         return tuple(notes)

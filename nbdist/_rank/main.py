@@ -41,7 +41,7 @@ from .._serialize import pickling, rank_workers
 from .._snapshots.rank_process import Process
 from .._snapshots.rank_snapshots import Snapshots
 from .._tools.rank_debugger import Console
-from .._variables import rank_fetch
+from .._variables import import_watch, rank_fetch
 from .._variables.rank_parallel import ParallelModels
 from .._variables.rank_variables import Variables
 from . import reserves
@@ -78,6 +78,7 @@ def _skip_finalizers() -> None:
 def serve(boot: m.Boot, stack_dump: int) -> None:
     """`stack_dump` is a descriptor that takes the stack of a process that dies or holds the GIL."""
     _report_deaths(stack_dump)
+    import_watch.stop()
     os.environ.clear()
     os.environ.update(boot.state.environ | boot.environ)
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
@@ -103,6 +104,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     interrupts, groups = Interrupts(replicas.steps), RankGroups(boot, lambda: follower.timeout)
     shell.console = Console(caller := Caller(link))
     variables = Variables(shell.user_ns, boot.device, follower.note)
+    shell.after_reloads = variables.patches.follow_reloads
     spare = reserves.Descriptors(boot.world_size)
     models = ParallelModels(shell.user_ns, replicas.families.ddp_models)
     process = Process(shell.user_ns, device.torch, follower.own)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .._base.errors import TransferError
 from .._protocol.channel import Caller
@@ -42,7 +42,7 @@ def serve(function: Callable[[Any], Any], caller: Caller, spill: Spill, device: 
 def _frozen(result: Any, spill: Spill) -> Result:
     """The result as it is now, since the next call may write to a buffer that it shares."""
     if type(result) in ATOMS and not (isinstance(result, str | bytes) and len(result) > _LONG_TEXT):
-        return result
+        return cast(Result, result)
     value = rank_fetch.pack({"result": result}, spill)
     if value.error:
         raise TransferError(value.error)

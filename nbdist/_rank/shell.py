@@ -6,7 +6,7 @@ import ast
 import base64
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,6 +40,7 @@ class RankShell(InteractiveShell):
     display_pub_class = Type(_Publisher)
 
     console: Any = None
+    after_reloads: Callable[[], None] | None = None  # called once `%autoreload` has had its turn
 
     @classmethod
     def create(cls) -> RankShell:
@@ -91,6 +92,8 @@ class RankShell(InteractiveShell):
         info = ExecutionInfo(source, False, False, True, None)
         self.events.trigger("pre_execute")
         self.events.trigger("pre_run_cell", info)
+        if self.after_reloads is not None:
+            self.after_reloads()
         try:
             with self.builtin_trap, self.display_trap:
                 yield

@@ -131,7 +131,7 @@ class Mapper:
             error.item, error.results = None, {}
             return error
         span = self._failed.get(getattr(error, "rank", -1)) or next(iter(self._failed.values()), None)
-        results = {}
+        results: dict[int, Any] = {}
         for start in sorted(self._finished):
             results.update(enumerate(self._finished[start], start))
 

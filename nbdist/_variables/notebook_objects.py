@@ -121,10 +121,11 @@ class Namespace:
 
     @classmethod
     def capture(cls) -> Namespace:
-        values = visible() | patches.variables()
+        quiet_period = _spell if _quiet else 0
+        values = visible() | patches.variables(quiet_period)
         if not _quiet:
             note_assignments(name for name in reassignments.since_last_call() if type(values.get(name, ())) in ATOMS)
-        return cls(values, assignments.copy(), _spell * _quiet, settings.capture(), patches.imports())
+        return cls(values, assignments.copy(), quiet_period, settings.capture(), patches.imports())
 
 
 def visible() -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """What the notebook has put into imported modules and classes, as variables that every cell reads.
 
-An assignment or a deletion shows in a cell's syntax tree. A registration does not, so the modules and classes that a
-cell names are searched for the notebook's definitions. No call is ever repeated on the ranks.
+The user's `own_modules` are compared with what their import left. A library is too large for that, and changes itself
+all the time, so there the cells are read. An assignment or a deletion shows in a cell's syntax tree. A registration
+does not, so the libraries that a cell names are searched for the notebook's definitions. No call is repeated on the
+ranks.
 """
 
 import ast
@@ -16,7 +18,7 @@ from typing import Any, NamedTuple
 from .._base import stacks, text
 from .._compat import torch_recipes
 from .._serialize import definitions, pickling
-from . import notebook_code, registrations
+from . import notebook_code, own_modules, registrations
 from .places import ABSENT, PREFIX, Place
 
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]  # a name, and the steps from it
@@ -118,35 +120,38 @@ def assigned_in(python: str) -> Iterator[Place]:
 
 def before_cell(python: str) -> None:
     for place in assigned_in(python):
-        with suppress(Exception):
-            _places.setdefault(place, place.get())
+        if not own_modules.covers(place):
+            with suppress(Exception):
+                _places.setdefault(place, place.get())
 
 
 def notice() -> None:
     """Read the code that has run since the last call, and the code that is running."""
     global _read
+    own_modules.adopt_unseen()
+    is_first_reading = not _read
     sources = notebook_code.sources(start=max(0, _read - 1))
     _read = max(0, _read - 1) + len(sources)
     namespace = definitions.main_namespace()
     for code in map(_parse, sources):
         for place in _targets(code.targets):
-            _places.setdefault(place, _UNKNOWN)
+            # What was done to a module before it was recorded shows only in the cells.
+            if not own_modules.covers(place) or (is_first_reading and own_modules.was_adopted(place)):
+                _places.setdefault(place, _UNKNOWN)
         _deleted.update(_targets(code.deleted))
         if code.defines or any(registrations.is_notebooks(namespace.get(name)) for name, _ in code.mentioned):
             named = dict(filter(None, (_resolve(chain, last=True) for chain in code.mentioned)))
-            _places.update(
-                {
-                    place: _UNKNOWN
-                    for place in registrations.find(named)
-                    if place not in _places and not f"{place}.".startswith(_NOT_FOLLOWED)
-                }
-            )
+            for place in registrations.find(named):
+                if not own_modules.covers(place) and not f"{place}.".startswith(_NOT_FOLLOWED):
+                    _places.setdefault(place, _UNKNOWN)
         _imports.update({name: _extended_by(name) for name in (code.imports & sys.modules.keys()) - _imports.keys()})
 
 
-def variables() -> dict[str, Any]:
+def variables(quiet_period: int) -> dict[str, Any]:
+    """`quiet_period` numbers a time in which no code of the user's has run, or is 0."""
     notice()
-    found = {}
+    changed = own_modules.changes(quiet_period)
+    found = {place.name: value for place, value in changed.items() if not is_original(place, value)}
     for place, before in list(_places.items()):
         with suppress(Exception):
             value = registrations.entries(place.get()) if place.registry else place.get()

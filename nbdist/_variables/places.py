@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+from collections.abc import MutableSequence, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from .._compat.library_recipes import is_dispatcher
 
 PREFIX = "_patch "  # no variable of the user's can have such a name
 ABSENT: Any = ...
+CONTENTS = None  # as a place's last key, it stands for all that a list, set or dict holds
 
 
 class _Overloads(dict[type, Any]):
@@ -36,7 +38,8 @@ class Place(NamedTuple):
         return cls(*ast.literal_eval(name.removeprefix(PREFIX)))
 
     def __str__(self) -> str:
-        return self.anchor.replace(":", ".") + "".join(f".{key}" if dot else f"[{key!r}]" for dot, key in self.steps)
+        steps = [f".{key}" if dot else f"[{key!r}]" for dot, key in self.steps if key is not CONTENTS]
+        return self.anchor.replace(":", ".") + "".join(steps)
 
     def then(self, dot: bool, key: Any) -> "Place":
         return self._replace(steps=(*self.steps, (dot, key)))
@@ -50,15 +53,21 @@ class Place(NamedTuple):
     def get(self) -> Any:
         """A class's own attribute as it stands there, even if it is a property or a static method."""
         owner, (dot, key) = self.owner(), self.steps[-1]
+        if key is CONTENTS:
+            return tuple(owner.items() if isinstance(owner, dict) else owner)
         if not dot:
-            return owner[key] if isinstance(owner, list) or key in owner else ABSENT
+            return owner[key] if isinstance(owner, Sequence) or key in owner else ABSENT
         own = isinstance(owner, type) or type(owner) is ModuleType
         found = vars(owner).get(key, ABSENT) if own else getattr(owner, key, ABSENT)
         return _Overloads(found) if self.registry and is_dispatcher(found) else found
 
     def set(self, value: Any) -> None:
         owner, (dot, key) = self.owner(), self.steps[-1]
-        if value is not ABSENT:
+        if key is CONTENTS:
+            owner.clear()
+            fill = owner.extend if isinstance(owner, MutableSequence) else owner.update
+            fill(value)
+        elif value is not ABSENT:
             setattr(owner, key, value) if dot else owner.__setitem__(key, value)
         elif self.get() is not ABSENT:
             delattr(owner, key) if dot else owner.__delitem__(key)

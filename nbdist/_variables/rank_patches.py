@@ -1,33 +1,50 @@
 """Puts the notebook's patches in their places, and what stood there back once they are gone."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from .._base import after_import, text
 from .._serialize import definitions
 from . import patches
-from .places import PREFIX, Place
+from .places import ABSENT, PREFIX, Place
 
 _UNKNOWN = object()
+
+
+class _Applied(NamedTuple):
+    value: Any
+    undo: Callable[[], object]
+    import_spec: object  # of the patched module; a reload makes a new one, and wipes the patch out
 
 
 class Patches:
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
-        self._applied: dict[str, tuple[Any, Callable[[], object]]] = {}  # each value, and what undoes it
+        self._applied: dict[str, _Applied] = {}
 
     def follow(self, namespace: dict[str, Any]) -> None:
         wanted = {name: value for name, value in namespace.items() if name.startswith(PREFIX)}
-        for name in [name for name, (value, _) in self._applied.items() if wanted.get(name, self) is not value]:
-            self._try(name, self._applied.pop(name)[1])
-        for name in wanted.keys() - self._applied.keys():
-            self._applied[name] = (
-                wanted[name],
-                self._try(name, partial(_apply, Place.named(name), wanted[name])) or tuple,
-            )
+        # Two places may lead to one object, so the last patch is the first to be undone.
+        for name, applied in reversed(list(self._applied.items())):
+            if name not in wanted or wanted[name] is not applied.value:
+                del self._applied[name]
+                self._try(name, applied.undo)
+        for name in sorted(wanted.keys() - self._applied.keys()):
+            self._put(name, wanted[name])
+
+    def follow_reloads(self) -> None:
+        for name, applied in list(self._applied.items()):
+            if _import_spec(name) is not applied.import_spec:
+                self._try(name, applied.undo)
+                self._put(name, applied.value)
+
+    def _put(self, name: str, value: Any) -> None:
+        undo = self._try(name, partial(_apply, Place.named(name), value))
+        self._applied[name] = _Applied(value, undo or _nothing, _import_spec(name))
 
     def _try(self, name: str, step: Callable[[], Any]) -> Any:
         try:
@@ -76,31 +93,63 @@ class OwnPatches:
             Place.named(name).set(value)
 
 
+@cache
+def _module_of(name: str) -> str:
+    return Place.named(name).anchor.partition(":")[0]
+
+
+def _import_spec(name: str) -> object:
+    return getattr(sys.modules.get(_module_of(name)), "__spec__", None)
+
+
+def _nothing() -> None:
+    """Undoes a patch that changed nothing."""
+
+
 def _apply(place: Place, value: Any) -> Callable[[], object]:
+    """Returns what undoes it. That acts on the objects of now, so it leaves alone what a reload puts in their place."""
     if not place.steps:  # it did its work by being unpickled
-        return tuple
+        return _nothing
     original = place.get()
-    if not place.registry:
-        definitions.displaced.setdefault(str(place), original)
-        place.set(value)
-        return partial(place.set, original)
-    before = original.copy()
-    for key, item in value:
-        if isinstance(original, dict):
-            original[key] = item
-        else:
-            original.append(item) if isinstance(original, list) else original.add(item)
+    if place.registry:
+        return _enter(original, value)
+    definitions.displaced.setdefault(str(place), original)
+    owner = place.owner()
+    place.set(value)
+    import_spec = _import_spec(place.name)
 
     def undo() -> None:
-        for key, item in value:
-            if not isinstance(original, dict):
-                original.remove(item)
-            elif key in before:
-                original[key] = before[key]
-            else:
-                del original[key]
+        is_reloaded = _import_spec(place.name) is not import_spec
+        with suppress(AttributeError, LookupError):  # what held the place may have been replaced meanwhile
+            if place.owner() is owner and (not is_reloaded or place.get() is value):
+                place.set(original)
 
     return undo
+
+
+def _enter(registry: Any, entries: tuple[tuple[Any, Any], ...]) -> Callable[[], object]:
+    if isinstance(registry, dict):
+        before = [(key, registry.get(key, ABSENT)) for key, _ in entries]
+        _update(registry, entries)
+        return partial(_update, registry, before)
+
+    add = registry.append if isinstance(registry, list) else registry.add
+    for _, item in entries:
+        add(item)
+
+    def undo() -> None:
+        for _, item in entries:
+            registry.remove(item)
+
+    return undo
+
+
+def _update(registry: dict[Any, Any], entries: Iterable[tuple[Any, Any]]) -> None:
+    for key, item in entries:
+        if item is ABSENT:
+            registry.pop(key, None)
+        else:
+            registry[key] = item
 
 
 def import_with(pairs: Iterable[tuple[str, str]]) -> None:

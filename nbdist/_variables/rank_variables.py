@@ -34,7 +34,7 @@ def _resolve(needed: dict[int, Any], code: int) -> Any:
 
 class Variables:
     def __init__(self, namespace: dict[str, Any], device: str, note: Callable[[str], None]) -> None:
-        self._patches = rank_patches.Patches(note)
+        self.patches = rank_patches.Patches(note)
         self._namespace, self._device = namespace, device
         self.twins = TokenTable()
         self._changes = Changes(self.twins)
@@ -108,7 +108,7 @@ class Variables:
             definitions.import_all(preamble.imports)
             rank_patches.import_with(preamble.extensions)
             if preamble.commit or preamble.hide:
-                self._patches.follow(self._namespace)
+                self.patches.follow(self._namespace)
         finally:
             self._mark(preamble)
 

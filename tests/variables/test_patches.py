@@ -1,5 +1,7 @@
 """Patches, registrations and settings, made in ordinary cells of one kernel. Each case undoes its own."""
 
+import os
+
 import pytest
 from support import Kernel, run_script
 
@@ -197,3 +199,116 @@ def test_a_scripts_patches_and_strict_warnings(tmp_path):
         print(list(nbdist.launch(lambda: (torch.nn.ReLU()(2), sparse)[0], n=2)))
     """
     assert run_script(tmp_path, script).stdout == "[6, 6]\n"
+
+
+CONFIG = """
+import argparse, dataclasses, os, random, numpy as np, torch
+LR, BETAS, TAGS = 0.1, (0.9, [0.99]), {"a"}
+OPTS = {"wd": 0, "nested": {"depth": 1}, (1, 2): [3], "pid": os.getpid()}
+LAYERS, WEIGHTS, ARGS, RNG = [8, 4], np.zeros(2), argparse.Namespace(epochs=1), random.Random(os.getpid())
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    size: int = 1
+class Settings:
+    shared = 1
+    def __init__(self): self.own = 1
+SETTINGS, FROZEN, NET = Settings(), Frozen(), torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.ones_(NET.weight)
+def configure(lr):
+    global LR
+    LR = lr
+def scaled(x, by=1): return x * by
+"""
+
+
+@pytest.fixture(scope="module")
+def configured(notebook):
+    (notebook.folder / "config.py").write_text(CONFIG)
+    notebook.run("import config")
+    return notebook
+
+
+@pytest.mark.parametrize(
+    ("change", "probe", "undo"),
+    [
+        (
+            "for k, v in {'LR': 2, 'NEW': 3}.items(): setattr(config, k, v)",
+            "config.LR, config.NEW",
+            "vars(config).pop('NEW'); config.LR = 0.1",
+        ),
+        (
+            "config.OPTS.update(wd=1, z=2, a=3)",
+            "config.OPTS['wd'], list(config.OPTS)",
+            "config.OPTS.update(wd=0); del config.OPTS['z'], config.OPTS['a']",
+        ),
+        ("alias = config.OPTS['nested']; alias.clear()", "config.OPTS['nested']", "alias['depth'] = 1"),
+        ("config.OPTS[1, 2].append(4)", "config.OPTS[1, 2]", "config.OPTS[1, 2].pop()"),
+        ("config.configure(5)", "config.LR", "config.configure(0.1)"),
+        (
+            "config.LAYERS.sort(); config.TAGS.add('b')",
+            "config.LAYERS, sorted(config.TAGS)",
+            "config.LAYERS.reverse(); config.TAGS.remove('b')",
+        ),
+        ("config.BETAS[1][0] = 0.5", "config.BETAS", "config.BETAS[1][0] = 0.99"),
+        ("config.WEIGHTS.fill(2)", "config.WEIGHTS", "config.WEIGHTS.fill(0)"),
+        ("vars(config.ARGS).update(epochs=9)", "config.ARGS", "config.ARGS.epochs = 1"),
+        (
+            "s = config.SETTINGS; s.own = 2; type(s).shared = 3",
+            "config.SETTINGS.own, config.Settings.shared",
+            "s.own = type(s).shared = 1",
+        ),
+        ("object.__setattr__(config.FROZEN, 'size', 4)", "config.FROZEN", "vars(config.FROZEN)['size'] = 1"),
+        ("nn.init.zeros_(config.NET.weight)", "config.NET.weight.item()", "nn.init.ones_(config.NET.weight)"),
+        ("f = config.scaled; f.__defaults__ = (3,)", "config.scaled(2)", "f.__defaults__ = (1,)"),
+        ("zoo.MODELS.update(more=abs)", "list(zoo.MODELS)", "zoo.MODELS.pop('more')"),
+    ],
+)
+def test_the_ranks_follow_any_change_to_an_own_module(configured, change, probe, undo):
+    before = agreed(configured, f"({probe})")
+    configured.run(change)
+    assert agreed(configured, f"({probe})") != before
+    configured.run(undo)
+    assert agreed(configured, f"({probe})") == before
+
+
+def test_what_a_module_computed_on_a_rank_stays(configured):
+    configured.run("config.OPTS.update(wd=7); config.RNG.random()")
+    first, second = configured.ranks("config.OPTS['wd'], config.OPTS['pid'] == os.getpid(), config.RNG.random()")
+    assert first[:2] == second[:2] == (7, True) and first[2] != second[2]
+
+
+def test_a_module_that_was_imported_after_a_change_has_the_changed_value(configured):
+    (configured.folder / "trainer.py").write_text("from config import LR as RATE\nSTEP = 2 * RATE")
+    configured.run("config.LR = 4\nimport trainer")
+    assert agreed(configured, "(trainer.RATE, trainer.STEP)") == "(4, 8)"
+
+
+def test_changes_from_before_the_extension_and_across_a_reload(tmp_path):
+    (source := tmp_path / "early.py").write_text(
+        "LR, OTHER = 0.1, 1\nSIZE = 1\nOPTS = {'a': 1, 'b': [1]}\nHOOKS = list()"
+    )
+    with Kernel(tmp_path) as kernel:
+        kernel.run("%load_ext autoreload\n%autoreload 2\nimport early")
+        kernel.run(
+            "early.LR = 2; vars(early).update(SIZE=3, NEW=4); early.OPTS['b'].append(5); early.HOOKS.append(lambda: 6)"
+        )
+        kernel.run("%load_ext nbdist")
+        probe = "early.LR, early.SIZE, early.NEW, early.OPTS, [hook() for hook in early.HOOKS]"
+        assert kernel.ranks(probe) == [(2, 3, 4, {"a": 1, "b": [1, 5]}, [6])] * 2
+
+        source.write_text("LR = 0.2\nSIZE = 10\nOPTS = {}\nHOOKS = []")
+        os.utime(source, (0, source.stat().st_mtime + 5))
+        kernel.run("early.LR = 2")
+        probe = "early.LR, early.SIZE, getattr(early, 'NEW', None), early.OPTS, early.HOOKS"
+        assert kernel.ranks(probe) == [kernel.value(probe)] * 2
+        assert kernel.value("early.LR, early.SIZE") == (2, 10)
+
+
+def test_a_scripts_changes_to_its_own_module(tmp_path):
+    (tmp_path / "options.py").write_text("VALUES = dict(lr=1)")
+    script = """
+        import options, nbdist
+        options.VALUES.update(lr=2)
+        print(list(nbdist.launch(lambda: options.VALUES["lr"], n=2)))
+    """
+    assert run_script(tmp_path, script).stdout == "[2, 2]\n"

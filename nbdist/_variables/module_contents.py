@@ -1,0 +1,234 @@
+"""Records what a module holds, and finds the places at which it differs from that later.
+
+A change is reported at the deepest place that can be named. So the ranks keep what the module computed for each of
+them, even in the dict of which the notebook changed another key.
+"""
+
+import argparse
+import dataclasses
+import enum
+import functools
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from .._base import libraries
+from .._compat.library_recipes import is_dispatcher
+from .._serialize import definitions, pickling
+from .blocks import ATOMS
+from .places import ABSENT, CONTENTS, Place
+
+_MOST_ITEMS = 3000  # a larger container is compared as a whole
+_DEEPEST = 12
+_RANDOM_PACKAGES = ("numpy.random", "torch._C")
+
+
+class Kind(enum.Enum):
+    """How a value is compared."""
+
+    ATOM = enum.auto()  # by equality
+    ATTRIBUTES = enum.auto()  # part by part: a module, or a class or function that it defines
+    INSTANCE = enum.auto()  # as its `__dict__`
+    ENTRIES = enum.auto()  # key by key: a dict, or the overloads of a function
+    ITEMS = enum.auto()  # a list, a tuple or a set
+    WHOLE = enum.auto()  # by a digest of its pickle
+    ELSEWHERE = enum.auto()  # by identity, since it was recorded at another place in the module
+    FOREIGN = enum.auto()  # by identity, since it is a library's, or cannot be looked into
+
+
+@dataclass
+class Record:
+    kind: Kind
+    value: Any  # for a WHOLE, its digest, so that nothing keeps its memory
+    parts: dict[Any, "Record"] = field(default_factory=dict)
+
+
+class Recorder:
+    """Serves modules that were imported together."""
+
+    def __init__(self) -> None:
+        self._module = ""
+        self._seen: set[int] = set()
+
+    def of_module(self, module: ModuleType) -> Record:
+        self._module = module.__name__
+        self._seen = set()
+        return Record(Kind.ATTRIBUTES, module, self._record_parts(Kind.ATTRIBUTES, module, 0))
+
+    def of(self, value: Any, depth: int = 0) -> Record:
+        kind = self._kind(value, depth)
+        if kind is Kind.WHOLE:
+            digest = _digest(value)
+            return Record(Kind.FOREIGN, value) if digest is None else Record(kind, digest)
+        return Record(kind, value, self._record_parts(kind, value, depth))
+
+    def _record_parts(self, kind: Kind, value: Any, depth: int) -> dict[Any, Record]:
+        parts = _parts(kind, value)
+        if kind not in (Kind.ATOM, Kind.FOREIGN):
+            self._seen.add(id(value))
+        return {key: self.of(part, depth + 1) for key, part in parts.items()}
+
+    def _kind(self, value: Any, depth: int) -> Kind:
+        cls = type(value)
+        if cls in ATOMS:
+            return Kind.ATOM
+        if id(value) in self._seen:
+            return Kind.ELSEWHERE
+        if issubclass(cls, FunctionType | type):
+            if value.__module__ != self._module or issubclass(cls, enum.EnumMeta):
+                return Kind.FOREIGN
+            return Kind.ENTRIES if is_dispatcher(value) else Kind.ATTRIBUTES
+        if issubclass(cls, ModuleType | enum.Enum) or hasattr(cls, "__get__") or _is_random_generator(cls):
+            return Kind.FOREIGN
+        if id(value) in self._in_libraries:
+            return Kind.FOREIGN
+        if depth < _DEEPEST:
+            if cls in (dict, OrderedDict, defaultdict) and len(value) <= _MOST_ITEMS:
+                return Kind.ENTRIES
+            if cls in (list, tuple, set, deque) and len(value) <= _MOST_ITEMS:
+                return Kind.ITEMS
+            if _is_plain_class(cls):
+                return Kind.INSTANCE
+        return Kind.WHOLE
+
+    @functools.cached_property
+    def _in_libraries(self) -> set[int]:
+        """The ids of the libraries' globals, such as `os.environ`, which an own module may hold too."""
+        own = libraries.own_modules()
+        ids: set[int] = set()
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType and name not in own and not name.startswith("__"):
+                ids.update(map(id, list(vars(module).values())))
+        return ids
+
+
+def _is_random_generator(cls: type) -> bool:
+    """Each rank keeps its own random state."""
+    return issubclass(cls, random.Random) or (
+        cls.__module__.startswith(_RANDOM_PACKAGES) and cls.__name__ in ("Generator", "RandomState")
+    )
+
+
+def _is_plain_class(cls: type) -> bool:
+    """Whether its instances are bags of settings or the user's own, with all their state in `__dict__`."""
+    if cls in (SimpleNamespace, argparse.Namespace):
+        return True
+    filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    is_own = isinstance(filename, str) and not libraries.is_installed(filename)
+    if not is_own and not dataclasses.is_dataclass(cls):
+        return False
+    return all("__dict__" in dir(base) and "__slots__" not in vars(base) for base in cls.__mro__[:-1])
+
+
+def _digest(value: Any) -> int | None:
+    dumper = pickling.Dumper()
+    try:
+        dumper.dump(value)
+    except Exception:
+        return None
+    return dumper.digest()
+
+
+def _parts(kind: Kind, value: Any) -> dict[Any, Any]:
+    if kind is Kind.ENTRIES:
+        return dict(value.registry if is_dispatcher(value) else value)
+    if kind is Kind.ITEMS:
+        return dict(enumerate(value))
+    if kind is Kind.INSTANCE:
+        return {"__dict__": vars(value)}
+    if kind is not Kind.ATTRIBUTES:
+        return {}
+    if isinstance(value, type):
+        # Python and libraries keep caches under a class's special names, so only special methods count.
+        attributes = definitions.class_attributes(value).items()
+        return {name: item for name, item in attributes if not name.startswith("__") or hasattr(type(item), "__get__")}
+    parts = {name: item for name, item in list(vars(value).items()) if not name.startswith("__")}
+    if isinstance(value, FunctionType):
+        return parts | {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+    # Importing a submodule makes it an attribute, which is no change.
+    return {name: item for name, item in parts.items() if not _is_submodule(item, f"{value.__name__}.{name}")}
+
+
+def _is_submodule(item: object, full_name: str) -> bool:
+    return type(item) is ModuleType and sys.modules.get(full_name) is item
+
+
+def _stands(record: Record, value: Any) -> bool:
+    """Whether this is still what was recorded, though its parts may have changed."""
+    if record.kind is Kind.WHOLE:
+        return bool(_digest(value) == record.value)
+    if value is record.value:
+        return True
+    return record.kind is Kind.ATOM and type(value) is type(record.value) and value == record.value
+
+
+def _is_untouched(record: Record, value: Any) -> bool:
+    return _stands(record, value) and not any(changes(record, Place("", ())))
+
+
+def changes(record: Record, place: Place) -> Iterator[tuple[Place, Any]]:
+    """What has changed within the recorded value, which is at this place. ABSENT stands for a deletion."""
+    now = _parts(record.kind, record.value)
+    if record.kind is Kind.ITEMS:
+        yield from _item_changes(record, now, place)
+    elif record.kind is Kind.ENTRIES:
+        yield from _entry_changes(record, now, place)
+    else:
+        if isinstance(record.value, type) and (path := definitions.import_path(record.value)):
+            place = Place(path, ())
+        yield from _attribute_changes(record, now, place)
+
+
+def _attribute_changes(record: Record, now: dict[str, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+    for name in record.parts | now:
+        value = now.get(name, ABSENT)
+        if name in record.parts and _stands(record.parts[name], value):
+            yield from changes(record.parts[name], place.then(True, name))
+        else:
+            yield place.then(True, name), value
+
+
+def _entry_changes(record: Record, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+    kept_before = [key for key in record.parts if key in now]
+    if list(now)[: len(kept_before)] != kept_before and isinstance(record.value, dict):
+        yield place.then(False, CONTENTS), tuple(now.items())
+        return
+
+    entries = []
+    for key in record.parts | now:
+        value = now.get(key, ABSENT)
+        part = record.parts.get(key)
+        if part is not None and type(key) in (str, int) and _stands(part, value):
+            yield from changes(part, place.then(False, key))
+        elif part is None or not _is_untouched(part, value):
+            entries.append((key, value))
+    if entries:
+        yield place._replace(registry=True), tuple(entries)
+
+
+def _item_changes(record: Record, now: dict[int, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+    same_items = len(now) == len(record.parts) and all(_stands(record.parts[index], now[index]) for index in now)
+    if isinstance(record.value, set):
+        same_items = same_items and all(_is_untouched(record.parts[index], now[index]) for index in now)
+    if same_items:
+        for index, part in record.parts.items():
+            yield from changes(part, place.then(False, index))
+    elif isinstance(record.value, tuple):
+        yield place, record.value
+    else:
+        yield place.then(False, CONTENTS), tuple(now.values())
+
+
+def covers(record: Record, steps: tuple[tuple[bool, Any], ...]) -> bool:
+    """Whether a change at the end of these steps would be found."""
+    for _, key in steps[:-1]:
+        if record.kind is Kind.INSTANCE:
+            record = record.parts["__dict__"]
+        if key not in record.parts:
+            break
+        record = record.parts[key]
+    return record.kind is not Kind.FOREIGN

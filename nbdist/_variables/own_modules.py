@@ -1,0 +1,187 @@
+"""What the notebook has changed in the user's own modules, found by comparing their contents.
+
+A rank imports such a module from its file. So it needs exactly what differs from the module as its import left it.
+"""
+
+import ast
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .._base import libraries
+from . import module_contents, registrations
+from .module_contents import Kind, Record, Recorder
+from .places import Place
+
+_LARGEST_PACKAGE = 200  # in modules; a larger one is a library that was installed from its source
+
+_records: dict[str, Record] = {}
+_adopted: set[str] = set()  # imported without our seeing it
+_modules_searched = 0
+_last_changes: tuple[int, dict[Place, Any]] = (0, {})
+
+
+def record(modules: list[ModuleType]) -> None:
+    """These have just been imported, or reloaded."""
+    global _last_changes
+    followed = _followed()
+    modules = [module for module in modules if followed.get(module.__name__) is module]
+    names = {module.__name__ for module in modules}
+    others = [name for name in _records if name not in names]
+    patched = {place.steps[0][1] for place in _changes_in(others)} if modules else set()
+
+    recorder = Recorder()
+    for module in modules:
+        new = recorder.of_module(module)
+        if patched:
+            _forget(new, _computed_from(patched, _source_tree(module)))
+        if module.__name__ in _records:
+            # A reload leaves in place what the notebook had added.
+            _forget(new, _not_from_source(new, _source_tree(module)) - _records[module.__name__].parts.keys())
+        _records[module.__name__] = new
+        _adopted.discard(module.__name__)
+    _last_changes = (0, {})
+
+
+def adopt_unseen() -> None:
+    """Record the modules that were imported before nbdist. Their source tells most of what has changed since."""
+    global _modules_searched
+    if len(sys.modules) == _modules_searched:
+        return
+    _modules_searched = len(sys.modules)
+    recorder = Recorder()
+    for name, module in _followed().items():
+        if name in _records and _records[name].value is module:
+            continue
+        if getattr(module.__spec__, "_initializing", False):
+            _modules_searched = 0
+            continue
+        new = recorder.of_module(module)
+        tree = _source_tree(module)
+        _forget(new, _not_from_source(new, tree))
+        _forget_notebooks_definitions(new)
+        _go_back_to_literals(new, tree, recorder)
+        _records[name] = new
+        _adopted.add(name)
+
+
+def changes(quiet_period: int) -> dict[Place, Any]:
+    """Within one period in which no code of the user's ran, the modules are compared once. 0 is no such period."""
+    global _last_changes
+    if not quiet_period or quiet_period != _last_changes[0]:
+        adopt_unseen()
+        _last_changes = (quiet_period, _changes_in(list(_records)))
+    return _last_changes[1]
+
+
+def covers(place: Place) -> bool:
+    """Whether comparing contents finds a change at this place."""
+    module, _, qualified_name = place.anchor.partition(":")
+    if module not in _records:
+        return False
+    steps = tuple((True, name) for name in qualified_name.split(".") if name)
+    return module_contents.covers(_records[module], steps + place.steps)
+
+
+def was_adopted(place: Place) -> bool:
+    return place.anchor.partition(":")[0] in _adopted
+
+
+def _followed() -> dict[str, ModuleType]:
+    own = libraries.own_modules()
+    sizes = Counter(name.partition(".")[0] for name in own)
+    return {name: module for name, module in own.items() if sizes[name.partition(".")[0]] <= _LARGEST_PACKAGE}
+
+
+def _changes_in(names: Iterable[str]) -> dict[Place, Any]:
+    found: dict[Place, Any] = {}
+    followed = _followed() if _records else {}
+    for name in names:
+        if followed.get(name) is _records[name].value:
+            found.update(module_contents.changes(_records[name], Place(name, ())))
+        else:
+            del _records[name]
+    return found
+
+
+def _source_tree(module: ModuleType) -> ast.Module | None:
+    try:
+        return ast.parse(Path(str(module.__file__)).read_bytes())
+    except (OSError, SyntaxError, ValueError):  # the file has been edited or removed since
+        return None
+
+
+def _forget(module: Record, names: Iterable[str]) -> None:
+    """What a record lacks counts as the notebook's change."""
+    for name in names:
+        module.parts.pop(name, None)
+
+
+def _mentions(tree: ast.AST) -> Counter[str]:
+    """Each identifier or text in the code, with how often it stands there."""
+    fields = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node))
+    return Counter(word for value in fields if isinstance(value, str) for word in value.split("."))
+
+
+def _not_from_source(module: Record, tree: ast.Module | None) -> set[str]:
+    if tree is None:
+        return set()
+    mentions = _mentions(tree)
+    if mentions.keys() & {"*", "globals", "locals", "vars", "exec"}:
+        return set()
+    return module.parts.keys() - mentions.keys()
+
+
+def _computed_from(patched: set[str], tree: ast.Module | None) -> set[str]:
+    """The globals that a module made from these names. A rank may import it before it has the changed values."""
+    computed: set[str] = set()
+    for statement in tree.body if tree else ():
+        match statement:
+            case ast.ImportFrom(names=[ast.alias("*")]):
+                computed |= patched
+            case ast.ImportFrom(names=aliases):
+                computed |= {alias.asname or alias.name for alias in aliases if alias.name in patched}
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if _mentions(value).keys() & (patched | computed):
+                    computed.add(name)
+    return computed
+
+
+def _forget_notebooks_definitions(holder: Record) -> None:
+    for key, part in list(holder.parts.items()):
+        is_leaf = part.kind is Kind.FOREIGN
+        if registrations.is_notebooks(key) or (is_leaf and registrations.is_notebooks(part.value, 2)):
+            del holder.parts[key]
+        else:
+            _forget_notebooks_definitions(part)
+
+
+def _go_back_to_literals(module: Record, tree: ast.Module | None, recorder: Recorder) -> None:
+    """A global that the source assigns once, from a literal, had that value after the import."""
+    if tree is None:
+        return
+    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if stores[name] == 1 and name in module.parts:
+                    with suppress(ValueError, TypeError):  # it is no literal
+                        _go_back(module, name, recorder.of(ast.literal_eval(value)))
+
+
+def _go_back(holder: Record, key: Any, literal: Record) -> None:
+    """Make one part of a record describe the literal, while it still stands for the objects that are there now."""
+    present = holder.parts.get(key)
+    if present is not None and literal.kind is present.kind and type(literal.value) is type(present.value):
+        if literal.kind is Kind.WHOLE or literal.value == present.value:
+            return
+        if literal.kind in (Kind.ENTRIES, Kind.ITEMS):
+            for inner_key, inner in literal.parts.items():
+                _go_back(present, inner_key, inner)
+            present.parts = {inner_key: present.parts[inner_key] for inner_key in literal.parts}
+            return
+    holder.parts[key] = literal
