@@ -104,10 +104,13 @@ def _loguru_file(sink: Any, homeward: bool) -> Recipe:
 
 @for_instances_of("transformers.tokenization_utils_base.PreTrainedTokenizerBase")
 def _tokenizer(tokenizer: Any, homeward: bool) -> Recipe | None:
-    """Which warnings it has given in this process is no change of the user's."""
+    """Which warnings it has given in this process, and which words it has cached, is no change of the user's."""
     if any("__getstate__" in vars(kind) for kind in type(tokenizer).__mro__[:-1]):
         return None
-    return in_place(object.__new__, (type(tokenizer),), vars(tokenizer) | {"deprecation_warnings": {}}, set_attributes)
+    state = vars(tokenizer) | {"deprecation_warnings": {}}
+    if type(state.get("cache")) is dict:
+        state["cache"] = {}
+    return in_place(object.__new__, (type(tokenizer),), state, set_attributes)
 
 
 # What noted that it is the only process

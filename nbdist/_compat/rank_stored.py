@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import rank_loaders, rank_models, rank_partitions, recipes
+from . import hugging_face, rank_loaders, rank_models, rank_partitions, recipes
 from .recipes import FSDP, LAID_OUT, UNPICKLABLE, Recipe, in_place, set_attributes
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -416,6 +416,7 @@ def finish(made: Iterable[Any], reading: Reading) -> None:
     for turn, finisher in enumerate(_FINISHERS.values()):
         for value in by_turn.get(turn, {}).values():
             finisher(value, reading)
+    hugging_face.register_model_classes()
 
 
 def is_view_in_graph(tensor: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from .._compat import torch_values
+from .._compat import hugging_face, torch_values
 from .._protocol.spill import Parcel, Spill
 from . import arrays, definitions, mapped_files, memory, remaking, tensors
 
@@ -124,6 +124,7 @@ class Loader(pickle.Unpickler):
     def load(self) -> Any:
         for _ in range(self._pickles):  # they share a memo
             value = super().load()
+        hugging_face.register_model_classes()
         return value
 
     def persistent_load(self, token: int) -> Any:

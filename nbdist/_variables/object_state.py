@@ -12,7 +12,7 @@ import enum
 from types import CellType, DynamicClassAttribute, FunctionType
 from typing import Any, NamedTuple
 
-from .._compat import cloudpickles, library_recipes, recipes, torch_values
+from .._compat import cloudpickles, hugging_face, library_recipes, recipes, torch_values
 from .._serialize import anatomy, arrays, definitions, memory, remaking, tensors
 from .._serialize.anatomy import COLLECTIONS, MAPPINGS, Anatomy
 from .blocks import Block
@@ -87,6 +87,8 @@ def _take_apart_reduced(value: Any) -> Parts:
         return Parts((reduced,), ())
     found = anatomy.of_recipe(reduced)
     make, arguments, state, items, pairs, setter = found
+    if hugging_face.has_padding_of_last_call(value):
+        state = hugging_face.without_padding(state)
     if recipe and setter and state is not None:
         return Parts((make, arguments), (setter, tuple(state), tuple(state.values())), True)
     # The instance's dict is no object of its own: unpickling copies it.
