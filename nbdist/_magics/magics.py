@@ -13,7 +13,7 @@ from .._output import views
 from .._session import requests
 from .._variables.ordinary_cells import Tracker
 from . import arguments, cells, verbs
-from .auto_mode import AUTOMATIC
+from .auto_splitting import AUTOMATIC
 from .completion import Completion
 from .routing import Router
 from .usage import usage_errors
@@ -75,7 +75,7 @@ class Distributed(Magics):
                 cell,
                 ipython.running_cell_name(self.shell),
                 display=True,
-                skipped=int(line not in (AUTOMATIC, f"--ranks 0 {AUTOMATIC}")),
+                skipped=0 if line.endswith(AUTOMATIC) else 1,
             )
             arguments.check_kind(words := self._words(line), _LINE.verbs, in_cell=True)
             cells.run(_CELL.parse_args(words), code)

@@ -19,10 +19,12 @@ class Router:
     def __init__(self, shell: Any) -> None:
         self.auto = AutoMode(shell)
         self._shell, self._depth = shell, 0
+        self._routed = ""  # what the notebook is to run for the latest cell
         self._hooks: dict[str, Any] = {
             "pre_execute": self._enter,
             "post_execute": self._leave,
-            "post_run_cell": hints.after_cell,
+            "pre_run_cell": self._before_cell,
+            "post_run_cell": self._after_cell,
         }
         shell.input_transformers_post.append(self._route)
         for event, hook in self._hooks.items():
@@ -39,10 +41,30 @@ class Router:
     def _leave(self) -> None:
         self._depth = max(0, self._depth - 1)
 
+    def _before_cell(self, info: Any) -> None:
+        """Notes are given here, since IPython may transform a cell more than once."""
+        if info.store_history and self._depth <= 1:
+            self.auto.before_cell()
+            hints.before_cell(self._routed)
+
+    def _after_cell(self, result: Any) -> None:
+        if result is not None and not self._depth:
+            self.auto.after_error(result.error_in_exec)
+            hints.after_error(result.error_in_exec)
+
     def runs_on_ranks(self, cell: str) -> bool:
         return cell.lstrip().startswith("%%distributed") or (self.auto.on and not cell.lstrip().startswith("%%local"))
 
     def _route(self, lines: list[str]) -> list[str]:
+        if self._depth:
+            return self._rewritten(lines)
+        self._routed = ""
+        self.auto.begin_cell()
+        lines = self._rewritten(lines)
+        self._routed = "".join(lines)
+        return lines
+
+    def _rewritten(self, lines: list[str]) -> list[str]:
         """Raised here, a syntax error shows as in any cell: once, and with no stack."""
         python = "".join(lines)
         if match := _CELL_MAGIC.fullmatch(python):

@@ -96,8 +96,15 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     np.random.seed()
     torch.seed()
 
-    shell.user_ns.update(rank=boot.rank, local_rank=int(os.environ["LOCAL_RANK"]), world_size=boot.world_size)
-    shell.user_ns.update(device=device.torch, torch=torch, dist=dist, nbdist=nbdist)
+    shell.preload(
+        rank=boot.rank,
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        world_size=boot.world_size,
+        device=device.torch,
+        torch=torch,
+        dist=dist,
+        nbdist=nbdist,
+    )
     context: zmq.Context[Any] = zmq.Context()
     link = Link(context, boot.address, Peer(boot.rank, boot.life, m.MAIN))
     replicas = Replicas(shell.user_ns, device)

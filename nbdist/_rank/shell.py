@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
@@ -21,6 +22,7 @@ from .._output import rank_capture
 from .._protocol import visits
 from .._protocol.output import Clear, Display
 from .._tools import compare, spread
+from .._variables import places
 
 
 def _encoded(data: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +54,20 @@ class RankShell(InteractiveShell):
             cls.instance(config=config)
             del sys.ps1  # Lightning takes it for a session in which DDP cannot run
         return cls.instance()
+
+    def preload(self, **values: object) -> None:
+        """Give cells these variables. `%reset` puts them back, and leaves the notebook's patches alone."""
+        self.user_ns.update(values)
+        preloaded = dict(self.user_ns)
+
+        def reset(magic: Callable[[str], object], line: str) -> None:
+            patches = {name: value for name, value in self.user_ns.items() if name.startswith(places.PREFIX)}
+            magic(line)
+            self.user_ns.update(preloaded | patches)
+
+        shell: Any = self
+        for name in ("reset", "reset_selective"):
+            shell.magics_manager.magics["line"][name] = partial(reset, shell.find_line_magic(name))
 
     def init_virtualenv(self) -> None:
         """The path is the notebook's."""

@@ -19,8 +19,8 @@ _STORES = {"STORE_NAME", "STORE_GLOBAL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SHELL_CALLS = {"system", "getoutput", "run_line_magic", "run_cell_magic"}
 # The magics whose argument or body is Python.
-_CODE_MAGICS = {"time", "timeit", "prun", "debug", "capture", "memit", "mprun", "lprun", "config"}
-_CODE_MAGICS |= {"pinfo", "pinfo2", "psource", "pdef", "pdoc", "pfile", "page", "xdel"}
+CODE_MAGICS = {"time", "timeit", "prun", "debug", "capture", "memit", "mprun", "lprun", "config"}
+CODE_MAGICS |= {"pinfo", "pinfo2", "psource", "pdef", "pdoc", "pfile", "page", "xdel"}
 
 
 class Scope(NamedTuple):
@@ -40,8 +40,8 @@ def of_code(code: CodeType) -> Scope:
     if "get_ipython" in names and _SHELL_CALLS.intersection(code.co_names):
         # No tree is left to say which constant is which magic's argument, so all are tried.
         strings = [constant for constant in code.co_consts if isinstance(constant, str)]
-        magic = next(iter(_CODE_MAGICS.intersection(strings)), "")
-        for string in set(strings) - _CODE_MAGICS:
+        magic = next(iter(CODE_MAGICS.intersection(strings)), "")
+        for string in set(strings) - CODE_MAGICS:
             for tree in _magic_code(magic, string, ""):
                 names |= _analyse(tree).reads.keys() - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     return Scope(frozenset(names), frozenset(attributes))
@@ -205,6 +205,13 @@ class _Flow:
                     self.cell.reads[name] = self.cell.reads.get(name, known) & known
 
 
+def root_name(node: ast.expr) -> str:
+    """The `a` of `a.b[0].c()`, or "" if the expression starts with no name."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def nested(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
@@ -236,7 +243,7 @@ def _magic_code(magic: str, line: str, body: str) -> Iterator[ast.Module]:
         for _, expression, spec, _ in DollarFormatter().parse(f"{line}\n{body}" if magic in ("sx", "!") else line):
             if expression and (tree := _parse(expression.strip()) or _parse(f"{expression}:{spec}")):
                 yield tree
-    if magic not in _CODE_MAGICS:
+    if magic not in CODE_MAGICS:
         return
     if tree := _parse(to_python(body)):
         yield tree

@@ -30,7 +30,7 @@ from .._snapshots.keeper import Keeper
 from .._snapshots.points import Step
 from .._snapshots.saving import Saving
 from .._tools.profiles import Profile
-from .._variables import fetch, notebook_objects, parallel, parts, places, shipment
+from .._variables import fetch, notebook_objects, parallel, parts, places, shipment, staleness
 from .._variables.ledger import RANK_NAMES, Ledger
 from .._variables.needs import Needs
 from .._variables.notebook_objects import Namespace
@@ -139,6 +139,7 @@ class CellRunner:
             self._notes.on_pulled(request)
         for name in set(request.pull) & set(request.gives):
             self.ledger.disown(name)
+            self.ledger.stale.note_pull(name)
         return outcome
 
     def _catch_up(self, request: CellRequest) -> None:
@@ -267,6 +268,11 @@ class CellRunner:
             if isinstance(request.task, Code):
                 sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
             profiled = request.ranks if request.profile else ()
+            if isinstance(request.task, Code):
+                reached = {*sync.needs.names, *(value.label for value in sync.needs.values(request.ranks[0]))}
+                self.ledger.stale.in_flux = staleness.likely_changes(
+                    request.task.python, reached, request.namespace.values
+                )
             on_sent()
             for rank in request.ranks:
                 pool.job.set_state(rank, "running")
@@ -282,6 +288,7 @@ class CellRunner:
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options).run()
         finally:
             self.meeting.running = ()
+            self.ledger.stale.in_flux = set()
             packed.discard()
         with notebook_objects.lock:
             for rank in request.ranks:

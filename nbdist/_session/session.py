@@ -4,7 +4,7 @@ import os
 import shlex
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -353,14 +353,23 @@ class Session:
 
     def can_pull(self, name: str) -> bool:
         """False if a snapshot has shown that the ranks' value cannot be pickled."""
+        self._settle()
         runner = self._thread.runner
-        if runner is not None and not self.busy and not self.closed:
-            self._thread.submit(Job(), lambda ready: ready.keeper.settle()).result()
         return runner is not None and name not in runner.ledger.unpicklable
 
-    def take_stale(self, names: Iterable[str]) -> set[str]:
+    def take_stale(self, names: Collection[str]) -> set[str]:
+        """Those of the notebook's variables that the ranks have a newer value of. Each is given once."""
         runner = self._thread.runner
-        return runner.ledger.take_stale(names, notebook_objects.assignments) if runner and not self.busy else set()
+        if runner is None:
+            return set()
+        if any(map(runner.ledger.is_ranks_work, names)):
+            self._settle()
+        return runner.ledger.take_stale(names, notebook_objects.assignments)
+
+    def _settle(self) -> None:
+        """Let the snapshot of the last cell finish, if it is a small one."""
+        if self._thread.runner is not None and not self.busy and not self.closed:
+            self._thread.submit(Job(), lambda ready: ready.keeper.settle()).result()
 
     def describe(self) -> str:
         where = self.placement

@@ -368,12 +368,30 @@ class Keeper:
         last = self.timeline.last
         assigned = {name for step in last.steps for name in step.bound}
         self.evidence.learn(list(last.records().values()), list(point.records().values()), assigned)
+        self._tell_what_changed(last, point, assigned)
         self.timeline.add(point)
         self._unstored = None
         self.trouble = None
         self._due = False
         self._atoms = None
         self._is_current = self._running is None
+
+    def _tell_what_changed(self, last: Point, point: Point, assigned: set[str]) -> None:
+        """The ledger knows of assignments. Only snapshots show whether a rank changed its own object in place."""
+        stored: set[str] = set()
+        changed: set[str] = set()
+        earlier = last.records()
+        for rank, records in point.records().items():
+            for name, record in records.items():
+                old = earlier.get(rank, {}).get(name)
+                if old is not None:
+                    stored.add(name)
+                    if old.content != record.content:
+                        changed.add(name)
+        ledger = self._ledger
+        changed_by_cells = (changed - assigned) | (changed & ledger.stale.used)
+        if last.steps:
+            ledger.stale.note_snapshot(set(filter(ledger.is_ranks_work, changed_by_cells)), stored)
 
     def _has_failed(self, answers: Mapping[int, object], verb: str) -> bool:
         for rank, answer in answers.items():

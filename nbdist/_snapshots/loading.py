@@ -209,7 +209,7 @@ class Variables(Loading):
         undo.require_complete(outcomes, len(orders))
         self._note_edits(pool, ledger, now)
         for rank, order in orders.items():
-            ledger.ahead |= {name for name in order.slots if not ledger.is_copy(rank, name)}
+            ledger.stale.changed |= {name for name in order.slots if not ledger.is_copy(rank, name)}
         if stranded := public(name for outcome in outcomes.values() for name in outcome.stranded):
             pool.job.note(f"Make {text.names(stranded)} again: it holds weights that the load has replaced.")
         return outcomes
@@ -373,7 +373,7 @@ class Into(Variables):
             standing = (restoring.with_needs(bound, records) - bound) & state.records.keys()
             orders[rank] = self._order_of(rank, records, bound, standing, ledger)
         self._send(pool, ledger, orders, now, namespace)
-        ledger.ahead |= set(map(_variable, stateful))
+        ledger.stale.changed |= set(map(_variable, stateful))
         return list(dict.fromkeys(note for outcome in outcomes.values() for note in outcome.notes))
 
     def _is_plain_data(self, name: str) -> bool:

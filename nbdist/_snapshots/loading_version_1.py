@@ -73,7 +73,7 @@ class Version1(Loading):
         for name in set(request.bind) - outcome.failed.keys():
             is_inert = bool(request.records[name].traits & {s.ATOM, s.IMPORT})
             ledger.set_slot(rank, name, Slot(Origin.OWN, ledger.now, is_inert), namespace)
-            ledger.ahead.add(name)
+            ledger.stale.changed.add(name)
         self.mark_lost(ledger, rank, self._names - self._carried - self._saved.copies, namespace)
         ledger.recheck_all(rank)
 

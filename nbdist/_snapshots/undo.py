@@ -137,7 +137,12 @@ def go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: N
         request.sources = keeper.sources(then.store, chunks_of(request.records.values()))
     outcomes = restoring.restore(pool, ledger, orders, namespace)
     require_complete(outcomes, len(orders))
-    ledger.ahead -= {name for order in orders.values() for name in order.request.unbind}
+    for order in orders.values():
+        for name in order.request.records.keys() | set(order.request.unbind):
+            if ledger.is_ranks_work(name):
+                ledger.stale.changed.add(name)
+            else:
+                ledger.stale.forget([name])
     lines = [*_not_taken_back(point, now, outcomes), *restoring.placeholders(outcomes)]
     if names := public(reclaimed):
         push = f"--push {','.join(sorted(names))}"

@@ -10,6 +10,7 @@ from . import notebook_objects
 from .blocks import ATOMS
 from .fingerprint import Node
 from .notebook_objects import Namespace, known_objects
+from .staleness import Staleness
 
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 _ABSENT = object()
@@ -79,7 +80,7 @@ class Ledger:
         self.ranks = [Holdings() for _ in range(size)]
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
         self.imported: list[set[object]] = [set() for _ in range(size)]
-        self.ahead: set[str] = set()  # the names that the ranks may have changed since the notebook last heard so
+        self.stale = Staleness()
         self.unpicklable: set[str] = set()  # the ranks' variables that a pull could not bring
         self.split: set[str] = set()  # and those that it could bring only from all ranks
         self.now = 0
@@ -88,7 +89,7 @@ class Ledger:
 
     def go_on_from(self, other: "Ledger") -> None:
         """Of a world whose variables these ranks are about to get."""
-        self.labels, self.ahead, self.now, self.source = other.labels, other.ahead, other.now + self.now, other.source
+        self.labels, self.stale, self.now, self.source = other.labels, other.stale, other.now + self.now, other.source
         self._bindings |= other._bindings
 
     def observe(self, namespace: Namespace) -> None:
@@ -101,7 +102,7 @@ class Ledger:
             source = notebook_objects.pulled_from(name, key)
             binding.identity, binding.assignments, binding.changed = key, assignments, self.now
             binding.pulled = source is not None
-            self.ahead.discard(name)
+            self.stale.forget([name])
             if source is self.source:
                 self.disown(name)
             elif source is None and key is not _ABSENT:
@@ -109,7 +110,7 @@ class Ledger:
 
     def disown(self, name: str) -> None:
         """The notebook's value came from these ranks, so whatever they have stands."""
-        self.ahead.discard(name)
+        self.stale.forget([name])
         for holdings in self.ranks if name in self._bindings else ():
             slot = holdings.slots.setdefault(name, Slot(Origin.OWN, self.now))
             if slot.origin in (Origin.COPY, Origin.EDITED) and slot.since < self._bindings[name].assigned:
@@ -138,11 +139,18 @@ class Ledger:
 
     def take_stale(self, names: Iterable[str], assignments: Mapping[str, int]) -> set[str]:
         """Those of the notebook's variables that the ranks have a newer value of. Each is given once."""
-        stale = {
-            name for name in self.ahead & set(names) if self._bindings[name].assignments == assignments.get(name, 0)
-        }
-        self.ahead -= stale
-        return {name for name in stale if self._bindings[name].identity is not _ABSENT}
+        stale = set()
+        for name in self.stale.among(names):
+            binding = self._bindings.get(name)
+            if binding is None or (binding.assignments == assignments.get(name, 0) and binding.identity is not _ABSENT):
+                stale.add(name)
+        self.stale.forget(stale)
+        return stale
+
+    def is_ranks_work(self, name: str) -> bool:
+        """Whether some rank has a value under the name that neither the notebook nor an `--everywhere` cell made."""
+        writers = [rank for rank in range(len(self.ranks)) if self.has_written(rank, name)]
+        return any(not self.ranks[rank].slots[name].set_up for rank in writers)
 
     def is_pulled(self, name: str) -> bool:
         return name in self._bindings and self._bindings[name].pulled
@@ -211,7 +219,7 @@ class Ledger:
                 slot = Slot(Origin.OWN, self.now, is_inert, deleted=name in writes.deleted)
             self.set_slot(rank, name, slot, namespace)
             own += [name] if slot.origin is Origin.OWN else []
-        self.ahead.update(name for name in own if not writes.bound.get(name) and name not in writes.deleted)
+        self.stale.changed.update(name for name in own if not writes.bound.get(name) and name not in writes.deleted)
         return own
 
     def note_contents(self, rank: int, name: str, tokens: set[int], *, whole: bool) -> None:
@@ -223,7 +231,7 @@ class Ledger:
         if slot.origin in (Origin.COPY, Origin.EDITED):
             edited = any(twin.edited for twin in filter(None, map(holdings.twins.get, slot.tokens)))
             if slot.origin is Origin.EDITED and not edited:  # the notebook has come to agree
-                self.ahead.discard(name)
+                self.stale.forget([name])
             slot.origin = Origin.EDITED if edited else Origin.COPY
 
     def note_edits(self, rank: int, edits: m.Edits) -> None:
@@ -233,7 +241,7 @@ class Ledger:
         for name, slot in holdings.slots.items() if edits.changed else ():
             if slot.origin is Origin.COPY and not edits.changed.isdisjoint(slot.tokens):
                 slot.origin = Origin.EDITED
-                self.ahead.add(name)
+                self.stale.changed.add(name)
         if edits.complete:
             holdings.unchecked.clear()
 
@@ -253,7 +261,7 @@ class Ledger:
     def mark_as_set_up(self, rank: int, names: Set[str]) -> None:
         for name in names & self.ranks[rank].slots.keys():
             self.ranks[rank].slots[name].set_up = True
-        self.ahead -= names
+        self.stale.forget(names)
 
     def is_lost(self, rank: int, name: str) -> bool:
         return name in self.ranks[rank].slots and self.ranks[rank].slots[name].origin is Origin.LOST

@@ -130,6 +130,8 @@ def notice() -> None:
     global _read
     own_modules.adopt_unseen()
     is_first_reading = not _read
+    if not notebook_code.sources(start=max(0, _read - 1)):  # `%reset` has emptied the history
+        _read = 0
     sources = notebook_code.sources(start=max(0, _read - 1))
     _read = max(0, _read - 1) + len(sources)
     namespace = definitions.main_namespace()

@@ -320,7 +320,7 @@ class Sync:
             slot = holdings.slots[name]
             slot.current = self._namespace.quiet if assigned is not None else 0
             if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert:
-                ledger.ahead.add(name)
+                ledger.stale.used.add(name)
         for name in ledger.record(rank, writes, assigned or frozenset(), self._namespace):
             if type(self._namespace.values.get(name)) not in ATOMS and not ledger.is_pulled(name):
                 holdings.slots[name].shadow = self._digest(name)
