@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import rank_groups
 from .capabilities import Capability
+from .torch_values import fsdp_parameter_groups
 
 FIRST_BUCKET_BYTES: int = getattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1 << 20)
 _DDP_METHODS = ["_ddp_init_helper", "_update_process_group", "_get_ddp_logging_data", "_set_static_graph"]
@@ -252,12 +253,8 @@ def fsdp_gradient_places() -> list[tuple[Any, Any, str]]:
 
 
 def _fsdp_parameters() -> list[Any]:
-    groups = [group for module in _fsdp_modules() for group in _parameter_groups(module._get_fsdp_state())]
+    groups = [group for module in _fsdp_modules() for group in fsdp_parameter_groups(module._get_fsdp_state())]
     return [one for group in groups for one in group.fsdp_params]
-
-
-def _parameter_groups(state: Any) -> list[Any]:
-    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
 
 
 def fsdp_busy(root: Any) -> bool:

@@ -147,3 +147,16 @@ def _is_parallel_hook(hook: Any) -> bool:
     hook = getattr(hook, "hook", hook)
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return module.startswith(("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable"))
+
+
+def fsdp_parameter_groups(state: Any) -> list[Any]:
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+
+
+def shards_of_gathered(model: Any) -> dict[int, Any]:
+    """FSDP2's sharded parameters in a model, by the id of the gathered copy of each."""
+    states = [part._get_fsdp_state() for part in model.modules() if _is(part, "torch.distributed.fsdp", "FSDPModule")]
+    groups = [group for state in states for group in fsdp_parameter_groups(state)]
+    parameters = [parameter for group in groups for parameter in group.fsdp_params]
+    gathered = [parameter for parameter in parameters if hasattr(parameter, "_unsharded_param")]
+    return {id(parameter._unsharded_param): parameter.sharded_param for parameter in gathered}

@@ -32,8 +32,9 @@ def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozense
     torch = sys.modules["torch"]
     value = spread.unwrapped(value)
     if isinstance(value, torch.nn.Module):
-        parts = [(f".{name}", item) for name, item in (*value.named_parameters(), *value.named_buffers())]
-        parts += [(f".{name}.grad", item.grad) for name, item in value.named_parameters() if item.grad is not None]
+        parameters = spread.parameters(value).items()
+        parts = [(f".{name}", item) for name, item in (*parameters, *value.named_buffers())]
+        parts += [(f".{name}.grad", item.grad) for name, item in parameters if item.grad is not None]
     elif isinstance(value, torch.optim.Optimizer):
         named = spread.optimized(value, namespace).items()
         parts = [(f".{name}.{key}", item) for name, one in named for key, item in value.state.get(one, {}).items()]

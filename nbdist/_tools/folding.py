@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from .._base import text
 
-_NUMBER = re.compile(r"(?<=[.\[])(\d+)(?=[.\]]|$)")
+_NUMBER = re.compile(r"(?:^|(?<=[.\[]))(\d+)(?=[.\]]|$)")
 
 
 def fold(facts: Mapping[str, Hashable]) -> dict[str, list[str]]:

@@ -16,6 +16,7 @@ class Piece(NamedTuple):
     held: torch_values.Held | None  # None outside its mesh
     seat: str = ""  # in the mesh
     partial: bool = False
+    digest: int | None = None  # of a tensor that is shown alone
 
 
 class Holding(NamedTuple):
@@ -27,7 +28,7 @@ class Holding(NamedTuple):
 def of(value: Any, name: str, namespace: Mapping[str, Any]) -> Holding:
     torch = sys.modules["torch"]
     if memory.is_tensor(value):
-        return Holding("tensor", {name: _piece(value)})
+        return Holding("tensor", {name: _piece(value)._replace(digest=_digest(value))})
     if isinstance(value, torch.nn.Module):
         named, optimizers = parameters(value), _instances(namespace, torch.optim.Optimizer)
         kind = type(unwrapped(value)).__name__
@@ -39,7 +40,7 @@ def of(value: Any, name: str, namespace: Mapping[str, Any]) -> Holding:
     wrappers = (one for model in models if isinstance(model, torch.nn.Module) for one in model.modules())
     ddp = torch.nn.parallel.DistributedDataParallel
     replicated = {id(one) for model in wrappers if isinstance(model, ddp) for one in model.parameters()}
-    state = [item for one in optimizers for own in named.values() for item in one.state.get(own, {}).values()]
+    state = [item for one in optimizers for own in named.values() for item in state_of(one, own).values()]
     sizes = _size(named.values()), _size(one.grad for one in named.values()), _size(state)
     return Holding(kind, {path: _piece(one, id(one) in replicated) for path, one in named.items()}, sizes)
 
@@ -51,7 +52,23 @@ def unwrapped(value: Any) -> Any:
 
 
 def parameters(model: Any) -> dict[str, Any]:
-    return dict(unwrapped(model).named_parameters())
+    """FSDP2 may have left gathered copies in their place, but gradients and optimizer state belong to the shards."""
+    shards = torch_values.shards_of_gathered(model)
+    return {name: shards.get(id(parameter), parameter) for name, parameter in unwrapped(model).named_parameters()}
+
+
+def state_of(optimizer: Any, parameter: Any) -> Mapping[str, Any]:
+    """ZeRO keeps this rank's share of the state in an optimizer of its own."""
+    inner = vars(optimizer).get("optim")
+    if isinstance(inner, sys.modules["torch"].optim.Optimizer):
+        optimizer = inner
+    state: Mapping[str, Any] = optimizer.state.get(parameter, {})
+    return state
+
+
+def _digest(tensor: Any) -> int | None:
+    local = _local(tensor).detach()
+    return None if local.is_meta else memory.digest(local.to_dense().resolve_conj().contiguous())
 
 
 def optimized(optimizer: Any, namespace: Mapping[str, Any]) -> dict[str, Any]:

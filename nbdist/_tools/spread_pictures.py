@@ -51,6 +51,8 @@ def _index(piece: Piece) -> str:
 def _tensor(name: str, pieces: Mapping[int, Piece]) -> dict[str, str]:
     kinds = text.alike({rank: f"{_shape(one.shape)} {one.dtype}, {one.placement}" for rank, one in pieces.items()})
     heading = f"`{name}`: " + "; ".join(words + f" on {text.who(on)}" * (len(kinds) > 1) for words, on in kinds.items())
+    if _copies_differ(pieces):
+        return _unlike_copies(name, heading, pieces)
     facts = {rank: (one.seat, _index(one), _shape(one.local_shape)) for rank, one in pieces.items()}
     rows = [[text.spans(ranks), *row] for row, ranks in text.alike(facts).items()]
     shown = bundle([heading], ["ranks", "place in the mesh", "holds", "shape there"], rows[:_MOST_ROWS])
@@ -59,6 +61,22 @@ def _tensor(name: str, pieces: Mapping[int, Piece]) -> dict[str, str]:
         table = html_page.table(["ranks", "place in the mesh", "holds", "shape there"], rows[:_MOST_ROWS])
         shown["text/html"] = html_page.standalone(html_page.note(heading) + _rectangle(held, heading) + table)
     return shown
+
+
+def _copies_differ(pieces: Mapping[int, Piece]) -> bool:
+    """Whether ranks that hold the same part have other values in it. Those of a partial value are meant to."""
+    whole = [piece for piece in pieces.values() if piece.held is not None and not piece.partial]
+    return len({(piece.held, piece.digest) for piece in whole}) > len({piece.held for piece in whole})
+
+
+def _unlike_copies(name: str, heading: str, pieces: Mapping[int, Piece]) -> dict[str, str]:
+    """There is no one tensor to draw."""
+    groups = text.alike({rank: (_index(piece), piece.digest) for rank, piece in pieces.items()})
+    rows = [
+        [text.spans(ranks), index, f"version {number}"] for number, ((index, _), ranks) in enumerate(groups.items(), 1)
+    ]
+    remark = f"Its values differ by rank, so it is no replica. To see how, run: %distributed compare {name}"
+    return bundle([heading, remark], ["ranks", "holds", "values"], rows[:_MOST_ROWS])
 
 
 def _rectangle(pieces: Mapping[int, Piece], description: str) -> str:

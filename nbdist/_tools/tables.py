@@ -10,6 +10,7 @@ from .._output.tables import bundle
 from . import compare, folding, profiles
 
 _MOST_ROWS = 200
+_RUNNING_STATISTICS = ("running_mean", "running_var", "running_mean']", "running_var']")
 _MISSING = compare.Leaf(0, value="missing")
 
 
@@ -40,6 +41,10 @@ def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, s
         path, sides = next(iter(differing.items()))
         verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
         verdict += " against ".join(map(text.who, sides)) + "."
+        if any(part.endswith(_RUNNING_STATISTICS) for part in differing):
+            verdict += " Batch-norm statistics normally differ, since each rank sees other batches."
+            if all(part.endswith(_RUNNING_STATISTICS) for part in differing):
+                verdict += " Nothing else does."
     elif len(by_rank) > 1 and shards == {len(by_rank)}:
         verdict = "Each rank holds its own shards, so there are no replicas to compare."
     else:

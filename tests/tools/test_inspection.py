@@ -119,3 +119,44 @@ def test_the_profile_takes_any_name(kernel):
     )
     path = kernel.folder / re.search(r"profile-\S*json", cell.text)[0]
     assert {event["name"] for event in json.loads(path.read_text())["traceEvents"]} >= set(names[:2])
+
+
+def test_show_is_true_of_everyday_models_and_optimizers(kernel):
+    kernel.run(
+        """
+        %%distributed -n 2
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        stack = nn.Sequential(*(nn.Linear(4, 4) for _ in range(32)))
+        zero = ZeroRedundancyOptimizer(stack.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+        stack(torch.ones(4)).sum().backward(); zero.step()
+        sharded = fully_shard(nn.Sequential(nn.Linear(8, 8)))
+        opt = torch.optim.SGD(sharded.parameters(), lr=0.1, momentum=0.9)
+        sharded(torch.ones(8)).sum().backward(); opt.step()
+        own, same = torch.full((2, 2), rank), torch.ones(2, 2)
+        """
+    )
+
+    def show(name):
+        return kernel.run(f"%distributed show {name}")
+
+    assert re.findall(r"\S+weight", show("stack").text) == ["0-31.weight"]
+    for name in ("stack", "zero"):
+        assert "2 KiB gradients, 1 KiB optimizer state" in show(name).text
+    before = [show(name).text for name in ("sharded", "opt")]
+    assert "144 B parameters, 144 B gradients, 144 B optimizer state" in before[0]
+    kernel.run("%%distributed\nwith torch.no_grad(): sharded(torch.ones(8))")
+    assert [show(name).text for name in ("sharded", "opt")] == before
+    assert "differ by rank" in show("own").text and "<img" not in show("own").html
+    assert "differ" not in show("same").text and "<img" in show("same").html
+
+
+def test_compare_says_that_batch_norm_statistics_normally_differ(kernel):
+    kernel.run(
+        "%%distributed -n 2\nmodel = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))\n"
+        "model(torch.randn(4, 2)).sum().backward()"
+    )
+    assert (
+        "normally differ, since each rank sees other batches. Nothing else does."
+        in kernel.run("%distributed compare model").text
+    )
