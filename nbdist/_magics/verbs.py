@@ -92,8 +92,7 @@ def _who(_: argparse.Namespace) -> None:
 
 
 def _doctor(given: argparse.Namespace) -> None:
-    report, healthy = doctor.examine(arguments.world_options(given))
-    print(report, flush=True)
+    _, healthy = doctor.examine(arguments.world_options(given), lambda line: print(line, flush=True))
     if not healthy:
         raise Explained("a check failed. The table above can go into a bug report as it is.")
 

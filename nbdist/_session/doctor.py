@@ -101,8 +101,8 @@ class _Trials:
         return OK, f"{expected.__name__} in {seconds:.1f} s, and DDP trains on"
 
 
-def examine(given: Mapping[str, Any]) -> tuple[str, bool]:
-    """Return the report, and whether nothing failed."""
+def examine(given: Mapping[str, Any], say: Callable[[str], object] = lambda line: None) -> tuple[str, bool]:
+    """Return the report, and whether nothing failed. `say` gets each of its lines as soon as that is known."""
     trials = _Trials(Options().updated(given))
     steps: dict[str, Callable[[], tuple[str, str]]] = {
         "start": trials.start,
@@ -113,15 +113,29 @@ def examine(given: Mapping[str, Any]) -> tuple[str, bool]:
         "an interrupt": lambda: trials.fault("time.sleep(600)", KeyboardInterrupt),
         "a killed rank": lambda: trials.fault("os.kill(os.getpid(), 9)", RankCrashed),
     }
-    findings, healthy = [diagnosis.versions(), *diagnosis.shared_memory()], True
+    lines: list[str] = []
+
+    def add(*news: str) -> None:
+        lines.extend(news)
+        for line in news:
+            say(line)
+
+    findings = [diagnosis.versions(), *diagnosis.shared_memory()]
+    add(*diagnosis.header(), *map(diagnosis.row, findings))
+    healthy = True
     try:
         for name, step in steps.items():
-            findings.append(_attempt(name, step) if healthy else Finding(name, SKIPPED))
-            healthy &= findings[-1].verdict != FAILED
+            finding = _attempt(name, step) if healthy else Finding(name, SKIPPED)
+            findings.append(finding)
+            add(diagnosis.row(finding))
+            if finding.verdict == FAILED:
+                healthy = False
     finally:
         if trials.session is not None:
             futures.wait([helper_thread.start(trials.session.close)], _TRIAL_SECONDS)
-    return diagnosis.report(findings, trials.session.placement.backend if trials.session else ""), healthy
+    backend = trials.session.placement.backend if trials.session else ""
+    add("", *diagnosis.prescriptions(findings, backend), diagnosis.verdict(findings))
+    return "\n".join(lines), healthy
 
 
 def _attempt(name: str, step: Callable[[], tuple[str, str]]) -> Finding:

@@ -52,10 +52,25 @@ def prescriptions(findings: list[Finding], backend: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def report(findings: list[Finding], backend: str) -> str:
-    """A Markdown table that also reads well as it is."""
-    rows = [("check", "result", "detail"), ("-" * 13, "-" * 7, "---")]
-    rows += [(*one[:2], text.shorten(" ".join(one.detail.split()), 400).replace("|", "/")) for one in findings]
-    return "\n".join(
-        [*(f"| {a:13} | {b:7} | {c} |" for a, b, c in rows), "", *prescriptions(findings, backend)]
-    ).strip()
+def _row(check: str, verdict: str, detail: str) -> str:
+    """Of a Markdown table that also reads well as it is."""
+    return f"| {check:13} | {verdict:7} | {detail} |"
+
+
+def header() -> list[str]:
+    return [_row("check", "result", "detail"), _row("-" * 13, "-" * 7, "---")]
+
+
+def row(finding: Finding) -> str:
+    on_one_line = " ".join(finding.detail.split())
+    return _row(finding.check, finding.verdict, text.shorten(on_one_line, 400).replace("|", "/"))
+
+
+def verdict(findings: list[Finding]) -> str:
+    failed = [finding.check for finding in findings if finding.verdict == FAILED]
+    warned = [finding.check for finding in findings if finding.verdict == WARNING]
+    if failed:
+        return f"Verdict: do not trust this set-up with your training. What failed: {', '.join(failed)}."
+    if warned:
+        return f"Verdict: nbdist works here, and every trial passed. Mind the warning on {', '.join(warned)}."
+    return "Verdict: nbdist works here, and every trial passed."

@@ -11,9 +11,11 @@ from nbdist._tools import diagnosis
 
 def test_the_doctor_passes_and_leaves_the_users_world_alone(kernel):
     kernel.run("%%distributed -n 2\nmark = 'mine'")
-    rows = [
-        [part.strip() for part in line.split("|")[1:3]] for line in kernel.run("%distributed doctor").text.split("\n")
-    ]
+    cell = kernel.run("%distributed doctor")
+    printed = [output["text"] for output in cell.outputs]
+    assert not any("| start " in text and "| a killed rank " in text for text in printed)
+    assert cell.text.splitlines()[-1].startswith("Verdict: nbdist works here")
+    rows = [[part.strip() for part in line.split("|")[1:3]] for line in cell.text.split("\n")]
     for check in ("versions", "devices", "all-reduce", "a typo", "a deadlock", "an interrupt", "a killed rank"):
         assert [check, "ok"] in rows
     assert kernel.ranks("mark") == ["mine"] * 2
@@ -23,6 +25,7 @@ def test_a_failure_is_in_the_table_and_the_exit_code():
     command = [sys.executable, "-m", "nbdist", "doctor", "--env", "GLOO_SOCKET_IFNAME=absent"]
     done = subprocess.run(command, env=os.environ | NO_GPU, capture_output=True, text=True)
     assert done.returncode == 1 and "| FAILED " in done.stdout and "absent" in done.stdout and "skipped" in done.stdout
+    assert done.stdout.endswith("What failed: start.\n")
 
 
 def test_a_hang_is_a_failure(main, monkeypatch):
