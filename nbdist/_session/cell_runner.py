@@ -291,6 +291,7 @@ class CellRunner:
             self.ledger.stale.in_flux = set()
             packed.discard()
         with notebook_objects.lock:
+            self._note_uses(request, sync, record)
             for rank in request.ranks:
                 if rank not in record.finished:
                     sync.record(rank, _presumed(request, record), None, finished=False)
@@ -318,12 +319,22 @@ class CellRunner:
         )
         return record
 
+    def _note_uses(self, request: CellRequest, sync: Sync, record: CellRecord) -> None:
+        """Before the ledger learns what the cell wrote."""
+        if not request.remember or not isinstance(request.task, Code):
+            return
+        uses = self.ledger.trail.uses[request.time] = {}
+        for rank, finished in record.finished.items():
+            written = request.task.cell.assigned.union(finished.writes.bound, finished.writes.deleted)
+            uses[rank] = self.ledger.use_of(rank, sync.needs.names)._replace(written=written)
+
     def _send_variables(
         self, request: CellRequest, packed: tasks.Tasks, spill: Spill
     ) -> tuple[Sync, dict[int, m.Preamble]]:
         if not request.namespace.quiet:
             notebook_objects.sweep()
         self.ledger.observe(request.namespace)
+        self.ledger.trail.now = request.time
         needs = Needs(self.ledger, self.pool, request.ranks, request.namespace, request.push)
         (sync := Sync(self.ledger, self.pool, needs, spill)).leave_to_ranks(request.leave)
         patched = [name for name in request.namespace.values if name.startswith(places.PREFIX)]

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from .._base import text
@@ -28,6 +29,7 @@ from .._snapshots.points import Step
 from .._tools.export import LeftOut
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
+from .._variables.trail import Trail
 from . import state, status
 from .cell_runner import CellRunner
 from .meeting import Visit
@@ -315,7 +317,7 @@ class Session:
         try:
             for request in chosen:
                 announce(request)
-                self.perform(replace(request, namespace=Namespace.capture()))
+                self.perform(replace(request, namespace=Namespace.capture(), gives=(), time=monotonic()))
         except BaseException:
             self.history, self.left_out = history, left_out  # so that it can be tried again
             raise
@@ -346,6 +348,11 @@ class Session:
 
         asked = self._thread.aside(ask)
         return list(asked.result(2 * seconds).values())
+
+    @property
+    def trail(self) -> Trail:
+        runner = self._thread.runner
+        return Trail() if runner is None else runner.ledger.trail
 
     def holds(self, name: str) -> bool:
         """Whether some rank has assigned the name, and lives."""

@@ -12,11 +12,14 @@ from .._base.errors import BadOption
 from .._compat import ipython
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .._serialize import definitions, global_names
-from .._variables.ledger import RANK_NAMES
+from .._serialize import global_names
+from .._variables import notebook_objects
 from .._variables.ordinary_cells import Ordinary
+from .._variables.trail import Trail
 from . import export_slicing
-from .export_slicing import Step
+from .export_flow import Flow
+from .export_sides import Sides
+from .export_steps import Step
 
 _OPENING = '''"""Exported from a notebook. Run it with: torchrun --standalone --nproc-per-node {size} FILE"""
 
@@ -39,6 +42,29 @@ def show_result(value):
     if value is not None:
         print(f"rank {rank}: {value!r}")
 """
+_SWAP = """
+def get_random_state():
+    import random, numpy
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state(){get_cuda}
+
+
+def swap_random_state():
+    \"""The notebook drew its random numbers apart from the ranks'.\"""
+    import random, numpy
+    global other_random_state
+    state, other_random_state = other_random_state, get_random_state()
+    random.setstate(state[0])
+    numpy.random.set_state(state[1])
+    torch.set_rng_state(state[2]){set_cuda}
+
+
+other_random_state = get_random_state()
+"""
+_OWN_GROUP = """
+init_process_group = dist.init_process_group = lambda *args, **kwargs: None
+destroy_process_group = dist.destroy_process_group = lambda *args: None
+"""
+_DISTRIBUTED = re.compile(r"run_cell_magic\(\\*'distributed")
 _SHOWS_NOTHING = re.compile(r"(print|display|get_ipython|nbdist\.\w+)\(")
 _MAGIC = re.compile(r"^([ \t]*)(.*get_ipython\(\)\.\w+(\(.*\)))$")
 
@@ -71,6 +97,7 @@ def write(
     options: Options,
     ran: Sequence[Distributed],
     cells: Sequence[Ordinary],
+    trail: Trail,
     left_out: Sequence[LeftOut],
     file: str,
     force: bool,
@@ -78,7 +105,7 @@ def write(
     """Return what could not be exported."""
     if not ran:
         raise BadOption("no distributed cell has succeeded on these ranks, so there is nothing to export")
-    source, problems = script(where, options, ran, cells)
+    source, problems = script(where, options, ran, cells, trail)
     problems = [*dict.fromkeys(map(str, left_out)), *problems]
     source = "".join(f"# Not exported: {' '.join(problem.split())}\n" for problem in problems) + source
     try:
@@ -92,53 +119,94 @@ def write(
 
 
 def script(
-    where: Placement, options: Options, ran: Sequence[Distributed], cells: Sequence[Ordinary]
+    where: Placement, options: Options, ran: Sequence[Distributed], cells: Sequence[Ordinary], trail: Trail
 ) -> tuple[str, list[str]]:
-    timed = [(cell.time, step) for cell in cells for step in _statements(cell)]
-    timed += [(cell.time, _distributed(cell)) for cell in ran]
-    namespace = definitions.main_namespace()
-    modules = {name for name, value in namespace.items() if issubclass(type(value), ModuleType)}
-    kept, problems = export_slicing.needed(
-        [step for _, step in sorted(timed, key=lambda pair: pair[0])], modules, RANK_NAMES
+    """Return it, and the reasons for which it may give other values than the notebook did."""
+    steps = [step for cell in cells for step in _statements(cell)]
+    steps += [_distributed(cell, trail) for cell in ran]
+    steps.sort(key=lambda step: step.time)
+    namespace = notebook_objects.visible()
+    flow = Flow(steps, namespace)
+    end = max(cell.time for cell in ran)
+    kept = export_slicing.needed([step for step in steps if step.time <= end], flow, trail)
+    problems = list(export_slicing.problems(kept, flow, trail, namespace))
+
+    modules = {name: value for name, value in namespace.items() if type(value) is ModuleType}
+    aliases = "|".join({"nbdist", *(name for name, module in modules.items() if module.__name__ == "nbdist")})
+    body = _body([step for step in kept if not step.trouble], flow, where.size, problems, aliases)
+    source = f"{_opening(where, options)}{_helpers(body, where)}{body}\n\ndist.destroy_process_group()\n"
+    return source, list(dict.fromkeys(problems))
+
+
+def _opening(where: Placement, options: Options) -> str:
+    return _OPENING.format(
+        size=where.size,
+        backend=where.torch_backend,
+        device=_CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")',
+        environment=f"\nos.environ.update({dict(options.env)!r})\n" if options.env else "",
+        threads=f"torch.set_num_threads({options.threads})\n" if options.threads else "",
     )
-    device = _CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")'
-    aliases = "|".join({"nbdist", *(name for name in modules if namespace[name].__name__ == "nbdist")})
-    parts, label, was_block = [], None, False
-    defined, written = {*RANK_NAMES, "torch", "dist", "os", "nbdist", "get_ipython", "display"}, set[str]()
-    defined = defined.union(*(step.bound() for step in kept))
-    for step in kept:
-        for name in sorted((step.cell.reads.keys() - defined) & namespace.keys()):
-            if not name.startswith("__"):
-                problems.append(f"{step.label}, line {step.line}: no cell that succeeded defines `{name}`")
-        for name in sorted(step.pushed & written):
-            problems.append(f"{step.label}, line 1: --push puts the notebook's `{name}` back, which a script cannot")
-        defined |= step.cell.reads.keys()
-        written = written - step.bound() if step.ranks is None else written | step.bound() | step.touched(modules)
-        if (body := _plain(step, problems, aliases)) == "pass" and step.ranks is None:
+
+
+def _helpers(body: str, where: Placement) -> str:
+    helpers = []
+    if "report_metrics" in body:
+        helpers.append(_REPORT)
+    if re.search(r"\bdisplay\(", body):
+        helpers.append("\ndisplay = print\n")
+    if "show_result(" in body:
+        helpers.append(_SHOW)
+    if "swap_random_state(" in body and where.device == "cuda":
+        set_cuda = "\n    torch.cuda.set_rng_state(state[3])"
+        helpers.append(_SWAP.format(get_cuda=", torch.cuda.get_rng_state()", set_cuda=set_cuda))
+    elif "swap_random_state(" in body:
+        helpers.append(_SWAP.format(get_cuda="", set_cuda=""))
+    if re.search(r"\binit_process_group\(", body):  # The cells' own call would be a second one.
+        helpers.append(_OWN_GROUP)
+    return "".join(f"\n{helper}" for helper in helpers)
+
+
+def _body(steps: Sequence[Step], flow: Flow, size: int, problems: list[str], aliases: str) -> str:
+    sides = Sides(steps, flow, size)
+    parts = sides.after(None)
+    label = None
+    was_block = False
+    has_notebooks_random_state = False
+    for step in steps:
+        source = _plain(step, problems, aliases)
+        if source == "pass" and step.ranks is None and not sides.after(step):
             continue
-        if step.ranks is not None and len(step.ranks) < where.size:
-            body = f"if rank in {list(step.ranks)}:\n{_indented(body)}"
-        apart, was_block = was_block or "\n" in body, "\n" in body
-        parts.append(f"\n\n# {step.label}\n{body}" if step.label != label else f"\n{body}" if apart else body)
+        if step.ranks is not None and len(step.ranks) < size:
+            source = f"if rank in {list(step.ranks)}:\n{_indented(source)}"
+
+        lines = [*sides.before(step), source, *sides.after(step)]
+        effects = flow.effects[step]
+        if step.ranks is not None:
+            must_swap = has_notebooks_random_state
+        else:
+            must_swap = not has_notebooks_random_state and bool(effects.draws or effects.seeds)
+        if must_swap:
+            lines.insert(0, "swap_random_state()")
+            has_notebooks_random_state = not has_notebooks_random_state
+
+        is_block = "\n" in source
+        if step.label != label:
+            parts.append(f"\n\n# {step.label}")
+        elif is_block or was_block:
+            parts.append("")
+        parts += lines
         label = step.label
-    body = "\n".join(parts)
-    helpers = _REPORT * ("report_metrics" in body) + "\ndisplay = print\n" * bool(re.search(r"\bdisplay\(", body))
-    helpers += _SHOW * ("show_result(" in body)
-    environment = f"\nos.environ.update({dict(options.env)!r})\n" * bool(options.env)
-    threads = f"torch.set_num_threads({options.threads})\n" * bool(options.threads)
-    settings = {"device": device, "backend": where.torch_backend, "environment": environment, "threads": threads}
-    opening = _OPENING.format(size=where.size, **settings)
-    if re.search(r"\binit_process_group\(", body):  # the cells' own call would be a second one
-        helpers += "\ninit_process_group = dist.init_process_group = lambda *args, **kwargs: None\n"
-        helpers += "destroy_process_group = dist.destroy_process_group = lambda *args: None\n"
-    return f"{opening}{helpers and chr(10)}{helpers}{body}\n\ndist.destroy_process_group()\n", problems
+        was_block = is_block
+    return "\n".join(parts)
 
 
-def _distributed(cell: Distributed) -> Step:
+def _distributed(cell: Distributed, trail: Trail) -> Step:
     line = len(cell.python) - len(cell.python.lstrip("\n")) + 1
     python = _untimed(cell.python.strip("\n"))
-    python = _showing_result(python) if cell.shows else python
-    return Step(cell.label, line, python, cell.ranks, frozenset(cell.gives), frozenset(cell.push))
+    if cell.shows:
+        python = _showing_result(python)
+    uses = trail.uses.get(cell.time, {})
+    return Step(cell.label, line, python, cell.time, cell.ranks, uses, frozenset(cell.gives), frozenset(cell.push))
 
 
 def _showing_result(python: str) -> str:
@@ -180,15 +248,15 @@ def _statements(cell: Ordinary) -> Iterator[Step]:
             for other in body[:index] + body[index + 1 :]
         )
         source = ast.unparse(node) if shares_a_line else "\n".join(lines[first - 1 : node.end_lineno])
-        if "get_ipython().run_cell_magic('distributed'" not in source and "__future__" not in source:
-            yield Step(cell.label, first, source, trouble=cell.trouble)
+        if not _DISTRIBUTED.search(source) and "__future__" not in source:
+            yield Step(cell.label, first, source, cell.time, trouble=cell.trouble, draws=cell.draws)
 
 
 def _untimed(python: str) -> str:
-    """`%time` and `%%time` only wrap code."""
+    """`%time`, `%%time` and `%%capture` only wrap code."""
     lines = []
     for line in python.split("\n"):
-        if (match := _MAGIC.match(line)) and re.match(r"get_ipython\(\)\.run_\w+_magic\('time',", match[2]):
+        if (match := _MAGIC.match(line)) and re.match(r"get_ipython\(\)\.run_\w+_magic\('(time|capture)',", match[2]):
             line = textwrap.indent(global_names.to_python(ast.literal_eval(match[3])[-1]).strip("\n"), match[1])
         lines.append(line)
     return "\n".join(lines)
@@ -205,7 +273,7 @@ def _plain(step: Step, problems: list[str], aliases: str) -> str:
         elif re.search(rf"\b({aliases})\.\w", line.partition("#")[0]):
             problems.append(f"{step.label}, line {number}: it uses nbdist")
         lines.append(line)
-    for node in export_slicing.outside_functions(step.tree):
+    for node in step.running_nodes:
         if isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith):
             problems.append(f"{step.label}, line {step.line + node.lineno - 1}: `await` outside a function")
     return "\n".join(lines)

@@ -1,100 +1,123 @@
-"""Which of the notebook's statements the distributed cells depend on."""
+"""Which of the notebook's statements the distributed cells depend on, and where a script would still differ.
 
-import ast
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+In doubt, a statement is kept. What keeps the script short is the trail: a statement can have mattered in place only if
+a later cell was sent something from its region.
+"""
 
-from .._serialize import global_names
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
 
-# Calls on a module that change how later code behaves.
-_SETTING = re.compile(r"seed|^set_|^use_|^chdir$|^setdefault$|^update$|^insert$|^append$")
-_ONLY_LOOK = {"print", "display", "len", "repr", "type", "help"}
-
-
-@dataclass
-class Step:
-    """A distributed cell, or one top-level statement of an ordinary cell."""
-
-    label: str
-    line: int  # of its first line, in its cell
-    source: str
-    ranks: tuple[int, ...] | None = None  # None for the notebook
-    pulls: frozenset[str] = frozenset()  # what it gave the notebook
-    pushed: frozenset[str] = frozenset()
-    trouble: str = ""  # why it cannot be exported
-    tree: ast.Module = field(init=False)
-    cell: global_names.Cell = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.tree, self.cell = ast.parse(self.source), global_names.of_cell(self.source)
-
-    def latent(self) -> set[str]:
-        """What its functions read, whenever they are called."""
-        code = compile(self.tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        return {name for inner in global_names.nested(code) for name in global_names.of_code(inner).names}
-
-    def bound(self) -> set[str]:
-        return set(self.cell.stores)
-
-    def touched(self, modules: set[str]) -> set[str]:
-        """The names whose values it may change in place."""
-        found: list[ast.expr] = []
-        for node in outside_functions(self.tree):
-            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                found.append(node)
-            elif isinstance(node, ast.Expr | ast.Assign) and isinstance(call := node.value, ast.Call):
-                name = getattr(call.func, "attr", getattr(call.func, "id", ""))
-                if _root(call.func) in modules:
-                    found += [call.func] * bool(_SETTING.search(name)) + call.args[:1] * bool(
-                        re.search("_$|shuffle", name)
-                    )
-                elif name not in _ONLY_LOOK:
-                    alone = isinstance(node, ast.Expr)
-                    found += [call.func, *call.args] if alone else [call.func] * isinstance(call.func, ast.Attribute)
-        return set(map(_root, found))
-
-    def is_setting(self, modules: set[str]) -> bool:
-        if re.search(r"run_line_magic\('(env|set_env|cd|run)'", self.source):
-            return True
-        return bool(self.touched(modules) & modules & {"os", "sys", "torch", "np", "numpy", "random"})
+from .._base import text
+from .._variables import notebook_objects, places
+from .._variables.scan import Scan
+from .._variables.trail import Delivery, Trail
+from .export_flow import Binding, Flow
+from .export_steps import Step
 
 
-def outside_functions(node: ast.AST) -> list[ast.AST]:
-    inner = () if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) else ast.iter_child_nodes(node)
-    return [node, *(one for child in inner for one in outside_functions(child))]
+def needed(steps: Sequence[Step], flow: Flow, trail: Trail) -> list[Step]:
+    """In order. `steps` end with a distributed cell."""
+    deliveries = sorted(item for item in trail.deliveries.items() if item[0] <= steps[-1].time)
+    kept = []
+    wanted: set[Binding] = set()
+    regions: set[object] = set()  # in which a change matters
+    generators: set[str] = set()  # whose state matters
+    for step in reversed(steps):
+        while deliveries and deliveries[-1][0] >= step.time:
+            regions |= _regions_delivered(*deliveries.pop(), flow)
+        effects = flow.effects[step]
+        read_regions = flow.regions(effects.reads.values())
+        matters = (
+            step.ranks is not None
+            or effects.changes_process
+            or not wanted.isdisjoint(effects.binds)
+            or (effects.changes_in_place and not regions.isdisjoint(read_regions))
+            or not generators.isdisjoint(effects.draws | effects.seeds)
+        )
+        if not matters:
+            continue
+        kept.append(step)
+        if step.trouble:
+            continue
+        wanted.update(effects.reads.values())
+        if not step.uses:
+            regions |= read_regions
+        generators = (generators | effects.draws) - effects.seeds
+    return kept[::-1]
 
 
-def _root(node: ast.expr) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else ""
+def _regions_delivered(time: float, deliveries: set[Delivery], flow: Flow) -> set[object]:
+    regions = set()
+    for name, is_current in deliveries:
+        so_far = [binding for binding in flow.bindings.get(name, ()) if binding.step.time < time]
+        regions |= flow.regions(so_far[-1:] if is_current else so_far)
+        if name.startswith(places.PREFIX):
+            regions.add(flow.region_of_own_modules())
+    return regions
 
 
-def needed(steps: Sequence[Step], modules: set[str], reserved: frozenset[str]) -> tuple[list[Step], list[str]]:
-    """The steps to keep, in order, and what is wrong with them. The ranks never take `reserved` names."""
-    pulls: list[set[str]] = []  # before each step
-    current: set[str] = set()
-    for step in steps:
-        pulls.append(set(current))
-        current = current | step.pulls if step.ranks is not None else current - step.bound()
-    always: set[str] = set()
-    while True:
-        kept, wanted, problems = list[Step](), set(always), list[str]()
-        for step, pulled in zip(reversed(steps), reversed(pulls), strict=True):
-            if step.ranks is None:
-                changes = (step.bound() | (step.touched(modules) - pulled)) - reserved - {"get_ipython"}
-                if not kept or not (changes & wanted or step.is_setting(modules)):
-                    continue
-                if step.trouble:
-                    problems.append(f"{step.label} {step.trouble}")
-                    continue
-            for name in sorted(pulled & (step.pushed if step.ranks is not None else step.cell.reads.keys())):
-                problems.append(
-                    f"{step.label}, line {step.line}: `{name}` is the notebook's copy, made by --pull or -o"
-                )
-            kept.append(step)
-            wanted = wanted - step.cell.assigned | step.cell.reads.keys() | step.pushed | always
-        if (latent := set().union(*(step.latent() for step in kept))) <= always:
-            return kept[::-1], list(dict.fromkeys(problems[::-1]))
-        always |= latent
+def problems(kept: Sequence[Step], flow: Flow, trail: Trail, namespace: dict[str, Any]) -> Iterator[str]:
+    """The reasons for which a script of these steps may give other values than the notebook did."""
+    edits = _Edits(trail, {step.time for step in kept if step.ranks is not None}, flow, namespace)
+    defined = {"torch", "dist", "os", "nbdist"}
+    seeded: set[str] = set()
+    for step in kept:
+        effects = flow.effects[step]
+        if step.trouble:
+            yield f"{step.label} {step.trouble}"
+            continue
+        for name in sorted((effects.undefined - defined) & namespace.keys()):
+            # A function may read a name that is assigned only after its definition.
+            comes_later = step.ranks is None and name in flow.bindings
+            if not comes_later and not name.startswith(("__", places.PREFIX)):
+                yield f"{step.place}: no cell that succeeded defines `{name}`"
+                defined.add(name)
+        defined |= step.cell.stores
+
+        for name, binding in effects.reads.items():
+            if binding.is_pulled:
+                yield f"{step.place}: `{name}` is the notebook's copy, made by --pull or -o"
+            elif step.ranks is None and edits.precede(step, binding):
+                yield f"{step.place}: the notebook's `{name}` lacked the ranks' changes to it, which the script's has"
+        for name in sorted(step.pushed):
+            if name not in effects.reads or edits.precede(step, effects.reads[name]):
+                yield f"{step.place}: --push puts the notebook's `{name}` back, which a script cannot"
+
+        seeded |= effects.seeds
+        if step.ranks is None and (effects.draws - seeded or effects.makes_unseeded_generator):
+            yield f"{step.label} drew random numbers with no seed, so each rank of the script draws others"
+
+    for time, names in trail.conflicts.items():
+        if time <= kept[-1].time:
+            labels = set(map(places.label, names))
+            yield f"both sides changed {text.names(labels)} and only one change was kept, but the script makes both"
+
+
+class _Edits:
+    """What the exported cells changed in place on the ranks. The notebook's copies never had that."""
+
+    def __init__(self, trail: Trail, cell_times: set[float], flow: Flow, namespace: dict[str, Any]) -> None:
+        self._edits = [edit for edit in trail.edits.copy() if edit.time in cell_times]
+        self._flow = flow
+        self._namespace = namespace
+        self._tokens_of = cache(self._scan)
+
+    def _scan(self, name: str) -> set[int]:
+        with notebook_objects.lock:
+            scan = Scan(False)
+            return scan.graph(scan.roots(self._namespace[name]))[0]
+
+    def precede(self, step: Step, binding: Binding) -> bool:
+        earlier = [edit for edit in self._edits if edit.time < step.time]
+        if not earlier or binding.is_inert:
+            return False
+        if binding.is_last:
+            tokens = self._tokens_of(binding.name)
+            return any(edit.token in tokens for edit in earlier)
+        # The value is gone, so only its region can tell.
+        for time, variable in {(edit.time, edit.variable) for edit in earlier}:
+            then = [old for old in self._flow.bindings.get(variable, ()) if old.step.time <= time]
+            if self._flow.region(binding) in self._flow.regions(then):
+                return True
+        return False

@@ -11,6 +11,7 @@ from .blocks import ATOMS
 from .fingerprint import Node
 from .notebook_objects import Namespace, known_objects
 from .staleness import Staleness
+from .trail import Edit, Trail, Use
 
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 _ABSENT = object()
@@ -81,6 +82,7 @@ class Ledger:
         self.labels: dict[int, str] = {}  # the variable in which each object was first sent
         self.imported: list[set[object]] = [set() for _ in range(size)]
         self.stale = Staleness()
+        self.trail = Trail()
         self.unpicklable: set[str] = set()  # the ranks' variables that a pull could not bring
         self.split: set[str] = set()  # and those that it could bring only from all ranks
         self.now = 0
@@ -90,6 +92,7 @@ class Ledger:
     def go_on_from(self, other: "Ledger") -> None:
         """Of a world whose variables these ranks are about to get."""
         self.labels, self.stale, self.now, self.source = other.labels, other.stale, other.now + self.now, other.source
+        self.trail = other.trail
         self._bindings |= other._bindings
 
     def observe(self, namespace: Namespace) -> None:
@@ -151,6 +154,13 @@ class Ledger:
         """Whether some rank has a value under the name that neither the notebook nor an `--everywhere` cell made."""
         writers = [rank for rank in range(len(self.ranks)) if self.has_written(rank, name)]
         return any(not self.ranks[rank].slots[name].set_up for rank in writers)
+
+    def use_of(self, rank: int, names: Iterable[str]) -> Use:
+        """Whose values a cell that reads these names is about to find on the rank."""
+        slots = self.ranks[rank].slots
+        present = {name for name in names if name in slots and not slots[name].hidden}
+        own = frozenset(name for name in present if slots[name].origin is Origin.OWN)
+        return Use(frozenset(present - own), own)
 
     def is_pulled(self, name: str) -> bool:
         return name in self._bindings and self._bindings[name].pulled
@@ -238,6 +248,7 @@ class Ledger:
         holdings = self.ranks[rank]
         for token in edits.changed & holdings.twins.keys():
             holdings.twins[token].edited = True
+            self.trail.edits.add(Edit(self.trail.now, token, self.labels.get(token, "")))
         for name, slot in holdings.slots.items() if edits.changed else ():
             if slot.origin is Origin.COPY and not edits.changed.isdisjoint(slot.tokens):
                 slot.origin = Origin.EDITED

@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .._compat import ipython
 from .._serialize import global_names
-from . import notebook_objects, patches
+from . import notebook_objects, patches, random_use
 from .blocks import ATOMS
 
 # Options can hold `{code}`, which runs in the notebook.
@@ -21,6 +23,7 @@ class Ordinary(NamedTuple):
     python: str
     time: float
     trouble: str = ""  # why its effects cannot be had by running it again
+    draws: Mapping[str, bool] = MappingProxyType({})  # whether it moved each random generator, as far as is known
 
 
 class Tracker:
@@ -28,6 +31,7 @@ class Tracker:
         self._shell = shell
         self._before: dict[str, int] | None = None
         self._runs, self._began = 0, 0.0
+        self._random_states: dict[str, int] = {}
         # Cells from before the extension was loaded are taken to have succeeded, if IPython does not know better.
         self.cells: list[Ordinary] = []
         inputs = shell.history_manager.input_hist_parsed
@@ -49,7 +53,7 @@ class Tracker:
         """Return the names that the cell surely assigned."""
         with suppress(SyntaxError, ValueError):
             assigned = global_names.of_cell(python).assigned
-            self.cells.append(Ordinary(label, python, self._began, trouble))
+            self.cells.append(Ordinary(label, python, self._began, trouble, random_use.since(self._random_states)))
             return frozenset() if trouble else assigned
         return frozenset()
 
@@ -63,6 +67,7 @@ class Tracker:
         notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
         if not quiet and info.store_history:
             patches.before_cell(info.raw_cell or "")
+            self._random_states = random_use.states()
         self._runs, self._began = notebook_objects.runs, time.monotonic()
         watched = notebook_objects.runs and not quiet
         self._before = {name: id(value) for name, value in notebook_objects.visible().items()} if watched else None

@@ -126,6 +126,7 @@ class Sync:
             for _, tokens in conflicts.values():
                 self._take_as_seen(rank, tokens)
                 self._enter_unsent(rank, tokens)
+        self._ledger.trail.note_conflict(conflicts)
         ranks = set().union(*(ranks for ranks, _ in conflicts.values()))
         what = (
             f"{text.names(conflicts)} changed in place in the notebook, and {text.who(ranks)} also changed or rebound"
@@ -231,6 +232,7 @@ class Sync:
             for token in undone:
                 twins[token].edited = False
         if labels := labels - self.needs.pushed - self._only_pulled:
+            self._ledger.trail.note_conflict(labels)
             self._pool.ask_all({rank: m.Unstage() for rank, (order, _, _) in staged.items() if order})
             raise TransferError(
                 f"The ranks changed an object in {text.names(labels)} and then let go of it, and the notebook's "
@@ -278,6 +280,8 @@ class Sync:
             for token in value.tokens:
                 if token not in ledger.labels or ledger.labels[token] not in self._namespace.values:
                     ledger.labels[token] = value.label
+        if order:
+            self._note_deliveries(rank, order, arrivals)
         for name in order.names:
             value = self._namespace.values[name]
             inert = type(value) in ATOMS or definitions.import_path(value) is not None
@@ -300,6 +304,15 @@ class Sync:
         holders = tuple(name for name, slot in slots if slot.origin in (Origin.OWN, Origin.EDITED) and not slot.inert)
         opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), extensions)
         return m.Preamble(*opening, tuple(contested), tuple(aside), watch, quiet, bool(self.needs.skipped), holders)
+
+    def _note_deliveries(self, rank: int, order: Order, arrivals: set[int]) -> None:
+        trail = self._ledger.trail
+        for name in order.names:
+            trail.note_delivery(name, is_current=True)
+        news = arrivals | order.updates.patched | order.updates.replaced
+        for value in self.needs.values(rank):
+            if not news.isdisjoint(value.tokens):
+                trail.note_delivery(value.label, is_current=value is self.needs.variables.get(value.label))
 
     def _enter_unsent(self, rank: int, tokens: set[int]) -> None:
         """Should the notebook change one of these, what holds it must be sent again."""

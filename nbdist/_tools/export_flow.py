@@ -1,0 +1,186 @@
+"""Follows the notebook's values through its history: which step made each, and which may share an object."""
+
+import ast
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._base import libraries
+from .._serialize import memory
+from .._variables.blocks import ATOMS
+from .export_steps import Behaviour, Step, imports_in
+
+
+@dataclass(eq=False)
+class Binding:
+    """One value that a name had in the notebook."""
+
+    name: str
+    step: Step
+    imported: str = ""  # its dotted path, if an import made it
+    is_pulled: bool = False
+    is_last: bool = False  # the notebook still has it
+    is_inert: bool = False  # an atom or a library, through which no object is shared
+    code: set[Step] = field(default_factory=set)  # the steps whose functions may run when it is used
+    earlier: "Binding | None" = None  # which the name may still have, since the step may not have assigned it
+
+
+@dataclass
+class Effects:
+    """Of one step, on the notebook's values."""
+
+    reads: dict[str, Binding]
+    undefined: set[str]  # names that it reads, and that no earlier step assigned in the notebook
+    binds: list[Binding] = field(default_factory=list)
+    changes_in_place: bool = False  # perhaps, any of what it reads
+    changes_process: bool = False
+    seeds: set[str] = field(default_factory=set)
+    draws: set[str] = field(default_factory=set)
+    makes_unseeded_generator: bool = False
+
+
+class Flow:
+    """Values that may share an object are in one region, so a change to any of them may be a change to all."""
+
+    def __init__(self, steps: Sequence[Step], namespace: dict[str, Any]) -> None:
+        self.effects: dict[Step, Effects] = {}
+        self.bindings: dict[str, list[Binding]] = {}
+        self._current: dict[str, Binding] = {}
+        self._parents: dict[object, object] = {}
+        self._own_packages = {name.partition(".")[0] for name in libraries.own_modules()}
+        self._namespace = namespace
+        self._last_steps = {name: step for step in steps for name in _bound_in_notebook(step)}
+        for step in steps:
+            self.effects[step] = self._of_ranks(step) if step.uses else self._of_notebook(step)
+            for name in step.pulls:
+                self._bind(Binding(name, step, is_pulled=True, is_inert=True))
+
+    def region(self, value: object) -> object:
+        root = value
+        while root in self._parents:
+            root = self._parents[root]
+        if root is not value:
+            self._parents[value] = root
+        return root
+
+    def regions(self, bindings: Iterable[Binding]) -> set[object]:
+        return {self.region(binding) for binding in bindings if not binding.is_inert}
+
+    def region_of_own_modules(self) -> object:
+        return self.region(self)
+
+    def _join(self, values: Sequence[object]) -> None:
+        for other in values[1:]:
+            if (root := self.region(other)) is not self.region(values[0]):
+                self._parents[root] = self.region(values[0])
+
+    def _bind(self, binding: Binding) -> None:
+        binding.is_last = self._last_steps.get(binding.name) is binding.step and binding.name in self._namespace
+        self._current[binding.name] = binding
+        self.bindings.setdefault(binding.name, []).append(binding)
+
+    def _look_up(self, names: set[str]) -> Effects:
+        known = {name: self._current[name] for name in sorted(names & self._current.keys())}
+        for binding in known.values():
+            self._count_earlier_as_read(binding)
+        return Effects(known, names - known.keys())
+
+    def _count_earlier_as_read(self, binding: Binding) -> None:
+        """Only once the name is read, or every loop over `i` would depend on the one before."""
+        while (earlier := binding.earlier) is not None:
+            binding.earlier = None
+            self.effects[binding.step].reads[binding.name] = earlier
+            if not binding.is_inert and not earlier.is_inert:
+                self._join([binding, earlier])
+            binding = earlier
+
+    def _of_ranks(self, step: Step) -> Effects:
+        return self._look_up({name for use in step.uses.values() for name in use.from_notebook})
+
+    def _reach(self, step: Step) -> tuple[set[str], set[Step]]:
+        """The names that the step reads, through the functions that it may call too, and the steps that made those."""
+        names = list(step.cell.reads)
+        code: set[Step] = set()
+        for name in names:
+            if name in self._current:
+                for definition in self._current[name].code - code:
+                    code.add(definition)
+                    names += definition.functions_globals.difference(names)
+        return set(names), code
+
+    def _of_notebook(self, step: Step) -> Effects:
+        names, code = self._reach(step)
+        imports = {name: binding.imported for name, binding in self._current.items() if binding.imported}
+        changes_in_place = Behaviour(step.running_nodes, imports).may_change_values()
+        nodes = list(step.running_nodes)
+        if changes_in_place:
+            nodes += [node for definition in code for node in _in_functions(definition)]
+        behaviour = Behaviour(nodes, imports)
+
+        # After `if x: y = 1`, or `import a.b`, the earlier value may still be there.
+        stores = step.cell.stores | behaviour.assigned_globals()
+        perhaps_kept = (stores - step.cell.assigned) | _packages_of_submodules(step)
+        effects = self._look_up(names)
+        effects.changes_in_place = changes_in_place
+        effects.changes_process = behaviour.changes_the_process(step.source)
+        effects.seeds = behaviour.seeds()
+        effects.draws = behaviour.draws(step.draws)
+        effects.makes_unseeded_generator = behaviour.makes_unseeded_generator()
+
+        if step.defines_functions:
+            code.add(step)
+        new_imports = imports_in(step.running_nodes)
+        for name in sorted(stores):
+            earlier = self._current.get(name)
+            binding = self._new_binding(name, step, new_imports.get(name, ""))
+            if name in perhaps_kept and earlier is not None:
+                binding.earlier = earlier
+                binding.code |= earlier.code
+            effects.binds.append(binding)
+            # An own module may register things as it loads.
+            effects.changes_process |= bool(binding.imported) and not binding.is_inert
+
+        sharing = [binding for binding in (*effects.reads.values(), *effects.binds) if not binding.is_inert]
+        if changes_in_place or any(not binding.is_inert for binding in effects.binds):
+            self._join(sharing)
+        for binding in sharing:
+            may_take_code = binding.step is step or (changes_in_place and not _is_definition(binding.step))
+            if may_take_code and not (binding.is_last and memory.is_array(self._namespace[binding.name])):
+                binding.code |= code
+        return effects
+
+    def _new_binding(self, name: str, step: Step, imported: str) -> Binding:
+        binding = Binding(name, step, imported)
+        self._bind(binding)
+        if imported.partition(".")[0] in self._own_packages:
+            self._join([self, binding])
+        elif imported or _assigns_constant(step):
+            binding.is_inert = True
+        elif binding.is_last:
+            binding.is_inert = type(self._namespace[name]) in ATOMS
+        return binding
+
+
+def _bound_in_notebook(step: Step) -> frozenset[str]:
+    return step.pulls if step.uses else step.cell.stores
+
+
+def _in_functions(step: Step) -> list[ast.AST]:
+    running = set(map(id, step.running_nodes))
+    return [node for node in ast.walk(step.tree) if id(node) not in running]
+
+
+def _packages_of_submodules(step: Step) -> set[str]:
+    imports = (node for node in step.running_nodes if isinstance(node, ast.Import))
+    return {alias.name.partition(".")[0] for node in imports for alias in node.names if alias.asname is None}
+
+
+def _is_definition(step: Step) -> bool:
+    return all(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in step.tree.body)
+
+
+def _assigns_constant(step: Step) -> bool:
+    match step.tree.body:
+        case [ast.Assign(value=ast.Constant())]:
+            return True
+    return False
