@@ -133,15 +133,17 @@ def test_state_crosses_a_kernel_restart_and_meets_its_classes(kernel, new_kernel
     assert new_kernel.ranks("net.version(), isinstance(net, Net)") == [(2, True)] * 3
 
 
-def test_a_folder_of_version_1_loads(make_world):
-    """It holds `models` and `optimizers` of each kind after three steps, and the values that they had."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_version_loads(make_world, version):
+    """It holds a model, an optimizer and a scheduler of each kind after three steps, and the weights that they had."""
+    folder = Path(__file__).parents[1] / "data" / f"saved-{version}"
     if sys.version_info[:2] != (3, 11):
         with pytest.raises(ValueError, match=r"was saved by Python 3\.11"):
-            make_world(2).load(Path(__file__).parents[1] / "data" / "saved-1")
+            make_world(2).load(folder)
         return
     for size in (2, 3):
         on(world := make_world(size), MODEL)
-        world.load(Path(__file__).parents[1] / "data" / "saved-1")
+        world.load(folder)
         for kind in ("ddp", "fsdp", "tp"):
             on(world, f"model, optimizer, scheduler = model_{kind}, optimizer_{kind}, scheduler_{kind}")
             assert on(world, f"weights() == expected[{kind!r}], scheduler.last_epoch") == [(True, 3)] * size
