@@ -222,7 +222,7 @@ def test_rich_output_behaves_as_in_an_ordinary_cell(lab, gate):
 
     widgets_show()
     lab.run(2)
-    expect(lab.output(2)).to_contain_text(re.compile("'press 0'.*'pressed 1'"))
+    expect(lab.output(2)).to_contain_text(re.compile("'press 0'.*'pressed 1'", re.DOTALL))
     expect(lab.output(2)).not_to_contain_text("stray")
 
     lab.start(3)
@@ -305,7 +305,7 @@ EPOCHS = """
                 dist.barrier()
     dist.barrier()
     import time; time.sleep(2.1)
-    rank or print("the newest line")
+    rank or print("the newest line");
 """
 WATCH_HEIGHTS = """area => {
     window.heights = new Set();
@@ -375,8 +375,9 @@ def test_at_a_prompt_the_view_lives_and_answers_follow_their_questions(lab):
             # A silent kernel is taken for gone after 5.5 s.
             expect(view.locator(".nbd-summary")).to_contain_text(re.compile(r"· ([7-9]|\d\d)\.\d s"))
             expect(view.get_by_text("the last that was heard")).to_be_hidden()
-        view.locator(".jp-Stdin-input").fill(answer)
-        view.locator(".jp-Stdin-input").press("Enter")
+        prompt = view.locator(".jp-Stdin-input").filter(visible=True).last
+        prompt.fill(answer)
+        prompt.press("Enter")
     lab.finish(1)
     expect(view.get_by_text("heard blue")).to_be_visible()
     story = re.findall(r"question \d|well\? +\w+|heard \w+", view.inner_text())
@@ -401,14 +402,17 @@ def test_a_slider_outlasts_a_reload_and_is_switched_off_with_its_rank(lab, verb)
     view = lab.output(1)
     view.get_by_role("slider").press("ArrowRight")
     expect(view.get_by_text("doubled: 8").filter(visible=True)).to_have_count(1)
-    lab.save()
-    lab.open(name)
+    if is_reloaded := verb == "restart":
+        lab.save()
+        lab.open(name)
     view.get_by_role("slider").press("ArrowRight")
     expect(view.get_by_text("doubled: 10").filter(visible=True)).to_have_count(1)
 
     lab.run(2)
-    expect(view.locator(".noUi-target")).to_have_attribute("disabled", re.compile(""))
-    expect(view.get_by_text("The widgets here are switched off").filter(visible=True)).to_have_count(1)
+    expect(view.locator(".noUi-target")).to_have_attribute("disabled", "true")
+    if not is_reloaded:  # After a reload, Jupyter updates widgets but no other output.
+        expect(view.get_by_text("The widgets here are switched off").filter(visible=True)).to_have_count(1)
+    lab.save()
     lab.open(name)
-    expect(view.locator(".noUi-target")).to_have_attribute("disabled", re.compile(""))
+    expect(view.locator(".noUi-target")).to_have_attribute("disabled", "true")
     expect(view.locator(".widget-readout")).to_have_text("5")
