@@ -19,8 +19,9 @@ class Binding:
     step: Step
     imported: str = ""  # its dotted path, if an import made it
     is_pulled: bool = False
+    is_world: bool = False  # nbdist made it, so its methods may run things on the ranks
     is_last: bool = False  # the notebook still has it
-    is_inert: bool = False  # an atom or a library, through which no object is shared
+    is_inert: bool = False  # an atom, a library or a plain definition, through which no object is shared
     code: set[Step] = field(default_factory=set)  # the steps whose functions may run when it is used
     earlier: "Binding | None" = None  # which the name may still have, since the step may not have assigned it
 
@@ -111,11 +112,17 @@ class Flow:
     def _of_notebook(self, step: Step) -> Effects:
         names, code = self._reach(step)
         imports = {name: binding.imported for name, binding in self._current.items() if binding.imported}
-        changes_in_place = Behaviour(step.running_nodes, imports).may_change_values()
+        imports |= {name: "nbdist.World" for name, binding in self._current.items() if binding.is_world}
+        own_behaviour = Behaviour(step.running_nodes, imports)
+        changes_in_place = own_behaviour.may_change_values()
         nodes = list(step.running_nodes)
         if changes_in_place:
             nodes += [node for definition in code for node in _in_functions(definition)]
         behaviour = Behaviour(nodes, imports)
+        # A definition that is given an attribute has state from then on.
+        for name in behaviour.stored_into().union(step.cell.reads if own_behaviour.stored_into() else ()):
+            if name in self._current and _is_definition(self._current[name].step):
+                self._current[name].is_inert = False
 
         # After `if x: y = 1`, or `import a.b`, the earlier value may still be there.
         stores = step.cell.stores | behaviour.assigned_globals()
@@ -136,10 +143,14 @@ class Flow:
             if name in perhaps_kept and earlier is not None:
                 binding.earlier = earlier
                 binding.code |= earlier.code
+            binding.is_world = own_behaviour.calls_nbdist() and _is_world(self._namespace.get(name))
             effects.binds.append(binding)
             # An own module may register things as it loads.
             effects.changes_process |= bool(binding.imported) and not binding.is_inert
 
+        for binding in effects.binds:
+            if _is_definition(step):
+                binding.code |= code
         sharing = [binding for binding in (*effects.reads.values(), *effects.binds) if not binding.is_inert]
         if changes_in_place or any(not binding.is_inert for binding in effects.binds):
             self._join(sharing)
@@ -149,12 +160,19 @@ class Flow:
                 binding.code |= code
         return effects
 
+    def _reads_state(self, step: Step) -> bool:
+        """As a definition does through a default argument or a base class."""
+        return any(
+            not self._current[name].is_inert
+            for name in step.cell.reads.keys() & self._current.keys() - step.cell.stores
+        )
+
     def _new_binding(self, name: str, step: Step, imported: str) -> Binding:
         binding = Binding(name, step, imported)
         self._bind(binding)
         if imported.partition(".")[0] in self._own_packages:
             self._join([self, binding])
-        elif imported or _assigns_constant(step):
+        elif imported or (_has_no_state(step) and not self._reads_state(step)):
             binding.is_inert = True
         elif binding.is_last:
             binding.is_inert = type(self._namespace[name]) in ATOMS
@@ -179,8 +197,16 @@ def _is_definition(step: Step) -> bool:
     return all(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in step.tree.body)
 
 
-def _assigns_constant(step: Step) -> bool:
+def _is_world(value: object) -> bool:
+    return type(value).__module__ == "nbdist._api.world"
+
+
+def _has_no_state(step: Step) -> bool:
+    """Whether it assigns a constant, or defines what holds nothing but code and constants."""
     match step.tree.body:
         case [ast.Assign(value=ast.Constant())]:
             return True
+        case [ast.FunctionDef() | ast.ClassDef() as definition] if not definition.decorator_list:
+            holders = (ast.Assign, ast.AnnAssign, ast.Call, ast.List, ast.Dict, ast.Set)
+            return not any(isinstance(node, holders) for node in step.running_nodes)
     return False

@@ -13,8 +13,9 @@ from .._variables.trail import Use
 Imports = Mapping[str, str]  # from a name to the dotted path that was imported under it
 
 _ONLY_LOOK = {"print", "display", "len", "repr", "type", "help", "id", "isinstance"}
-_ONLY_DRAW = ("matplotlib", "seaborn", "plotly", "IPython")
-_ACTING = (ast.AugAssign, ast.For, ast.With, ast.comprehension, ast.Starred, ast.Await)
+# These draw what they are given, or work on copies of it.
+_LEAVE_ALONE = ("matplotlib.", "seaborn.", "plotly.", "IPython.", "nbdist.")
+_ACTING = (ast.AugAssign, ast.For, ast.comprehension, ast.Starred, ast.Await)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # Calls into a library that change how later code behaves.
 _SETTING = re.compile(r"(^|\.)(set_?\w+|use_\w+|enable_\w+|register\w*|chdir|update|insert|append|pop|seterr)$")
@@ -128,9 +129,18 @@ class Behaviour:
         parts = (node for node in self._nodes if isinstance(node, ast.Attribute | ast.Subscript))
         return [part.value for part in parts if not isinstance(part.ctx, ast.Load)]
 
+    def stored_into(self) -> set[str]:
+        """The names in whose values it assigns or deletes a part."""
+        owners = self._stores()
+        owners += [call.args[0] for path, call in self._calls if path in ("setattr", "delattr") and call.args]
+        return set(map(global_names.root_name, owners))
+
+    def calls_nbdist(self) -> bool:
+        return any(path.startswith("nbdist.") for path, _ in self._calls)
+
     def _real_calls(self) -> list[tuple[str, ast.Call]]:
         return [
-            (path, call) for path, call in self._calls if path not in _ONLY_LOOK and not path.startswith(_ONLY_DRAW)
+            (path, call) for path, call in self._calls if path not in _ONLY_LOOK and not path.startswith(_LEAVE_ALONE)
         ]
 
     def may_change_values(self) -> bool:

@@ -173,8 +173,10 @@ def test_looking_at_pulled_values_stays_out_of_the_script(kernel):
         "%%distributed --pull net\nnet = nn.Linear(1, 1); net(data)",
         "net.eval(); seen = net(data)",
     ]
+    cells += ["import nbdist\ndef draw(): return torch.rand(1).numel()", "seen = draw(), nbdist.launch(draw, n=1)"]
+    cells += ["class Limits: pass", "for cls in [Limits]: cls.sizes = []", "Limits.sizes.append(3)"]
     run_cells(kernel, cells)
-    assert export_and_compare(kernel, "data.tolist()") == ("", True)
+    assert export_and_compare(kernel, "data.tolist(), draw(), Limits.sizes") == ("", True)
     assert "seen" not in (kernel.folder / "a.py").read_text()
 
 
