@@ -38,12 +38,14 @@ def test_a_notebook_runs_and_shows_what_it_teaches(name):
     environment = os.environ | NO_GPU | {"GLOO_SOCKET_IFNAME": "lo"}
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert re.search(SHOWN[name], printed, re.DOTALL), printed
+    assert not re.search(r"Warning|Not exported|not the ranks'|leave out|does not reach", printed), printed
 
 
 @pytest.mark.parametrize("name", SHOWN)
 def test_a_notebook_is_saved_with_a_picture_and_no_path(name):
     cells = [cell for cell in nbformat.read(FOLDER / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
-    assert all(cell.execution_count or "skip-execution" in cell.metadata.tags for cell in cells)
+    assert all(cell.execution_count for cell in cells)
+    assert not any(re.search(r"%distributed debug|breakpoint\(|input\(", cell.source) for cell in cells)
     outputs = str([cell.outputs for cell in cells])
     assert "image/" in outputs and not re.search(r"site-packages|(?<![\w+/])/(home|root|tmp|Users|work)/", outputs)
 

@@ -9,7 +9,7 @@ from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._variables import parallel
 from .._variables.ledger import Ledger, Origin
-from .requests import CellRequest
+from .requests import CellRequest, Code
 
 
 class Notes:
@@ -29,6 +29,8 @@ class Notes:
         for name in sorted(rank_names & values.keys()):
             if str(values[name]) != str(own[name]) or (name.endswith("rank") and size > 1):
                 self._once(name, f"The notebook's `{name}` is not sent: each rank has its own.")
+        if isinstance(request.task, Code) and "manual_seed" in request.task.cell.attributes:
+            self._said.add("torch seed")
         if getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)() < 1 << 32:  # the system's has 64 bits
             advice = "To seed them, call torch.manual_seed there."
             self._once("torch seed", f"The notebook's torch seed does not reach the ranks. {advice}")

@@ -28,7 +28,7 @@ def describe(value: Any) -> s.Variable:
             counted.add(layout)
             size += layout.nbytes
         devices.add(layout.device.partition(":")[0])
-    is_code = definitions.is_definition(value) or definitions.import_path(value) is not None
+    is_code = issubclass(type(value), ModuleType | FunctionType | type) or definitions.is_definition(value)
     return s.Variable(type(value).__name__, size, frozenset(devices), is_code)
 
 
