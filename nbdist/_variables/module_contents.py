@@ -13,7 +13,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from .._base import libraries
@@ -31,7 +31,7 @@ class Kind(enum.Enum):
     """How a value is compared."""
 
     ATOM = enum.auto()  # by equality
-    ATTRIBUTES = enum.auto()  # part by part: a module, or a class or function that it defines
+    ATTRIBUTES = enum.auto()  # part by part: a module, a class or function that it defines, or a closure's cell
     INSTANCE = enum.auto()  # as its `__dict__`
     ENTRIES = enum.auto()  # key by key: a dict, or the overloads of a function
     ITEMS = enum.auto()  # a list, a tuple or a set
@@ -40,11 +40,19 @@ class Kind(enum.Enum):
     FOREIGN = enum.auto()  # by identity, since it is a library's, or cannot be looked into
 
 
+_WITH_PARTS = (Kind.ATTRIBUTES, Kind.INSTANCE, Kind.ENTRIES, Kind.ITEMS)
+
+
 @dataclass
 class Record:
     kind: Kind
     value: Any  # for a WHOLE, its digest, so that nothing keeps its memory
     parts: dict[Any, "Record"] = field(default_factory=dict)
+
+    @functools.cached_property
+    def was_bare(self) -> bool:
+        """For a function: whether it had no defaults, no attributes and no closure."""
+        return len(self.parts) == 2 and all(part.value is None for part in self.parts.values())
 
 
 class Recorder:
@@ -78,6 +86,8 @@ class Recorder:
             return Kind.ATOM
         if id(value) in self._seen:
             return Kind.ELSEWHERE
+        if cls is CellType:
+            return Kind.ATTRIBUTES
         if issubclass(cls, FunctionType | type):
             if value.__module__ != self._module or issubclass(cls, enum.EnumMeta):
                 return Kind.FOREIGN
@@ -142,15 +152,27 @@ def _parts(kind: Kind, value: Any) -> dict[Any, Any]:
         return {"__dict__": vars(value)}
     if kind is not Kind.ATTRIBUTES:
         return {}
+    if isinstance(value, CellType):
+        contents = definitions.cell_contents(value)
+        return {"cell_contents": contents[0]} if contents else {}
     if isinstance(value, type):
         # Python and libraries keep caches under a class's special names, so only special methods count.
         attributes = definitions.class_attributes(value).items()
         return {name: item for name, item in attributes if not name.startswith("__") or hasattr(type(item), "__get__")}
     parts = {name: item for name, item in list(vars(value).items()) if not name.startswith("__")}
     if isinstance(value, FunctionType):
-        return parts | {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+        parts |= {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+        if _has_own_closure(value):
+            parts["__closure__"] = value.__closure__
+        return parts
     # Importing a submodule makes it an attribute, which is no change.
     return {name: item for name, item in parts.items() if not _is_submodule(item, f"{value.__name__}.{name}")}
+
+
+def _has_own_closure(function: FunctionType) -> bool:
+    """That of a library's decorator is the library's, and the one that `super()` needs never changes."""
+    is_wrapper = function.__globals__.get("__name__") != function.__module__
+    return not is_wrapper and function.__code__.co_freevars not in ((), ("__class__",))
 
 
 def _is_submodule(item: object, full_name: str) -> bool:
@@ -164,6 +186,15 @@ def _stands(record: Record, value: Any) -> bool:
     if value is record.value:
         return True
     return record.kind is Kind.ATOM and type(value) is type(record.value) and value == record.value
+
+
+def _may_differ_inside(record: Record) -> bool:
+    """A quick look, since every call on the ranks begins with this comparison. Most parts are atoms and functions."""
+    function = record.value
+    if record.kind is Kind.ATTRIBUTES and type(function) is FunctionType:
+        is_bare = not (function.__defaults__ or function.__kwdefaults__ or vars(function))
+        return not (is_bare and record.was_bare)
+    return record.kind in _WITH_PARTS
 
 
 def _is_untouched(record: Record, value: Any) -> bool:
@@ -186,10 +217,11 @@ def changes(record: Record, place: Place) -> Iterator[tuple[Place, Any]]:
 def _attribute_changes(record: Record, now: dict[str, Any], place: Place) -> Iterator[tuple[Place, Any]]:
     for name in record.parts | now:
         value = now.get(name, ABSENT)
-        if name in record.parts and _stands(record.parts[name], value):
-            yield from changes(record.parts[name], place.then(True, name))
-        else:
+        part = record.parts.get(name)
+        if part is None or not _stands(part, value):
             yield place.then(True, name), value
+        elif _may_differ_inside(part):
+            yield from changes(part, place.then(True, name))
 
 
 def _entry_changes(record: Record, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
@@ -203,7 +235,8 @@ def _entry_changes(record: Record, now: dict[Any, Any], place: Place) -> Iterato
         value = now.get(key, ABSENT)
         part = record.parts.get(key)
         if part is not None and type(key) in (str, int) and _stands(part, value):
-            yield from changes(part, place.then(False, key))
+            if _may_differ_inside(part):
+                yield from changes(part, place.then(False, key))
         elif part is None or not _is_untouched(part, value):
             entries.append((key, value))
     if entries:
@@ -216,7 +249,8 @@ def _item_changes(record: Record, now: dict[int, Any], place: Place) -> Iterator
         same_items = same_items and all(_is_untouched(record.parts[index], now[index]) for index in now)
     if same_items:
         for index, part in record.parts.items():
-            yield from changes(part, place.then(False, index))
+            if _may_differ_inside(part):
+                yield from changes(part, place.then(False, index))
     elif isinstance(record.value, tuple):
         yield place, record.value
     else:

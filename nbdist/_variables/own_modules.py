@@ -92,16 +92,19 @@ def was_adopted(place: Place) -> bool:
 
 
 def _followed() -> dict[str, ModuleType]:
+    """Also drops the records of a package that has turned out to be large."""
     own = libraries.own_modules()
     sizes = Counter(name.partition(".")[0] for name in own)
-    return {name: module for name, module in own.items() if sizes[name.partition(".")[0]] <= _LARGEST_PACKAGE}
+    followed = {name: module for name, module in own.items() if sizes[name.partition(".")[0]] <= _LARGEST_PACKAGE}
+    for name in _records.keys() - followed.keys():
+        del _records[name]
+    return followed
 
 
 def _changes_in(names: Iterable[str]) -> dict[Place, Any]:
     found: dict[Place, Any] = {}
-    followed = _followed() if _records else {}
     for name in names:
-        if followed.get(name) is _records[name].value:
+        if sys.modules.get(name) is _records[name].value:
             found.update(module_contents.changes(_records[name], Place(name, ())))
         else:
             del _records[name]

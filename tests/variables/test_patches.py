@@ -218,6 +218,13 @@ def configure(lr):
     global LR
     LR = lr
 def scaled(x, by=1): return x * by
+def _counter(count=0):
+    def add(more=0):
+        nonlocal count
+        count += more
+        return count
+    return add
+add = _counter()
 """
 
 
@@ -243,6 +250,7 @@ def configured(notebook):
         ),
         ("alias = config.OPTS['nested']; alias.clear()", "config.OPTS['nested']", "alias['depth'] = 1"),
         ("config.OPTS[1, 2].append(4)", "config.OPTS[1, 2]", "config.OPTS[1, 2].pop()"),
+        ("config.add(2)", "config.add()", "config.add(-2)"),
         ("config.configure(5)", "config.LR", "config.configure(0.1)"),
         (
             "config.LAYERS.sort(); config.TAGS.add('b')",
