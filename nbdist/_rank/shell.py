@@ -106,6 +106,7 @@ class RankShell(InteractiveShell):
     def cell(self, source: str = "") -> Iterator[None]:
         """Fire the events that autoreload and inline plots listen to."""
         info = ExecutionInfo(source, False, False, True, None)
+        self.last_execution_result = ExecutionResult(info)  # `%xdel` looks at it.
         self.events.trigger("pre_execute")
         self.events.trigger("pre_run_cell", info)
         if self.after_reloads is not None:

@@ -84,6 +84,8 @@ def test_reset_clears_both_sides_and_leaves_the_ranks_names(new_kernel):
     kernel.answer("n")
     kernel.finish(cell)
     assert kernel.run("here, there").text == "[ranks 0-1] (1, 2)"
+    kernel.run("spare = 1\n%xdel spare")
+    assert "NameError" in kernel.fail("spare").traceback
     assert kernel.run("%reset -f\nrank == dist.get_rank()").text == "[ranks 0-1] True"
     for cell in ("here", "there", "%%local\nhere"):
         assert "NameError" in kernel.fail(cell).traceback
