@@ -45,7 +45,8 @@ class Router:
         """Notes are given here, since IPython may transform a cell more than once."""
         if info.store_history and self._depth <= 1:
             self.auto.before_cell()
-            hints.before_cell(self._routed)
+            if not _CELL_MAGIC.fullmatch(self._routed):
+                hints.before_cell(self._routed)
 
     def _after_cell(self, result: Any) -> None:
         if result is not None and not self._depth:
