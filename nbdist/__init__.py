@@ -3,6 +3,7 @@
 from importlib import import_module as _import
 from typing import TYPE_CHECKING, Any
 
+from ._base import debug_log as _debug_log
 from ._compat import moved as _moved
 from ._variables import import_watch as _import_watch
 
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
 _HOMES |= dict.fromkeys(("current", "distributed", "launch", "map"), "_api.worlds")
 _HOMES |= {"snapshot": "_api.marks"}
+_debug_log.configure()
 _moved.install()
 _import_watch.start()
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import cloudpickle
 
-from .._base import after_import
+from .._base import after_import, debug_log
 from .._compat import library_recipes, recipes  # noqa: F401 (it fills the table)
 
 _pickles: WeakKeyDictionary[Any, tuple[object, bytes]] = WeakKeyDictionary()
@@ -45,9 +45,10 @@ def _is_users(logger: logging.Logger, part: Any) -> bool:
 def read(_: object) -> dict[str, Any]:
     found: dict[str, Any] = {"disable": logging.root.manager.disable}
     for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
-        if isinstance(logger, logging.Logger) and (
-            logger.level or logger.handlers or logger.filters or logger.disabled
-        ):
+        # Each process sets up nbdist's own logger for itself.
+        if not isinstance(logger, logging.Logger) or logger.name == debug_log.NAME:
+            continue
+        if logger.level or logger.handlers or logger.filters or logger.disabled:
             found[f"level {logger.name}"] = (logger.level, logger.disabled)
             if parts := [part for part in (*logger.handlers, *logger.filters) if _is_users(logger, part)]:
                 found[f"parts {logger.name}"] = (logger.propagate, *filter(None, map(_pickled, parts)))
