@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .._protocol import output, visits
+from .._protocol import inspections, output
 
 
 def report(**values: Any) -> None:
@@ -16,8 +16,8 @@ def report(**values: Any) -> None:
         warnings.warn("nbdist.report has no effect outside a rank", stacklevel=2)
     else:
         output.emit(output.Report(plain))
-    if visits.reach is not None:
-        visits.reach(visits.REPORT)
+    if inspections.reach is not None:
+        inspections.reach(inspections.REPORT)
 
 
 def _plain(name: str, value: Any) -> Any:

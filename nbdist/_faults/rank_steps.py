@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._base import stacks
 from .._compat import torch_text
+from .._protocol import inspections
 from .._protocol import messages as m
-from .._protocol import visits
 
 _DECISION_TIME = 1.0
 
@@ -68,8 +68,8 @@ class Steps:
         # Two optimizers step right after each other, so a short interval counts only by and by.
         self._interval, self._last_step = max(now - self._last_step, self._interval / 2), now
         self.total += 1
-        if visits.reach is not None:
-            visits.reach(visits.STEP)
+        if inspections.reach is not None:
+            inspections.reach(inspections.STEP)
         if self.total >= self._limit and threading.current_thread() is threading.main_thread():
             self._decided.wait(_DECISION_TIME)
             if self.total >= self._limit and (self._tracing or sys.gettrace() is None):

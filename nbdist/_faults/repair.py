@@ -44,7 +44,7 @@ class Mended(NamedTuple):
     lines: list[str]  # that end the error's message
     new: tuple[int, ...] = ()  # the ranks that were replaced, and have no variables yet
     why_all: str = ""  # if all had to be
-    doubtful: frozenset[int] = frozenset()  # their GPUs have computed with the result of a cut collective
+    unverified: frozenset[int] = frozenset()  # their GPUs have computed with the result of a cut collective
     rebuilt: bool = False  # the process groups
     damage: replicas.Damage | None = None  # of the ranks that were not replaced
 
@@ -149,12 +149,12 @@ class Repairer:
         kept = {rank: one for rank, one in inventories.items() if rank not in self._new}
         advice = replicas.reset(kept, self._ask, rebuild, fault.serial)
         self._require_all_alive()
-        if doubtful := frozenset(rank for rank, one in kept.items() if one.cut_on_gpu):
+        if unverified := frozenset(rank for rank, one in kept.items() if one.cut_on_gpu):
             doubts.append(
-                f"On {text.who(doubtful)}, the GPU went on from the cut collective, so whatever the cell computed "
+                f"On {text.who(unverified)}, the GPU went on from the cut collective, so whatever the cell computed "
                 "there after it is garbage."
             )
-        return Mended(doubts + advice, doubtful=doubtful, rebuilt=rebuild, damage=replicas.assess(kept))
+        return Mended(doubts + advice, unverified=unverified, rebuilt=rebuild, damage=replicas.assess(kept))
 
     def _settle_edits(self, dead: list[int]) -> list[str]:
         """What the dead had no time to check counts as changed if the survivors changed it."""

@@ -21,7 +21,7 @@ from .cluster.launcher import Cluster
 _PATIENCE = 900  # torch's own default for a rendezvous
 _LINGER = 5
 # torch takes a node whose clock is 15 s behind for dead. This allows a day.
-_MEETING = "is_host=0,keep_alive_max_attempt=18000"
+_RENDEZVOUS = "is_host=0,keep_alive_max_attempt=18000"
 
 
 def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Mapping[str, str]) -> Cluster:
@@ -36,7 +36,7 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
                 cluster.drive(partial(_serve_store, listener.fileno()), descriptors=[listener.fileno()])
                 ours = {
                     "rdzv_endpoint": f"{cluster.join_info.host}:{listener.getsockname()[1]}",
-                    "rdzv_configs": _MEETING,
+                    "rdzv_configs": _RENDEZVOUS,
                 }
         words = ["torchrun", *_arguments(size, nodes, ours, elastic)]
         if assignments := [f"{name}={value}" for name, value in _variables(elastic).items()]:

@@ -1,4 +1,4 @@
-"""The messages of a visit: a look at ranks that are in the middle of a cell, while all pause at a step or a report."""
+"""The messages of an inspection: a look at ranks in the middle of a cell, while all pause at a step or a report."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,9 @@ reach: Callable[[str], None] | None = None  # set on a rank
 
 
 class Expect(m.Control[m.Done]):
-    """While `visitor` is true, the rank pauses wherever it can."""
+    """While `inspector` is true, the rank pauses wherever it can."""
 
-    visitor: bool
+    inspector: bool
 
 
 class Paused(m.Request[m.Verdict]):

@@ -13,9 +13,9 @@ import torch
 
 from .._collectives import rank_sockets
 from .._output import rank_capture
+from .._protocol import inspections
 from .._protocol import messages as m
 from .._protocol import snapshots as s
-from .._protocol import visits
 from .._protocol.channel import Link
 from .._protocol.traffic import Activity
 from .._tools import rank_completion
@@ -42,7 +42,7 @@ class Control:
             s.Abandon.answered_by(self._abandon),
             s.Prune.answered_by(self._snapshots.prune),
             m.Cut.answered_by(self._cut),
-            visits.Expect.answered_by(self._pauses.expect),
+            inspections.Expect.answered_by(self._pauses.expect),
         ]
         self._link.send(0, m.Hello(os.getpid(), socket.gethostname(), self._device.address))
         while True:

@@ -21,7 +21,7 @@ import zmq
 
 import nbdist
 
-from .._base import after_import
+from .._base import after_import, debug_log
 from .._collectives import rank_sockets, rank_staging, rank_waking
 from .._collectives.rank_process_groups import RankGroups
 from .._compat import python, rank_frameworks, rank_functional, rank_loaders, rank_logged, rank_models, rank_partitions
@@ -31,10 +31,10 @@ from .._environment.rank_device import Device
 from .._faults import rank_failures
 from .._faults.rank_replicas import Replicas
 from .._output import rank_capture, rank_widgets
+from .._protocol import inspections
 from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol import snapshots as s
-from .._protocol import visits
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Report, Writer
 from .._serialize import pickling, rank_workers
@@ -81,6 +81,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     import_watch.stop()
     os.environ.clear()
     os.environ.update(boot.state.environ | boot.environ)
+    debug_log.configure(f"rank {boot.rank}")
     device = Device(boot)  # before any thread starts, so that all inherit its NUMA binding
     if not rank_sockets.CUT_WAKES:
         rank_waking.install()
@@ -118,7 +119,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
     snapshots = Snapshots(shell.user_ns, variables, groups, replicas.families, process, boot.spill.folder)
     snapshots.announce = partial(link.send, 0)
     s.mark = partial(snapshots.mark, caller, writer)
-    visits.reach = (pauses := Pauses(caller)).reach
+    inspections.reach = (pauses := Pauses(caller)).reach
     parts = (
         variables,
         follower,
@@ -154,7 +155,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
         m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, shell.user_ns)),
         m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, shell.user_ns, writer.spill)),
         s.ListVariables.answered_by(snapshots.list_variables),
-        visits.Summarise.answered_by(shell.summarise_expression),
+        inspections.Summarise.answered_by(shell.summarise_expression),
     ]
     pauses.serve = partial(rank_failures.answer, dict(looking), writer.spill)
     interruptible = [

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from .._protocol import inspections
 from .._protocol import messages as m
-from .._protocol import visits
 from .._protocol.channel import Caller
 
 
@@ -17,8 +17,8 @@ class Pauses:
         self._caller, self._pid, self._expected = caller, os.getpid(), False
         self._counts: Counter[str] | None = None  # None between cells
 
-    def expect(self, request: visits.Expect) -> m.Done:
-        self._expected = request.visitor
+    def expect(self, request: inspections.Expect) -> m.Done:
+        self._expected = request.inspector
         return m.Done()
 
     def begin_cell(self) -> None:
@@ -32,8 +32,8 @@ class Pauses:
             return
         counts[kind] += 1
         if self._expected and os.getpid() == self._pid:
-            self._counts = None  # what the visitor evaluates may report too
+            self._counts = None  # what the inspector evaluates may report too
             try:
-                self._caller.ask(visits.Paused(kind, counts[kind]), self.serve)
+                self._caller.ask(inspections.Paused(kind, counts[kind]), self.serve)
             finally:
                 self._counts = counts

@@ -19,7 +19,7 @@ from traitlets.config import Config
 from .._base import sources
 from .._compat import ipython
 from .._output import rank_capture
-from .._protocol import visits
+from .._protocol import inspections
 from .._protocol.output import Clear, Display
 from .._tools import compare, spread
 from .._variables import places
@@ -89,7 +89,7 @@ class RankShell(InteractiveShell):
     def summarise(self, verb: str, value: object, name: str) -> object:
         return (compare.of if verb == "compare" else spread.of)(value, name, self.user_ns)
 
-    def summarise_expression(self, request: visits.Summarise) -> object:
+    def summarise_expression(self, request: inspections.Summarise) -> object:
         return self.summarise(request.verb, eval(request.expression, self.user_ns, {}), request.expression)
 
     def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:

@@ -5,5 +5,6 @@ The caller is `waiting` meanwhile, or leaves that to the `background`. `everywhe
 rank runs first, and `notes` tells of values that are stale or differ by rank.
 
 Besides cells, the thread does `mapping` over `map_items`, and keeps the ranks' `state`, which `rescue` saves when nodes
-are about to go. `looks` at a running cell are answered at a `meeting` of its ranks. The `doctor` has its own session.
+are about to go. `looks` at a running cell are answered once the `pause_coordinator` has its ranks wait. The `doctor`
+has its own session.
 """

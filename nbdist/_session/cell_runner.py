@@ -26,9 +26,9 @@ from .._protocol.spill import Parcel, Spill
 from .._serialize import definitions, global_names, pickling
 from .._snapshots import in_step, undo
 from .._snapshots.healing import Healing
-from .._snapshots.keeper import Keeper
 from .._snapshots.points import Step
 from .._snapshots.saving import Saving
+from .._snapshots.snapshotter import Snapshotter
 from .._tools.profiles import Profile
 from .._variables import fetch, notebook_objects, parallel, parts, places, shipment, staleness
 from .._variables.ledger import RANK_NAMES, Ledger
@@ -36,8 +36,8 @@ from .._variables.needs import Needs
 from .._variables.notebook_objects import Namespace
 from .._variables.sync import Sync
 from . import everywhere, tasks
-from .meeting import Meeting, Visit
 from .notes import Notes
+from .pause_coordinator import Inspection, PauseCoordinator
 from .requests import NO_CODE, CellRequest, Code, Outcome, Values
 from .rescue import Rescue
 
@@ -59,27 +59,27 @@ class CellRunner:
         pool.wait_for_nodes()
         self.repairer = Repairer(pool, self._groups, self.ledger, self.startup)
         self.repairer.start()
-        self.keeper = Keeper(pool, self.ledger, self.startup)
+        self.snapshotter = Snapshotter(pool, self.ledger, self.startup)
         self.undone: list[Step] = []  # by a crash, for the session's history to drop
-        self.meeting = Meeting(pool)
+        self.pauses = PauseCoordinator(pool)
         self.rescue = Rescue(pool, self._save)
         self.had_effect = False  # the last cell may have changed something
         self._healing = False
 
     def _save(self, folder: str) -> list[str]:
-        self.keeper.give_up()
+        self.snapshotter.give_up()
         return self.begin_saving(()).write(folder)
 
     def begin_saving(self, cells: Sequence[tuple[str, str]], *, for_resize: bool = False) -> Saving:
         default = self.startup.default_group()
-        changed = self.keeper.evidence.changed_in_place
+        changed = self.snapshotter.evidence.changed_in_place
         return Saving(self.pool, self.ledger, default, cells, changed, for_resize=for_resize)
 
-    def advance(self, visits: deque[Visit]) -> None:
+    def advance(self, inspections: deque[Inspection]) -> None:
         """After any news from the ranks."""
-        self.keeper.advance()
-        self.meeting.advance(visits)
-        if self.meeting.running:
+        self.snapshotter.advance()
+        self.pauses.advance(inspections)
+        if self.pauses.running:
             self.rescue.stop_cell()
 
     def keep_for_later(self, rank: int | None, event: progress.Event) -> None:
@@ -116,9 +116,9 @@ class CellRunner:
 
     def with_ready_ranks(self, request: CellRequest, work: Callable[[], T]) -> T:
         """Should a rank have died, or die meanwhile, the world is mended and this raises."""
-        self.keeper.settle()
+        self.snapshotter.settle()
         self.pool.poll(0)
-        self.pool.job.note(*self.keeper.take_notes())
+        self.pool.job.note(*self.snapshotter.take_notes())
         try:
             if self.pool.dead():
                 raise Died
@@ -161,7 +161,7 @@ class CellRunner:
             for rank, name in lost:
                 self.ledger.withdraw(rank, name, lost=True)
             if not self._healing:
-                self.keeper.settle()
+                self.snapshotter.settle()
 
     def send(self, names: set[str], ranks: tuple[int, ...], namespace: Namespace) -> None:
         """Give the ranks these values of the notebook's, as a cell that reads them would. Their own values stay."""
@@ -202,7 +202,7 @@ class CellRunner:
             pool.job.note(*lines)
 
     def _mend(self, fault: Fault, request: CellRequest) -> list[str]:
-        last = self.keeper.timeline.last
+        last = self.snapshotter.timeline.last
         groups = (last.groups, last.names_used) if self.pool.dead(self.pool.processes) else ()
         try:
             mended = self.repairer.mend(fault, *groups)
@@ -222,12 +222,12 @@ class CellRunner:
         healed: list[str] = []
         try:
             if mended.damage is not None:
-                comparison = in_step.Comparison(self.pool, self.ledger, self.keeper, mended.damage, fault.raised)
+                comparison = in_step.Comparison(self.pool, self.ledger, self.snapshotter, mended.damage, fault.raised)
                 compared = comparison.bring_in_step(request.namespace, were_waiting=mended.rebuilt)
-            if mended.new or compared.spoilt:
-                healed = self._heal(mended.new, compared.spoilt, fault, request)
+            if mended.new or compared.corrupt:
+                healed = self._heal(mended.new, compared.corrupt, fault, request)
             if healed or compared.changed:
-                self.keeper.note_change(None)
+                self.snapshotter.note_change(None)
                 self.repairer.reset_models()
         except (Died, RuntimeError, OSError, Explained, undo.Incomplete, KeyboardInterrupt) as error:
             cause = "a rank died" if isinstance(error, Died) else text.shorten(text.summary(error), 300)
@@ -237,19 +237,19 @@ class CellRunner:
             self._healing = False
         heading = ["The process group was rebuilt."] if mended.rebuilt and not mended.new else []
         if not compared.lines:
-            heading += _intact(set(self.pool.processes), {*mended.new, *mended.doubtful})
+            heading += _intact(set(self.pool.processes), {*mended.new, *mended.unverified})
         if mended.new:
             return [*mended.lines, *compared.lines, *heading, *healed]
         return [*filter(None, [" ".join(heading)]), *mended.lines, *compared.lines, *healed]
 
-    def _heal(self, new: tuple[int, ...], spoilt: frozenset[int], fault: Fault, request: CellRequest) -> list[str]:
+    def _heal(self, new: tuple[int, ...], corrupt: frozenset[int], fault: Fault, request: CellRequest) -> list[str]:
         self.startup.follow(new, request.namespace.settings)
         self._catch_up(replace(request, ranks=new))
-        stored = [self.keeper.timeline.last.records().get(rank, {}) for rank in new]
+        stored = [self.snapshotter.timeline.last.records().get(rank, {}) for rank in new]
         read = {name for records in stored for record in records.values() for name in record.reads}
         if read := (read & request.namespace.values.keys()).difference(*stored):
             self.send(read, new, request.namespace)
-        healed = Healing(self.pool, self.ledger, self.keeper, request.namespace).heal(new, spoilt, fault.serial)
+        healed = Healing(self.pool, self.ledger, self.snapshotter, request.namespace).heal(new, corrupt, fault.serial)
         self.undone += healed.steps
         return healed.lines
 
@@ -283,11 +283,11 @@ class CellRunner:
             runs = {
                 rank: m.Run(serial, tally, packed.by_rank[rank], preambles[rank], *common) for rank in request.ranks
             }
-            self.keeper.begin_cell(_step(request, serial))
-            self.meeting.running, self.rescue.unsaved = request.ranks, True
+            self.snapshotter.begin_cell(_step(request, serial))
+            self.pauses.running, self.rescue.unsaved = request.ranks, True
             record = Watch(pool, self._groups, runs, request.timeout, self.startup.options).run()
         finally:
-            self.meeting.running = ()
+            self.pauses.running = ()
             self.ledger.stale.in_flux = set()
             packed.discard()
         with notebook_objects.lock:
@@ -306,7 +306,7 @@ class CellRunner:
         bound = frozenset[str]().union(*(one.bound for one in writes), *(one.deleted for one in writes))
         plain = sum(one.plain for one in record.finished.values()) == len(request.ranks)
         self.had_effect = self.had_effect or bool(bound) or not plain
-        self.keeper.end_cell(bound, frozenset(sync.needs.names), plain=plain, counts=not request.setup)
+        self.snapshotter.end_cell(bound, frozenset(sync.needs.names), plain=plain, counts=not request.setup)
         pool.job.note(*(note for finished in record.finished.values() for note in finished.notes))
         record.mismatch = record.mismatch or (
             None if self.repairer.apart else unmatched.find(pool, self._groups, record)

@@ -8,8 +8,8 @@ from .._output import tables
 from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
 from .._pool.pool import Died, successes
+from .._protocol import inspections
 from .._protocol import messages as m
-from .._protocol import visits
 from .._snapshots import inventory
 from .._variables import fetch
 from . import background, requests
@@ -23,15 +23,17 @@ T = TypeVar("T")
 def _look(session: Session, paused: Callable[[CellRunner], T], idle: Callable[[], T]) -> T:
     if not background.running(session):
         return idle()
-    visit = session.visit(lambda runner, where: (paused(runner), f"Taken while {runner.pool.job.label} runs, {where}."))
+    inspection = session.inspection(
+        lambda runner, where: (paused(runner), f"Taken while {runner.pool.job.label} runs, {where}.")
+    )
     try:
-        background.wait(session, until=visit)
+        background.wait(session, until=inspection)
     finally:
-        visit.cancel()
-    if visit.cancelled():
+        inspection.cancel()
+    if inspection.cancelled():
         return idle()
     try:
-        found, note = visit.result()
+        found, note = inspection.result()
     except Died:
         raise RankCrashed("a rank died meanwhile. For the rest, run `%distributed wait`.") from None
     tables.say([note])
@@ -53,7 +55,7 @@ def pull(session: Session, request: CellRequest) -> Run:
 
 def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
     def paused(runner: CellRunner) -> dict[int, Any]:
-        answers = runner.pool.ask(dict.fromkeys(runner.pool.alive(), visits.Summarise(verb, expression)))
+        answers = runner.pool.ask(dict.fromkeys(runner.pool.alive(), inspections.Summarise(verb, expression)))
         for rank, answer in answers.items():
             if isinstance(answer, m.Failure):
                 raise RankError(f"rank {rank} raised {answer.kind}: {answer.message}", rank)
@@ -69,4 +71,4 @@ def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
 
 
 def who(session: Session) -> tuple[list[str], list[list[object]]]:
-    return _look(session, lambda runner: inventory.take(runner.pool, runner.ledger, runner.keeper), session.who)
+    return _look(session, lambda runner: inventory.take(runner.pool, runner.ledger, runner.snapshotter), session.who)

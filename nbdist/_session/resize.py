@@ -79,7 +79,7 @@ def _pack(session: Session, size: int) -> _Packed:
     def work(runner: CellRunner, namespace: Namespace) -> _Packed:
         check = partial(_check, size=size, saved_folders=session.saved_folders)
         saving = state.save_for_resize(runner, namespace, folder, session.cells(), check)
-        return _Packed(folder, saving, runner.ledger, runner.keeper.evidence)
+        return _Packed(folder, saving, runner.ledger, runner.snapshotter.evidence)
 
     try:
         return session.with_state(work)
@@ -94,7 +94,7 @@ def _unpack(session: Session, packed: _Packed) -> list[str]:
         chosen = loading.Variables(packed.folder, packed.saving.saved, session.size, packed.saving.states)
         lines = state.load(runner, namespace, chosen, None)
         runner.pool.job.check()
-        runner.keeper.evidence = packed.evidence
+        runner.snapshotter.evidence = packed.evidence
         return lines
 
     return session.with_state(work)

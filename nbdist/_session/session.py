@@ -32,7 +32,7 @@ from .._variables.notebook_objects import Namespace
 from .._variables.trail import Trail
 from . import state, status
 from .cell_runner import CellRunner
-from .meeting import Visit
+from .pause_coordinator import Inspection
 from .requests import CellRequest, Code, Function, Outcome, Values
 from .waiting import Watched
 from .world_thread import WorldThread
@@ -286,14 +286,14 @@ class Session:
                 self.close()
             raise
 
-    def visit(self, look: Callable[[CellRunner, str], T]) -> Future[T]:
+    def inspection(self, look: Callable[[CellRunner, str], T]) -> Future[T]:
         """Call `look` once the ranks of a running cell all pause. It is told where. Cancel it if none runs."""
 
         def with_runner(where: str) -> T:
             assert self._thread.runner is not None
             return look(self._thread.runner, where)
 
-        self._thread.visit(Visit(with_runner, future := Future[T]()))
+        self._thread.inspection(Inspection(with_runner, future := Future[T]()))
         return future
 
     def describe_nodes(self) -> str:
@@ -376,7 +376,7 @@ class Session:
     def _settle(self) -> None:
         """Let the snapshot of the last cell finish, if it is a small one."""
         if self._thread.runner is not None and not self.busy and not self.closed:
-            self._thread.submit(Job(), lambda ready: ready.keeper.settle()).result()
+            self._thread.submit(Job(), lambda ready: ready.snapshotter.settle()).result()
 
     def describe(self) -> str:
         where = self.placement

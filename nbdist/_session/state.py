@@ -31,7 +31,7 @@ def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T
 def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Moved:
     def work() -> undo.Moved:
         with _models_reset(runner):
-            return undo.undo(runner.pool, runner.ledger, runner.keeper, count, namespace)
+            return undo.undo(runner.pool, runner.ledger, runner.snapshotter, count, namespace)
 
     return _on_all_ranks(runner, namespace, work)
 
@@ -39,7 +39,7 @@ def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Move
 def redo(runner: CellRunner, namespace: Namespace) -> undo.Moved:
     def work() -> undo.Moved:
         with _models_reset(runner):
-            return undo.redo(runner.pool, runner.ledger, runner.keeper, namespace)
+            return undo.redo(runner.pool, runner.ledger, runner.snapshotter, namespace)
 
     return _on_all_ranks(runner, namespace, work)
 
@@ -78,23 +78,23 @@ def save_for_resize(
 
 def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str | None) -> list[str]:
     """Without a label, the ranks are new, and there is nothing to go back to."""
-    pool, ledger, keeper = runner.pool, runner.ledger, runner.keeper
+    pool, ledger, snapshotter = runner.pool, runner.ledger, runner.snapshotter
 
     def work() -> list[str]:
         runner.send(loading.wanted_from_notebook(namespace), tuple(pool.processes), namespace)
-        is_secured = keeper.secure()
-        if groups := loading.missing_groups(keeper.timeline.last.groups, runner.startup.placement.torch_backend):
+        is_secured = snapshotter.secure()
+        if groups := loading.missing_groups(snapshotter.timeline.last.groups, runner.startup.placement.torch_backend):
             runner.repairer.add_groups(groups)
         guard = undo.all_or_nothing(
-            pool, ledger, keeper, namespace, "load", is_secured=is_secured, advice=loading.advice
+            pool, ledger, snapshotter, namespace, "load", is_secured=is_secured, advice=loading.advice
         )
         with _models_reset(runner), guard:
             lines = loading.restore(pool, ledger, namespace)
         step = None
         if label is not None:
             step = Step(next(serials), label, "", time.monotonic(), tuple(pool.processes))
-        keeper.note_change(step)
-        keeper.settle(math.inf)
+        snapshotter.note_change(step)
+        snapshotter.settle(math.inf)
         return lines
 
     return _on_all_ranks(runner, namespace, work)
@@ -102,8 +102,8 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
 
 def who(runner: CellRunner, namespace: Namespace) -> tuple[list[str], list[list[object]]]:
     def work() -> tuple[list[str], list[list[object]]]:
-        runner.keeper.settle(math.inf)
-        runner.keeper.take_notes()  # the table says it all
-        return inventory.take(runner.pool, runner.ledger, runner.keeper)
+        runner.snapshotter.settle(math.inf)
+        runner.snapshotter.take_notes()  # the table says it all
+        return inventory.take(runner.pool, runner.ledger, runner.snapshotter)
 
     return _on_all_ranks(runner, namespace, work)

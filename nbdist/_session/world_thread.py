@@ -23,7 +23,7 @@ from .._pool.job import Job
 from .._pool.pool import Pool, Widgets
 from .._protocol import messages as m
 from .cell_runner import CellRunner
-from .meeting import Visit
+from .pause_coordinator import Inspection
 
 T = TypeVar("T")
 _Work = tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]
@@ -43,7 +43,7 @@ class WorldThread:
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[_Work] = deque()
         self._asides: deque[tuple[Callable[[CellRunner], Any], Future[Any]]] = deque()
-        self.visits: deque[Visit] = deque()  # they wait for a pause in a running cell
+        self.inspections: deque[Inspection] = deque()  # they wait for a pause in a running cell
         self._current: _Work | None = None
         self._doomed: Job | None = None
         self._closing, self._end = False, "was closed"
@@ -66,9 +66,9 @@ class WorldThread:
         """What the ranks are busy with."""
         return current[0].label if (current := self._current) else None
 
-    def visit(self, visit: Visit) -> None:
+    def inspection(self, inspection: Inspection) -> None:
         with self._lock:
-            self.visits.append(visit)
+            self.inspections.append(inspection)
             if not self._closing:
                 self.wakeup.ring()
 
@@ -147,7 +147,7 @@ class WorldThread:
             self._launchers.wait(self.wakeup)
         else:
             try:
-                self.runner.pool.poll(self.runner.keeper.rest())
+                self.runner.pool.poll(self.runner.snapshotter.rest())
                 self.runner.rescue.save()
             except Exception as error:  # one bad message is not worth the ranks' variables
                 self.job.note(f"nbdist met an error while the ranks were idle ({text.summary(error)}).")
@@ -199,8 +199,8 @@ class WorldThread:
             self.placement = self.runner.startup.placement
         self.has_run = True
         if self.options.snapshots != self.runner.startup.options.snapshots:
-            self.runner.keeper.give_up()
-            self.runner.keeper.note_change(None)
+            self.runner.snapshotter.give_up()
+            self.runner.snapshotter.note_change(None)
         self.runner.startup.adjust(self.options)
         return self.runner
 
@@ -217,7 +217,7 @@ class WorldThread:
         if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
         if self.runner is not None:
-            self.runner.advance(self.visits)
+            self.runner.advance(self.inspections)
         self._drop_interrupted()
         if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
             work, future = self._asides.popleft()
@@ -239,7 +239,7 @@ class WorldThread:
     def _stop_ranks(self) -> None:
         runner, self.runner = self.runner, None
         if runner is not None:
-            runner.keeper.give_up()
+            runner.snapshotter.give_up()
             runner.pool.close(0 if runner.pool.occupied() else _EXIT_GRACE)
 
 

@@ -42,18 +42,18 @@ def plan(situation: Situation, known: Evidence) -> Plan:
     donors = situation.survivors.get(result.donor, {}) if result.donor is not None else {}
     result.whole = _borrowed_whole(situation, donors)
     stale: dict[str, set[Part]] = {}
-    doubtful = {name for name in situation.touched if not known.moves_in_step(name)}
+    unverified = {name for name in situation.touched if not known.moves_in_step(name)}
     for name in situation.own.keys() - result.whole:
         changed = _changed_on_survivors(situation, name)
         if changed is None:
-            doubtful.add(name)
+            unverified.add(name)
         elif changed and name in donors:
             stale[name] = _take_replicas(result, name, changed, donors[name], situation, known)
         else:
             stale[name] = changed
     # Nothing is said of a notebook's value that the rank had not written, or of the random generators.
     stale = {name: parts for name, parts in stale.items() if parts and name in situation.wanted}
-    lost = _lost(situation.own, stale, doubtful.intersection(situation.wanted) - result.whole)
+    lost = _lost(situation.own, stale, unverified.intersection(situation.wanted) - result.whole)
     result.kept = situation.own.keys() - lost - result.whole
     for name in with_needs(result.kept, situation.own) & stale.keys():
         result.stale |= stale[name]
@@ -128,7 +128,7 @@ def _take_replicas(
     return changed - taken
 
 
-def _lost(own: Records, stale: Mapping[str, set[Part]], doubtful: set[str]) -> set[str]:
+def _lost(own: Records, stale: Mapping[str, set[Part]], unverified: set[str]) -> set[str]:
     """A variable that is out of date is lost, so that using it raises. But a stale part never costs sound weights."""
     unsound = set()
     for name, parts in stale.items():
@@ -136,7 +136,7 @@ def _lost(own: Records, stale: Mapping[str, set[Part]], doubtful: set[str]) -> s
         if any(path in trained for path, _ in parts):
             unsound.add(name)
     # Weights that no survivor has a replica of may have changed on the dead rank alone.
-    unsound |= {name for name in doubtful & own.keys() if own[name].paths(Use.WEIGHT) and not own[name].ties}
+    unsound |= {name for name in unverified & own.keys() if own[name].paths(Use.WEIGHT) and not own[name].ties}
     with_weights = with_holders((name for name, record in own.items() if record.paths(Use.WEIGHT)), own)
-    out_of_date = with_holders(stale.keys() | doubtful & own.keys(), own)
+    out_of_date = with_holders(stale.keys() | unverified & own.keys(), own)
     return (with_holders(unsound, own) | (out_of_date - with_weights)) - {s.PROCESS, s.SETTINGS}

@@ -13,29 +13,29 @@ from .._variables.ledger import RANK_NAMES, Ledger, Origin
 from .._variables.notebook_objects import Namespace
 from . import graph, heal_plan, restoring, undo
 from .heal_plan import Plan, Situation
-from .keeper import Keeper
 from .points import Point, RankState, Step, chunks_of, listed
 from .restoring import Order, public
+from .snapshotter import Snapshotter
 
 _CODE = frozenset({s.DEFINITION, s.IMPORT})
 _DEFINING = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Healing:
-    def __init__(self, pool: Pool, ledger: Ledger, keeper: Keeper, namespace: Namespace) -> None:
+    def __init__(self, pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namespace) -> None:
         self._pool = pool
         self._ledger = ledger
-        self._keeper = keeper
+        self._snapshotter = snapshotter
         self._namespace = namespace
-        self._point = keeper.timeline.last
+        self._point = snapshotter.timeline.last
 
-    def heal(self, new: Collection[int], spoilt: Collection[int], fatal: int) -> undo.Moved:
-        """`spoilt` ranks live, but have trained on garbage. `fatal` is the serial of the cell that failed."""
+    def heal(self, new: Collection[int], corrupt: Collection[int], fatal: int) -> undo.Moved:
+        """`corrupt` ranks live, but have trained on garbage. `fatal` is the serial of the cell that failed."""
         now = restoring.survey(self._pool, self._ledger, self._pool.processes)
         stored = {rank: state for rank, state in self._point.ranks.items() if state.store == now[rank].store}
-        survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in spoilt}
+        survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in corrupt}
         can_go_back = len(stored) == len(now)
-        if can_go_back and (spoilt or not survivors):
+        if can_go_back and (corrupt or not survivors):
             return self._take_all_back(new)
         self._note_deletions(new, survivors)
         plans = {}
@@ -43,13 +43,13 @@ class Healing:
         with ExitStack() as exports:
             for rank in new:
                 own = stored.get(rank, RankState.empty())
-                plans[rank] = heal_plan.plan(self._situation(rank, own, survivors, fatal), self._keeper.evidence)
+                plans[rank] = heal_plan.plan(self._situation(rank, own, survivors, fatal), self._snapshotter.evidence)
                 orders[rank] = self._order(rank, plans[rank], own, survivors, exports)
             outcomes = restoring.restore(self._pool, self._ledger, orders, self._namespace)
-        self._keeper.note_change(None)
+        self._snapshotter.note_change(None)
         lines = self._report(plans, orders, outcomes)
-        if spoilt:
-            lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(spoilt)}.")
+        if corrupt:
+            lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(corrupt)}.")
         is_damaged = bool(self._lost(new)) or any(plan.stale for plan in plans.values())
         if is_damaged:
             lines.append(_advice(self._point, can_go_back))
@@ -60,9 +60,9 @@ class Healing:
     def _take_all_back(self, new: Collection[int]) -> undo.Moved:
         replaced = "were replaced, and " if len(new) == len(self._pool.processes) else ""
         lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
-        lines += undo.go_to(self._pool, self._ledger, self._keeper, self._point, self._namespace)
-        steps = self._keeper.timeline.go_back(self._point, can_redo=False)
-        self._keeper.note_change(None)
+        lines += undo.go_to(self._pool, self._ledger, self._snapshotter, self._point, self._namespace)
+        steps = self._snapshotter.timeline.go_back(self._point, can_redo=False)
+        self._snapshotter.note_change(None)
         if len(steps) > 1:
             lines.append(f"That undid {listed(steps)}.")
         if lost := self._lost(new):
@@ -114,7 +114,7 @@ class Healing:
         order = tuple(dict.fromkeys((*donor.records, *own.records)))
         records = {name: own.records[name] for name in loaded}
         borrowed = {name: donor.records[name] for name in lent}
-        sources = self._keeper.sources(own.store, chunks_of([*records.values(), *borrowed.values()]))
+        sources = self._snapshotter.sources(own.store, chunks_of([*records.values(), *borrowed.values()]))
         lacking = {chunk: size for chunk, size in chunks_of(borrowed.values()).items() if chunk not in sources.places}
         if plan.donor is not None:
             export = exports.enter_context(restoring.exported(self._pool, plan.donor, lacking))

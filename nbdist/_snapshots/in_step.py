@@ -13,14 +13,14 @@ from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import evidence, graph, restoring
 from .evidence import Evidence, Records, Verdict
-from .keeper import Keeper
 from .points import RankState, chunks_of
 from .restoring import Order, public
+from .snapshotter import Snapshotter
 
 
 class Outcome(NamedTuple):
     lines: list[str]  # none, if all variables are intact
-    spoilt: frozenset[int] = frozenset()  # the ranks whose training state is left with garbage in it
+    corrupt: frozenset[int] = frozenset()  # the ranks whose training state is left with garbage in it
     changed: bool = False
 
 
@@ -67,10 +67,12 @@ def _is_worth_naming(name: str, part: Part, record: s.Record, then: Records) -> 
 
 
 class Comparison:
-    def __init__(self, pool: Pool, ledger: Ledger, keeper: Keeper, damage: Damage, raised: Collection[int]) -> None:
+    def __init__(
+        self, pool: Pool, ledger: Ledger, snapshotter: Snapshotter, damage: Damage, raised: Collection[int]
+    ) -> None:
         self._pool = pool
         self._ledger = ledger
-        self._keeper = keeper
+        self._snapshotter = snapshotter
         self._damage = damage
         self._raised = raised
         self._now: dict[int, RankState] = {}
@@ -78,14 +80,16 @@ class Comparison:
     def bring_in_step(self, namespace: Namespace, *, were_waiting: bool) -> Outcome:
         """`were_waiting` is whether the fault caught some rank in a collective."""
         damage = self._damage
-        if spoilt := damage.beyond_copying & damage.garbage:
-            return Outcome([f"On {text.who(spoilt)}, an optimizer step ran on that garbage."], spoilt)
+        if corrupt := damage.beyond_copying & damage.garbage:
+            return Outcome([f"On {text.who(corrupt)}, an optimizer step ran on that garbage."], corrupt)
         if damage.beyond_copying:
             return Outcome([f"On {text.who(damage.beyond_copying)}, an optimizer step was left half done. {UNDO}"])
         if damage.ahead_on_shards:
             ahead = text.who(damage.ahead_on_shards)
             return Outcome([f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}"])
-        if len(damage.steps) < 2 or not (damage.trained or damage.has_ddp or self._keeper.evidence.knows_replicas()):
+        if len(damage.steps) < 2 or not (
+            damage.trained or damage.has_ddp or self._snapshotter.evidence.knows_replicas()
+        ):
             return Outcome([])
         gaps = self._find_gaps()
         behind = {rank: found for rank, found in gaps.items() if _matters(found[1])}
@@ -94,13 +98,13 @@ class Comparison:
             return Outcome(self._name(gaps))
         lines = self._copy(behind, namespace)
         gaps = self._find_gaps()
-        spoilt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank][1]))
-        return Outcome([*lines, *self._name(gaps)], spoilt, changed=True)
+        corrupt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank][1]))
+        return Outcome([*lines, *self._name(gaps)], corrupt, changed=True)
 
     def _find_gaps(self) -> dict[int, tuple[int, Gap]]:
         """For each rank that has another for its source: that one, and how they differ."""
         self._now = restoring.survey(self._pool, self._ledger, self._damage.steps)
-        last = self._keeper.timeline.last.records()
+        last = self._snapshotter.timeline.last.records()
         gaps = {}
         for rank, state in self._now.items():
             peers = {member for record in state.records.values() for _, tied in record.ties.values() for member in tied}
@@ -108,7 +112,7 @@ class Comparison:
             if source is not None and source != rank:
                 gaps[rank] = (
                     source,
-                    find_gap(rank, state.records, self._now[source].records, last, self._keeper.evidence),
+                    find_gap(rank, state.records, self._now[source].records, last, self._snapshotter.evidence),
                 )
         return gaps
 
@@ -171,7 +175,7 @@ class Comparison:
                 f"The ranks stopped at different places, and differ in {text.names(unproven)}. "
                 "No snapshot has shown whether they should."
             )
-        if lines and not self._keeper.is_off:
+        if lines and not self._snapshotter.is_off:
             lines[-1] += f" {UNDO}"
         return lines
 

@@ -5,14 +5,14 @@ from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._variables.ledger import Ledger
 from . import graph
-from .keeper import Keeper
 from .points import listed, survey_of
 from .restoring import public
+from .snapshotter import Snapshotter
 
 HEADER = ["variable", "ranks", "type", "size on each", "device", ""]
 
 
-def take(pool: Pool, ledger: Ledger, keeper: Keeper) -> tuple[list[str], list[list[object]]]:
+def take(pool: Pool, ledger: Ledger, snapshotter: Snapshotter) -> tuple[list[str], list[list[object]]]:
     """Return notes, and the rows of a table."""
     shown = [public(survey_of(holdings, with_copies=True).names) for holdings in ledger.ranks]
     answers = pool.ask_all({rank: s.ListVariables(names) for rank, names in enumerate(shown)})
@@ -25,12 +25,12 @@ def take(pool: Pool, ledger: Ledger, keeper: Keeper) -> tuple[list[str], list[li
         for rank, own in answers.items():
             if name in own:
                 variable = own[name]
-                remark = _remark(name, rank, ledger, keeper)
+                remark = _remark(name, rank, ledger, snapshotter)
                 looks[rank] = (variable.kind, text.size(variable.size), ", ".join(sorted(variable.devices)), remark)
             elif name in lost[rank]:
                 looks[rank] = ("", "", "", "lost")
         rows += [[name, text.spans(ranks), *look] for look, ranks in text.alike(looks).items()]
-    notes = [f"{text.count(len(names - code), 'variable')} on the ranks.", _cover(keeper)]
+    notes = [f"{text.count(len(names - code), 'variable')} on the ranks.", _cover(snapshotter)]
     if code:
         notes.append(f"Imports and definitions: {text.names(code, 30)}.")
     return notes, rows
@@ -40,10 +40,10 @@ def _is_code(name: str, answers: dict[int, dict[str, s.Variable]]) -> bool:
     return all(own[name].is_code for own in answers.values() if name in own)
 
 
-def _remark(name: str, rank: int, ledger: Ledger, keeper: Keeper) -> str:
+def _remark(name: str, rank: int, ledger: Ledger, snapshotter: Snapshotter) -> str:
     if ledger.is_copy(rank, name):
         return "the notebook's"
-    record = keeper.timeline.last.records().get(rank, {}).get(name)
+    record = snapshotter.timeline.last.records().get(rank, {}).get(name)
     if record is None or not record.unstored:
         return ""
     if name in record.unstored:
@@ -53,14 +53,14 @@ def _remark(name: str, rank: int, ledger: Ledger, keeper: Keeper) -> str:
     return f"no snapshot of {graph.label(path)}: {reason}{more}"
 
 
-def _cover(keeper: Keeper) -> str:
-    *earlier, last = keeper.timeline.points
-    if keeper.is_off:
+def _cover(snapshotter: Snapshotter) -> str:
+    *earlier, last = snapshotter.timeline.points
+    if snapshotter.is_off:
         return "Snapshots are off."
     if last.steps:
-        return f"No snapshot covers {listed(last.steps)}. {keeper.trouble or ''}".strip()
+        return f"No snapshot covers {listed(last.steps)}. {snapshotter.trouble or ''}".strip()
     size = 0
-    for name, store in keeper.stores.items():
-        size += store.size({file for point in keeper.timeline.all_points() for file in point.files.get(name, ())})
+    for name, store in snapshotter.stores.items():
+        size += store.size({file for point in snapshotter.timeline.all_points() for file in point.files.get(name, ())})
     reach = text.count(sum(len(point.steps) for point in earlier), "cell")
     return f"Snapshots take {text.size(size)}, and `undo` can go back {reach}."

@@ -87,12 +87,12 @@ def reusable(stored: Graph, living: Graph, pairs: Pairs, standing: Container[str
     for path in pairs:
         for child in graph.references(_unchangeable(stored[path])):
             dependents.setdefault(child, []).append(path)
-    doubtful = list(pairs)
-    while doubtful:
-        path = doubtful.pop()
+    unverified = list(pairs)
+    while unverified:
+        path = unverified.pop()
         if path in kept and path not in standing and not _fits(stored[path], living[kept[path]], kept, groups):
             del kept[path]
-            doubtful += dependents.get(path, ())
+            unverified += dependents.get(path, ())
     return kept
 
 

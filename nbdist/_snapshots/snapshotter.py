@@ -29,7 +29,7 @@ THINKING = 0.3  # seconds of rest before a snapshot begins that the next cell wo
 Exchange = Generator[dict[int, m.Request[Any]], dict[int, Any], None]
 
 
-class Keeper:
+class Snapshotter:
     def __init__(self, pool: Pool, ledger: Ledger, startup: Startup) -> None:
         self._pool, self._ledger, self._startup = pool, ledger, startup
         self.timeline = Timeline(len(ledger.ranks))

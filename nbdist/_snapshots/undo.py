@@ -13,9 +13,9 @@ from .._protocol import snapshots as s
 from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import restoring
-from .keeper import Keeper
 from .points import Point, RankState, Step, chunks_of, distinct, listed
 from .restoring import Order, public
+from .snapshotter import Snapshotter
 
 
 class Moved(NamedTuple):
@@ -27,36 +27,36 @@ class Incomplete(Exception):
     """Some rank could not restore what it was told to. Its argument says what and why."""
 
 
-def undo(pool: Pool, ledger: Ledger, keeper: Keeper, count: int, namespace: Namespace) -> Moved:
-    if keeper.is_off:
+def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, namespace: Namespace) -> Moved:
+    if snapshotter.is_off:
         raise BadOption("snapshots are off, so there is nothing to go back to; see %distributed start --snapshots auto")
-    keeper.settle(math.inf)
-    trouble = keeper.trouble
+    snapshotter.settle(math.inf)
+    trouble = snapshotter.trouble
     pool.job.check()
     if trouble:  # the present cannot be stored for good, so it is not worth storing for an undo that will be refused
-        target([point for point in keeper.timeline.points if point.ranks], count, trouble)
-    is_secured = keeper.secure()
+        target([point for point in snapshotter.timeline.points if point.ranks], count, trouble)
+    is_secured = snapshotter.secure()
     can_redo = is_secured and not trouble
-    point = target([point for point in keeper.timeline.points if point.ranks], count, trouble)
-    with all_or_nothing(pool, ledger, keeper, namespace, "undo", is_secured=is_secured):
-        lines = go_to(pool, ledger, keeper, point, namespace)
-    steps = keeper.timeline.go_back(point, can_redo=can_redo)
-    keeper.note_change(None)
+    point = target([point for point in snapshotter.timeline.points if point.ranks], count, trouble)
+    with all_or_nothing(pool, ledger, snapshotter, namespace, "undo", is_secured=is_secured):
+        lines = go_to(pool, ledger, snapshotter, point, namespace)
+    steps = snapshotter.timeline.go_back(point, can_redo=can_redo)
+    snapshotter.note_change(None)
     heading = f"The ranks are back at {point}." if point.inside else f"Undid {listed(steps)}."
     if not can_redo:
         lines.append("There was no room to keep what was undone, so `redo` cannot bring it back.")
     return Moved(steps, [heading, *lines])
 
 
-def redo(pool: Pool, ledger: Ledger, keeper: Keeper, namespace: Namespace) -> Moved:
-    is_secured = keeper.secure()
-    timeline = keeper.timeline
+def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namespace) -> Moved:
+    is_secured = snapshotter.secure()
+    timeline = snapshotter.timeline
     if not timeline.undone or timeline.last.steps:
         raise BadOption("there is nothing to redo; an undo can be taken back until a cell changes a variable")
-    with all_or_nothing(pool, ledger, keeper, namespace, "redo", is_secured=is_secured):
-        lines = go_to(pool, ledger, keeper, timeline.undone[-1][-1], namespace)
+    with all_or_nothing(pool, ledger, snapshotter, namespace, "redo", is_secured=is_secured):
+        lines = go_to(pool, ledger, snapshotter, timeline.undone[-1][-1], namespace)
     steps = timeline.go_forward()
-    keeper.note_change(None)
+    snapshotter.note_change(None)
     return Moved(steps, [f"Redid {listed(steps)}.", *lines])
 
 
@@ -84,7 +84,7 @@ def target(points: Sequence[Point], count: int, trouble: str | None = None) -> P
 def all_or_nothing(
     pool: Pool,
     ledger: Ledger,
-    keeper: Keeper,
+    snapshotter: Snapshotter,
     namespace: Namespace,
     what: str,
     *,
@@ -95,8 +95,8 @@ def all_or_nothing(
     try:
         yield
     except (Incomplete, Died) as failure:
-        is_back = is_secured and _try_to_go_to(pool, ledger, keeper, keeper.timeline.last, namespace)
-        keeper.note_change(None)
+        is_back = is_secured and _try_to_go_to(pool, ledger, snapshotter, snapshotter.timeline.last, namespace)
+        snapshotter.note_change(None)
         if isinstance(failure, Died):
             raise
         outcome = "Nothing was changed."
@@ -105,9 +105,9 @@ def all_or_nothing(
         raise TransferError(f"the {what} failed. {failure} {outcome} {advice()}".strip()) from None
 
 
-def _try_to_go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: Namespace) -> bool:
+def _try_to_go_to(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, point: Point, namespace: Namespace) -> bool:
     try:
-        go_to(pool, ledger, keeper, point, namespace)
+        go_to(pool, ledger, snapshotter, point, namespace)
     except Incomplete:
         return False
     return True
@@ -120,7 +120,7 @@ def require_complete(outcomes: Mapping[int, s.Restored], expected: int) -> None:
         raise Incomplete(" ".join(problems))
 
 
-def go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: Namespace) -> list[str]:
+def go_to(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, point: Point, namespace: Namespace) -> list[str]:
     """Restore the point on the ranks that live. Return what to tell the user. Raises Incomplete."""
     now = restoring.survey(pool, ledger, pool.alive())
     moved = [rank for rank, state in now.items() if point.ranks[rank].store not in ("", state.store)]
@@ -134,7 +134,7 @@ def go_to(pool: Pool, ledger: Ledger, keeper: Keeper, point: Point, namespace: N
         orders[rank] = _order(then, state, ledger, rank)
         reclaimed |= _choose_slots(orders[rank], then, state, ledger)
         request = orders[rank].request
-        request.sources = keeper.sources(then.store, chunks_of(request.records.values()))
+        request.sources = snapshotter.sources(then.store, chunks_of(request.records.values()))
     outcomes = restoring.restore(pool, ledger, orders, namespace)
     require_complete(outcomes, len(orders))
     for order in orders.values():

@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 def files(world):
     settle(world)
-    [folder] = {state.store for state in world._session._thread.runner.keeper.timeline.last.ranks.values()}
+    [folder] = {state.store for state in world._session._thread.runner.snapshotter.timeline.last.ranks.values()}
     return list(Path(folder.partition(":")[2], "snapshots").iterdir())
 
 
@@ -92,7 +92,7 @@ def test_snapshots_that_are_dropped_in_a_row_hold_up_no_cell_and_leave_no_file(m
     world = make_world(2, spill_threshold=0)
     on(world, unending(gate))
     for _ in range(10):
-        world._session.with_state(lambda runner, _: [runner.keeper.settle(0) for _ in range(5)])
+        world._session.with_state(lambda runner, _: [runner.snapshotter.settle(0) for _ in range(5)])
         assert on(world, "type(slow).__name__") == ["Slow"] * 2
     run(world, "del slow")
     assert not spill_files(world)
