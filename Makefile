@@ -5,7 +5,7 @@ OLD ?= .venv-old
 # Modules are compiled as they are first used, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-old bench
+.PHONY: demo lab lint quick test test-old bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -13,10 +13,16 @@ demo: $(VENV)/.demo
 lab: $(VENV)/.demo
 	$(BIN)/jupyter lab notebooks
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# These tests start no process, so they need none of the fixtures.
+quick: lint
+	$(BIN)/pytest --noconftest tests/quick
+
+test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The core tests, on what Colab and Kaggle ship. It needs micromamba.

@@ -13,7 +13,7 @@ from nbdist._magics import arguments
 from nbdist._session import shared
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_reference_has_every_option_verb_and_export():
@@ -35,7 +35,10 @@ def test_only_the_designs_names_are_public():
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_manuals_examples_run(kernel, page):
-    cells = [kernel.run(source) for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+    examples = re.findall(r"```python\n(.*?)```(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL)
+    cells = [kernel.run(source) for source, _ in examples]
+    for cell, (_, printed) in zip(cells, examples, strict=True):
+        assert set(printed.splitlines()) <= set(cell.text.splitlines())
     assert page.name != "README.md" or cells[-1].text == "[ranks 0-3] 10.0"
 
 
