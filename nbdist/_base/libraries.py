@@ -4,6 +4,7 @@ import os
 import site
 import sys
 import sysconfig
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,7 +21,8 @@ def own_modules() -> dict[str, ModuleType]:
     for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType or name.startswith("__") or vars(module).get("__name__") != name:
             continue
-        filename = vars(module).get("__file__")
-        if isinstance(filename, str) and filename.endswith(".py") and not is_installed(filename):
+        # What another loader made, as pytest's does of tests, is not what a rank's import would give.
+        loader = vars(module).get("__loader__")
+        if isinstance(loader, SourceFileLoader) and not is_installed(str(loader.path)):
             found[name] = module
     return found
