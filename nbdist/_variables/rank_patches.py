@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
+from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
-from .._base import after_import, text
+from .._base import after_import, libraries, text
 from .._serialize import definitions
 from . import patches
 from .places import ABSENT, PREFIX, Place
@@ -43,6 +44,20 @@ class Patches:
                 self._put(name, applied.value)
 
     def _put(self, name: str, value: Any) -> None:
+        """Importing one of the user's modules may do anything, so a patch to one waits until a cell imports it."""
+        module = _module_of(name)
+        if module in sys.modules or not _is_own(module):
+            self._put_now(name, value)
+            return
+        waiting = self._applied[name] = _Applied(value, _nothing, None)
+
+        def put_if_still_wanted(_: object) -> None:
+            if self._applied.get(name) is waiting:
+                self._put_now(name, value)
+
+        after_import.call(module, name, put_if_still_wanted)
+
+    def _put_now(self, name: str, value: Any) -> None:
         undo = self._try(name, partial(_apply, Place.named(name), value))
         self._applied[name] = _Applied(value, undo or _nothing, _import_spec(name))
 
@@ -96,6 +111,12 @@ class OwnPatches:
 @cache
 def _module_of(name: str) -> str:
     return Place.named(name).anchor.partition(":")[0]
+
+
+def _is_own(module: str) -> bool:
+    package = module.partition(".")[0]
+    spec = getattr(sys.modules.get(package), "__spec__", None) or PathFinder.find_spec(package)
+    return spec is not None and spec.origin is not None and not libraries.is_installed(spec.origin)
 
 
 def _import_spec(name: str) -> object:

@@ -320,3 +320,12 @@ def test_a_scripts_changes_to_its_own_module(tmp_path):
         print(list(nbdist.launch(lambda: options.VALUES["lr"], n=2)))
     """
     assert run_script(tmp_path, script).stdout == "[2, 2]\n"
+
+
+def test_a_change_to_a_module_does_not_make_the_ranks_import_it(notebook):
+    (notebook.folder / "heavy").mkdir()
+    (notebook.folder / "heavy/__init__.py").write_text("from .sizes import SIZES")
+    (notebook.folder / "heavy/sizes.py").write_text("SIZES, DEPTH = [1], 1")
+    notebook.run("import heavy; heavy.SIZES.append(2); heavy.sizes.DEPTH = 3")
+    assert notebook.ranks("'heavy' in __import__('sys').modules") == [False, False]
+    assert notebook.ranks("from heavy.sizes import *; SIZES, DEPTH") == [([1, 2], 3)] * 2
