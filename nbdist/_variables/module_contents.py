@@ -108,10 +108,12 @@ class Recorder:
     @functools.cached_property
     def _in_libraries(self) -> set[int]:
         """The ids of the libraries' globals, such as `os.environ`, which an own module may hold too."""
-        own = libraries.own_modules()
         ids: set[int] = set()
         for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType and name not in own and not name.startswith("__"):
+            if type(module) is not ModuleType or name.startswith("__"):
+                continue
+            filename = vars(module).get("__file__")
+            if not isinstance(filename, str) or libraries.is_installed(filename):
                 ids.update(map(id, list(vars(module).values())))
         return ids
 
