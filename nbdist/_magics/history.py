@@ -46,7 +46,9 @@ def write_script(session: Session, given: argparse.Namespace, tracker: Tracker) 
         if isinstance(one.task, Code)
     ]
     whole = tuple(range(session.size))
-    ran += [export.Distributed(code.label, code.python, time, whole, (), (), True) for code, time in everywhere.runs()]
+    ran += [
+        export.Distributed(one.code.label, one.code.python, one.time, whole, (), (), True) for one in everywhere.cells
+    ]
     cells, own = list(tracker.cells), {one.time for one in chosen}
     for gift in (gift for gift in gifts if gift.time not in own):
         trouble = f"gave the notebook {text.names(gift.names)}, from another world or a cell that is left out"

@@ -17,7 +17,6 @@ class Setup(NamedTuple):
 
 
 cells: list[Setup] = []
-_runs: list[tuple[Code, float]] = []
 
 
 def new_number() -> int:
@@ -30,13 +29,6 @@ def add(number: int, code: Code, time: float) -> None:
     with notebook_objects.lock:
         made = {name: notebook_objects.identity(values[name]) for name in code.cell.stores & values.keys()}
     cells[:] = [*(one for one in cells if one.code.python != code.python), Setup(number, code, time, made)]
-    _runs.append((code, time))
-
-
-def runs() -> list[tuple[Code, float]]:
-    """Each time that one of the cells ran."""
-    current = {cell.code.python for cell in cells}
-    return [(code, time) for code, time in _runs if code.python in current]
 
 
 def superseded(setup: Setup, values: dict[str, object]) -> list[str]:

@@ -141,7 +141,11 @@ class Flow:
             earlier = self._current.get(name)
             binding = self._new_binding(name, step, new_imports.get(name, ""))
             if name in perhaps_kept and earlier is not None:
-                binding.earlier = earlier
+                is_repeated = binding.imported and earlier.step.source == step.source
+                if is_repeated:
+                    binding.earlier = earlier.earlier or self.effects[earlier.step].reads.get(name)
+                else:
+                    binding.earlier = earlier
                 binding.code |= earlier.code
             binding.is_world = own_behaviour.calls_nbdist() and _is_world(self._namespace.get(name))
             effects.binds.append(binding)

@@ -20,7 +20,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # Calls into a library that change how later code behaves.
 _SETTING = re.compile(r"(^|\.)(set_?\w+|use_\w+|enable_\w+|register\w*|chdir|update|insert|append|pop|seterr)$")
 _ONLY_COMPUTE = ("numpy.append", "numpy.insert", "numpy.setdiff1d")
-_CHANGES_THE_PROCESS = re.compile(r"run_line_magic\('(env|set_env|cd|run|store)'|\b(globals|locals|exec)\(|import \*")
+_CHANGES_THE_PROCESS = re.compile(r"run_line_magic\('(env|set_env|cd|run|store)'|import \*")
+_ASSIGNS_UNSEEN = re.compile(r"exec|(globals|locals|vars)\(\)\.(update|setdefault|pop)")
 _SEEDS = {
     "torch.manual_seed": {TORCH},
     "torch.random.manual_seed": {TORCH},
@@ -155,7 +156,11 @@ class Behaviour:
         """Whether it patches or sets up a library, or assigns names that the source does not show."""
         if _CHANGES_THE_PROCESS.search(source) or any(map(self._is_imported, self._stores())):
             return True
+        if any(ast.unparse(owner) in ("globals()", "locals()", "vars()") for owner in self._stores()):
+            return True
         for path, call in self._real_calls():
+            if _ASSIGNS_UNSEEN.fullmatch(path):
+                return True
             if path in ("setattr", "delattr") and any(map(self._is_imported, call.args[:1])):
                 return True
             is_setting = _SETTING.search(path) and not path.endswith(_ONLY_COMPUTE)
