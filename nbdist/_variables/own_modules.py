@@ -179,14 +179,11 @@ def _go_back_to_literals(module: Record, tree: ast.Module | None, recorder: Reco
 def _go_back(holder: Record, key: Any, literal: Record) -> None:
     """Make one part of a record describe the literal, while it still stands for the objects that are there now."""
     present = holder.parts.get(key)
-    if present is not None and present.kind in (Kind.FOREIGN, Kind.ELSEWHERE):
-        # It is compared by identity, so a literal in its place would count as a change for good.
-        if type(present.value) is type(literal.value):
+    if present is not None and type(literal.value) is type(present.value):
+        # In the place of what is compared by identity, a literal would count as a change for good.
+        if present.kind in (Kind.FOREIGN, Kind.ELSEWHERE, Kind.WHOLE) or literal.value == present.value:
             return
-    if present is not None and literal.kind is present.kind and type(literal.value) is type(present.value):
-        if literal.kind is Kind.WHOLE or literal.value == present.value:
-            return
-        if literal.kind in (Kind.ENTRIES, Kind.ITEMS):
+        if literal.kind is present.kind and literal.kind in (Kind.ENTRIES, Kind.ITEMS):
             for inner_key, inner in literal.parts.items():
                 _go_back(present, inner_key, inner)
             present.parts = {inner_key: present.parts[inner_key] for inner_key in literal.parts}
