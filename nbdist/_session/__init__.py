@@ -1,10 +1,13 @@
 """The course of a cell in the notebook, which joins the other packages' notebook halves.
 
-A `session`, its own or `shared`, queues `requests` on its `world_thread`, where the `cell_runner` carries them out.
-The caller is `waiting` meanwhile, or leaves that to the `background`. `everywhere` holds the cells that each new
-rank runs first, and `notes` tells of values that are stale or differ by rank.
+    caller:          session (or shared) -> requests -> waiting, or background
+    world's thread:  world_thread -> cell_runner -> tasks, cell_variables -> the ranks
+    after a fault:   cell_runner -> recovery
 
-Besides cells, the thread does `mapping` over `map_items`, and keeps the ranks' `state`, which `rescue` saves when nodes
-are about to go. `looks` at a running cell are answered once the `pause_coordinator` has its ranks wait. The `doctor`
-has its own session.
+`everywhere` holds the cells that each new rank runs first, and `notes` warns of values that are not what they seem.
+
+The world's thread also does other work: `mapping` runs a function over `map_items`, `state` does undo, save and load,
+and `resize` moves the state to other ranks. `rescue` saves the state when a cluster is about to take the nodes away.
+`looks` inspects the ranks of a running cell, once the `pause_coordinator` has made them wait. `status` needs no pause.
+`placing` finds out where a world would run, and the `doctor` tests a world of its own.
 """

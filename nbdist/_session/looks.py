@@ -45,7 +45,7 @@ def pull(session: Session, request: CellRequest) -> Run:
 
     def paused(runner: CellRunner) -> Run:
         try:
-            pulled = fetch.variables(runner.pool, request.pull, request.pull_from)
+            pulled = fetch.variables(runner.pool, request.transfers.pull, request.pull_from)
         except fetch.Missing as missing:
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}` so far.") from None
         return Run(Outcome(runner.ledger.source, pulled=pulled), Transcript(WidgetMirror(lambda *_: None)))

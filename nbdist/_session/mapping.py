@@ -66,7 +66,7 @@ class Mapper:
                     lost = {rank: span for rank, (span, _) in self._held.items()}
                     if (
                         self._failed
-                        or not (lost and runner.usable)
+                        or not (lost and runner.recovery.is_usable)
                         or any(self._retried & set(one) for one in lost.values())
                     ):
                         self._failed = self._failed or lost

@@ -1,4 +1,4 @@
-"""What a user would not expect of their variables, each said once."""
+"""Warnings about variables that do not behave as a user would expect. Most are given only once."""
 
 import sys
 from collections.abc import Iterable
@@ -14,7 +14,9 @@ from .requests import CellRequest, Code
 
 class Notes:
     def __init__(self, pool: Pool, startup: Startup, ledger: Ledger) -> None:
-        self._pool, self._startup, self._ledger = pool, startup, ledger
+        self._pool = pool
+        self._startup = startup
+        self._ledger = ledger
         self._said: set[object] = set()
 
     def _once(self, subject: object, note: str) -> None:
@@ -23,28 +25,29 @@ class Notes:
             self._pool.job.note(note)
 
     def on_what_stays_behind(self, request: CellRequest, rank_names: set[str]) -> None:
-        values, rank = request.namespace.values, request.ranks[0]
-        seat, size = self._startup.seats[rank], self._startup.placement.size
+        """Warn of what the notebook has and the ranks do not get: its own `rank` or `device`, and its torch seed."""
+        values = request.namespace.values
+        rank = request.ranks[0]
+        seat = self._startup.seats[rank]
+        size = self._startup.placement.size
         own = {"rank": rank, "local_rank": seat.local_rank, "world_size": size, "device": seat.device}
         for name in sorted(rank_names & values.keys()):
-            if str(values[name]) != str(own[name]) or (name.endswith("rank") and size > 1):
+            varies_by_rank = name.endswith("rank") and size > 1
+            if str(values[name]) != str(own[name]) or varies_by_rank:
                 self._once(name, f"The notebook's `{name}` is not sent: each rank has its own.")
         if isinstance(request.task, Code) and "manual_seed" in request.task.cell.attributes:
             self._said.add("torch seed")
-        if getattr(sys.modules.get("torch"), "initial_seed", lambda: 1 << 63)() < 1 << 32:  # the system's has 64 bits
+        if _is_torch_seeded():
             advice = "To seed them, call torch.manual_seed there."
             self._once("torch seed", f"The notebook's torch seed does not reach the ranks. {advice}")
 
     def on_loose_models(self, request: CellRequest, seen: Iterable[str]) -> None:
-        """Those that the ranks got as one value, and that several have changed."""
+        """Warn of a notebook's model that several ranks have trained without DDP, so that their copies now differ."""
         for name in seen:
-            slots = {rank: one.slots.get(name) for rank, one in enumerate(self._ledger.ranks)}
-            editors = [rank for rank, slot in slots.items() if slot and slot.origin is Origin.EDITED]
-            if (
-                len(editors) < 2
-                or ("loose", name) in self._said
-                or not parallel.is_model(request.namespace.values.get(name))
-            ):
+            editors = self._ranks_that_edited(name)
+            if len(editors) < 2 or ("loose", name) in self._said:
+                continue
+            if not parallel.is_model(request.namespace.values.get(name)):
                 continue
             if self._differing(editors, m.Digest((name,), loose_models=True)):
                 self._once(
@@ -53,16 +56,35 @@ class Notes:
                     "To train one model, wrap it in DistributedDataParallel.",
                 )
 
+    def _ranks_that_edited(self, name: str) -> list[int]:
+        editors = []
+        for rank, holdings in enumerate(self._ledger.ranks):
+            slot = holdings.slots.get(name)
+            if slot is not None and slot.origin is Origin.EDITED:
+                editors.append(rank)
+        return editors
+
     def on_pulled(self, request: CellRequest) -> None:
-        if (
-            request.gives
-            and len(request.ranks) > 1
-            and (names := self._differing(request.ranks, m.Digest(request.pull)))
-        ):
+        """Warn if the value that was pulled from one rank is not what the others have."""
+        if not request.gives or len(request.ranks) < 2:
+            return
+        if names := self._differing(request.ranks, m.Digest(request.transfers.pull)):
             verb = "differs" if len(names) == 1 else "differ"
             taken = f"rank {request.pull_from[0]}'s was pulled"
             self._pool.job.note(f"{text.names(names)} {verb} by rank, and {taken}. For every rank's, use -o.")
 
     def _differing(self, ranks: Iterable[int], request: m.Digest) -> list[str]:
+        """Return the request's names whose values are not the same on all of these ranks that have them."""
         answers = successes(self._pool.ask(dict.fromkeys(ranks, request))).values()
-        return [name for name in request.names if len({one[name] for one in answers if name in one}) > 1]
+        differing = []
+        for name in request.names:
+            digests = {answer[name] for answer in answers if name in answer}
+            if len(digests) > 1:
+                differing.append(name)
+        return differing
+
+
+def _is_torch_seeded() -> bool:
+    """A seed that a person chose fits into 32 bits. The one that torch draws by itself has 64."""
+    initial_seed = getattr(sys.modules.get("torch"), "initial_seed", None)
+    return initial_seed is not None and initial_seed() < 1 << 32

@@ -2,7 +2,7 @@
 
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from time import monotonic
 from typing import Any
 
@@ -30,7 +30,7 @@ class Function:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    mapped: bool = False  # `args` then only bring the definitions that the items need
+    mapped: bool = False  # for a map, whose `args` are only there to bring the definitions that the items need
 
 
 @dataclass(frozen=True)
@@ -39,33 +39,86 @@ class Values:
 
 
 @dataclass(frozen=True)
+class RunFlags:
+    """How a task is run and watched."""
+
+    keep: bool = False  # bring back each rank's result
+    check: bool = False  # compare the ranks' collectives before each is issued
+    profile: bool = False
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """The variables that move between the notebook and the ranks, besides those that the task reads."""
+
+    push: tuple[str, ...] = ()  # these are sent, even if the ranks have newer values
+    leave: tuple[str, ...] = ()  # these are not sent, even if the notebook has newer values
+    pull: tuple[str, ...] = ()  # the variables, or parts of them, that are fetched afterwards
+    gives: tuple[str, ...] = ()  # the names that the caller then assigns in the notebook
+
+
+@dataclass(frozen=True)
 class CellRequest:
+    """One task for some ranks: a cell's code, a call of a function, or values to assign."""
+
     task: Code | Function | Values
     ranks: tuple[int, ...]
     namespace: Namespace = field(default_factory=Namespace.capture)
-    keep: bool = False
-    push: tuple[str, ...] = ()
-    pull: tuple[str, ...] = ()  # variables, or parts of them
-    pull_from: tuple[int, ...] = ()
-    timeout: float | None = None
-    check: bool = False
-    profile: bool = False
-    leave: tuple[str, ...] = ()  # the ranks' values of these stand for the notebook's, however new those are
+    flags: RunFlags = RunFlags()
+    transfers: Transfers = Transfers()
+    pull_from: tuple[int, ...] = ()  # the ranks from which `transfers.pull` is fetched
     setup: int | None = None  # its number, if it is an `--everywhere` cell
-    remember: bool = True  # for export and replay
-    packed: Any = None  # the task, where it had to be pickled before its turn
-    gives: tuple[str, ...] = ()  # the names that it assigns in the notebook
+    is_internal: bool = False  # nbdist runs it to prepare the ranks for a load or for healing
+    remember: bool = True  # it goes into the history, for export and replay
+    packed: Any = None  # the pickled task, if that had to be made before its turn
     time: float = field(default_factory=monotonic)
+
+    @classmethod
+    def from_keywords(cls, task: Code | Function | Values, ranks: tuple[int, ...], **keywords: Any) -> "CellRequest":
+        """Take the fields of `RunFlags` and `Transfers` as keywords too."""
+        flags = RunFlags(**_pop_fields(RunFlags, keywords))
+        transfers = Transfers(**_pop_fields(Transfers, keywords))
+        return cls(task, ranks, flags=flags, transfers=transfers, **keywords)
+
+    @property
+    def push(self) -> tuple[str, ...]:
+        return self.transfers.push
+
+    @property
+    def gives(self) -> tuple[str, ...]:
+        return self.transfers.gives
 
     @property
     def is_tool(self) -> bool:
         return isinstance(self.task, Code) and self.task.is_tool
 
     @property
+    def is_undoable(self) -> bool:
+        """Whether `undo` counts it as a cell."""
+        return self.setup is None and not self.is_internal
+
+    @property
     def label(self) -> str:
-        if isinstance(task := self.task, Code):
-            return task.label
-        return "a push" if isinstance(task, Values) else f"the call of `{getattr(task.function, '__name__', 'fn')}`"
+        if isinstance(self.task, Code):
+            return self.task.label
+        if isinstance(self.task, Values):
+            return "a push"
+        return f"the call of `{getattr(self.task.function, '__name__', 'fn')}`"
+
+    def for_history(self) -> "CellRequest":
+        """Return a copy that holds none of the notebook's values, and that fetches nothing when it is run again."""
+        flags = RunFlags(check=self.flags.check)
+        return replace(self, namespace=Namespace(), flags=flags, transfers=replace(self.transfers, pull=()))
+
+    def for_replay(self) -> "CellRequest":
+        """Return a copy of a request from the history that runs now, with the notebook's present values."""
+        transfers = replace(self.transfers, gives=())
+        return replace(self, namespace=Namespace.capture(), transfers=transfers, time=monotonic())
+
+
+def _pop_fields(group: type[RunFlags | Transfers], keywords: dict[str, Any]) -> dict[str, Any]:
+    return {member.name: keywords.pop(member.name) for member in fields(group) if member.name in keywords}
 
 
 @dataclass
@@ -85,14 +138,16 @@ def function(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def code(source: str, label: str, *, display: bool, skipped: int = 0) -> Code:
-    """Raises SyntaxError. `skipped` lines of the cell come before `source`."""
-    source = source.replace("\r\n", "\n")
+    """Parse a cell, or raise SyntaxError. The cell has `skipped` lines before `source`, such as the magic's own."""
+    padded = "\n" * skipped + source.replace("\r\n", "\n")
     try:
-        python = global_names.to_python("\n" * skipped + source)
+        python = global_names.to_python(padded)
         return Code(python, label, global_names.of_cell(python), display)
     except SyntaxError as error:
-        lines = ("\n" * skipped + source).split("\n")
-        error.filename, error.text = label, error.text or lines[min(error.lineno or 1, len(lines)) - 1]
+        error.filename = label
+        if not error.text:
+            lines = padded.split("\n")
+            error.text = lines[min(error.lineno or 1, len(lines)) - 1]
         raise error.with_traceback(None) from None
 
 

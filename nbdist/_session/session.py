@@ -6,8 +6,6 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from .._base import text
@@ -66,11 +64,13 @@ class Session:
         self.left_out: list[LeftOut] = []
         self.saved_folders: set[str] = set()  # that these ranks were saved to, or loaded from
         self._undone: list[_Undone] = []
-        self._loaded_lines: list[tuple[float, str, str]] = []  # each with the time of the load, and its cell
+        self._loaded_lines: list[tuple[float, str, str]] = []  # the time of the load, a cell's label, and a line
         self._open(options, asked)
 
     def _open(self, options: Options, asked: Placement) -> None:
-        self.asked, self.size = asked, asked.size
+        self.asked = asked
+        self.size = asked.size
+        # The callbacks hold the thread and not the session, so that dropping the session ends its ranks.
         self._widgets = WidgetMirror(lambda rank, comm: thread.tell(rank, m.ToWidget(comm)))
         self._thread = thread = WorldThread(asked, options, self._widgets)
         weakref.finalize(self, thread.close_soon).atexit = False
@@ -110,14 +110,16 @@ class Session:
             raise
 
     def request(self, task: Code | Function | Values, ranks: Ranks, timeout: float | None, **more: Any) -> CellRequest:
+        """Check the ranks and the timeout. `more` are fields of `CellRequest`, `RunFlags` or `Transfers`."""
         limit = None if timeout is None else seconds("the timeout", timeout)
-        return CellRequest(task, rank_list(ranks, self.size), timeout=limit, **more)
+        return CellRequest.from_keywords(task, rank_list(ranks, self.size), timeout=limit, **more)
 
     def perform(self, request: CellRequest, settings: views.Settings | None = None, notes: Iterable[str] = ()) -> Run:
         watched = self.watch(self.work_for(request), settings, notes, label=request.label)
         return Run(self.attend(watched), watched.transcript)
 
     def work_for(self, request: CellRequest) -> Callable[[CellRunner], Outcome]:
+        """Return the function for the world's thread that runs the request, and keeps the history up to date."""
         notebook_objects.count_run()
 
         def work(runner: CellRunner) -> Outcome:
@@ -130,17 +132,19 @@ class Session:
                     self.left_out.append(LeftOut(request.label, request.time, f"{how} after it had run in part"))
                 raise
             finally:
-                request.namespace.values.clear()  # an error's traceback holds the request
+                request.namespace.values.clear()  # or an error's traceback would keep the notebook's values alive
                 self._drop_undone(runner)
-            if request.remember and isinstance(request.task, Code) and request.task.python.strip():
-                self.history.append(
-                    replace(request, namespace=Namespace(), keep=False, pull=(), timeout=None, profile=False)
-                )
-            elif request.remember and not isinstance(request.task, Code):
-                self.left_out.append(LeftOut(request.label, request.time, "came through the Python API"))
+            if request.remember:
+                self._remember(request)
             return outcome
 
         return work
+
+    def _remember(self, request: CellRequest) -> None:
+        if not isinstance(request.task, Code):
+            self.left_out.append(LeftOut(request.label, request.time, "came through the Python API"))
+        elif request.task.python.strip():
+            self.history.append(request.for_history())
 
     def _note_failure(self, request: CellRequest, error: BaseException) -> None:
         """Choose the rank on which `%distributed debug` opens."""
@@ -152,13 +156,13 @@ class Session:
             self.failed_rank = getattr(error, "rank", self.failed_rank)
 
     def _drop_undone(self, runner: CellRunner) -> None:
-        """A crash may have taken all ranks back."""
-        if runner.undone:
-            self._cut_history(runner.undone)
+        """If a crash took all ranks back to a snapshot, drop the cells since then from the history."""
+        if steps := runner.recovery.take_undone():
+            self._cut_history(steps)
             self._undone = []
-            runner.undone = []
 
     def _cut_history(self, steps: Iterable[Step]) -> _Undone:
+        """Remove the first of these steps from the history, with all that came after it. Return what was removed."""
         since = min(step.time for step in steps)
         cut = _Undone(
             [request for request in self.history if request.time >= since],
@@ -182,7 +186,7 @@ class Session:
         return self.attend(self.watch(attended, None, notes))
 
     def _refuse_if_busy(self, verb: str) -> None:
-        """The user cannot know yet what it would take back."""
+        """Refuse an undo or a redo while a cell runs, since the user cannot know yet what it would take back."""
         if self.busy:
             raise BadOption(
                 f"{self.ahead() or 'a cell'} is still running, so there was no {verb}. "
@@ -215,9 +219,13 @@ class Session:
         return self.with_state(work)
 
     def cells(self) -> list[tuple[str, str]]:
-        """The source of those that have succeeded, each with its label. A loaded folder tells some lines of its own."""
-        ran = [(one.time, one.label, one.task.python) for one in self.history if isinstance(one.task, Code)]
-        return [(label, python) for _, label, python in sorted([*self._loaded_lines, *ran], key=lambda cell: cell[0])]
+        """Return the label and source of each cell that succeeded, and of the lines that a loaded folder recorded."""
+        timed = list(self._loaded_lines)
+        for request in self.history:
+            if isinstance(request.task, Code):
+                timed.append((request.time, request.label, request.task.python))
+        timed.sort(key=lambda cell: cell[0])
+        return [(label, python) for _, label, python in timed]
 
     def save(self, folder: str | os.PathLike[str], force: bool) -> list[str]:
         """Return the lines to show the user."""
@@ -275,25 +283,31 @@ class Session:
         attended: bool = True,
         label: str = "other work",
     ) -> Watched[T]:
+        """Prepare work for the world's thread, with a view. It is queued once it is attended or detached."""
         return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended, label)
 
     def attend(self, watched: Watched[T]) -> T:
+        """Queue the work, and paint its view until it is done. Return its result."""
         try:
             return watched.attend()
         except (RankCrashed, BadOption):
-            if not self._thread.has_run:  # or its options would make every later cell fail too
+            if not self._thread.has_run:  # close it, or its options would make every later cell fail too
                 self.failed_to_start = True
                 self.close()
             raise
 
     def inspection(self, look: Callable[[CellRunner, str], T]) -> Future[T]:
-        """Call `look` once the ranks of a running cell all pause. It is told where. Cancel it if none runs."""
+        """Call `look` once the ranks of a running cell have all paused, with words that say where they are.
+
+        The future stays pending while no cell runs, so the caller must cancel it then.
+        """
 
         def with_runner(where: str) -> T:
             assert self._thread.runner is not None
             return look(self._thread.runner, where)
 
-        self._thread.inspection(Inspection(with_runner, future := Future[T]()))
+        future = Future[T]()
+        self._thread.inspection(Inspection(with_runner, future))
         return future
 
     def describe_nodes(self) -> str:
@@ -306,20 +320,24 @@ class Session:
         self._thread.interrupt()
 
     def restart(self) -> None:
-        self.history, self.left_out = [], []
+        self.history = []
+        self.left_out = []
         self._loaded_lines = []
         self._thread.abandon()
         self.start()
 
     def replay(self, chosen: list[CellRequest], announce: Callable[[CellRequest], object]) -> None:
-        history, left_out = self.history, self.left_out
+        """Restart the ranks and run these cells again. If one fails, the old history stays, for another try."""
+        history = self.history
+        left_out = self.left_out
         self.restart()
         try:
             for request in chosen:
                 announce(request)
-                self.perform(replace(request, namespace=Namespace.capture(), gives=(), time=monotonic()))
+                self.perform(request.for_replay())
         except BaseException:
-            self.history, self.left_out = history, left_out  # so that it can be tried again
+            self.history = history
+            self.left_out = left_out
             raise
 
     def close(self) -> None:
@@ -340,7 +358,7 @@ class Session:
         return self._thread.aside(question).result()
 
     def consult(self, request: m.Control[T], seconds: float, ranks: Iterable[int]) -> list[T]:
-        """The first ranks' answers, of those that come in time. Raises if the ranks are not running."""
+        """Ask the first few of these ranks, and return the answers that come in time. Raises if no ranks run."""
 
         def ask(runner: CellRunner) -> dict[int, T]:
             chosen = sorted(set(ranks).intersection(runner.pool.alive()))[:_CONSULTED]
@@ -355,8 +373,9 @@ class Session:
         return Trail() if runner is None else runner.ledger.trail
 
     def holds(self, name: str) -> bool:
-        """Whether some rank has assigned the name, and lives."""
-        return (runner := self._thread.runner) is not None and runner.ledger.is_held(name)
+        """Whether some living rank has assigned the name."""
+        runner = self._thread.runner
+        return runner is not None and runner.ledger.is_held(name)
 
     def can_pull(self, name: str) -> bool:
         """False if a snapshot has shown that the ranks' value cannot be pickled."""
@@ -376,7 +395,7 @@ class Session:
     def _settle(self) -> None:
         """Let the snapshot of the last cell finish, if it is a small one."""
         if self._thread.runner is not None and not self.busy and not self.closed:
-            self._thread.submit(Job(), lambda ready: ready.snapshotter.settle()).result()
+            self._thread.submit(Job(), CellRunner.settle_snapshot).result()
 
     def describe(self) -> str:
         where = self.placement
@@ -384,5 +403,10 @@ class Session:
         if where.reason:  # a cluster's hardware is known only once its nodes have joined
             parts.append(f"on {where.device} with {where.backend} ({where.reason})")
         if where.launcher != "local":
-            parts += [f"through {where.launcher}", *([f"on {text.count(where.nodes, 'node')}"] if where.nodes else [])]
-        return " ".join(parts) + (", closed" if self.closed else "")
+            parts.append(f"through {where.launcher}")
+            if where.nodes:
+                parts.append(f"on {text.count(where.nodes, 'node')}")
+        description = " ".join(parts)
+        if self.closed:
+            description += ", closed"
+        return description

@@ -1,6 +1,6 @@
 """Undo, redo, save, load and who, as work for a world's thread."""
 
-import math
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,16 +16,15 @@ from . import requests
 from .cell_runner import CellRunner, serials
 from .requests import CellRequest
 
+_log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 Cells = Sequence[tuple[str, str]]  # those that have run on the ranks, each with its label
 
 
-def _request(runner: CellRunner, namespace: Namespace) -> CellRequest:
-    return CellRequest(requests.NO_CODE, tuple(runner.pool.processes), namespace)
-
-
 def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T]) -> T:
-    return runner.with_ready_ranks(_request(runner, namespace), work)
+    request = CellRequest(requests.NO_CODE, tuple(runner.pool.processes), namespace)
+    return runner.with_ready_ranks(request, work)
 
 
 def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Moved:
@@ -46,7 +45,7 @@ def redo(runner: CellRunner, namespace: Namespace) -> undo.Moved:
 
 @contextmanager
 def _models_reset(runner: CellRunner) -> Iterator[None]:
-    """A DDP model may be restored on some ranks only, and all must begin their next iteration alike."""
+    """Reset the DDP models after a restore. It may have reached only some ranks, and all must begin a step alike."""
     try:
         yield
     except TransferError:
@@ -77,10 +76,16 @@ def save_for_resize(
 
 
 def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str | None) -> list[str]:
-    """Without a label, the ranks are new, and there is nothing to go back to."""
-    pool, ledger, snapshotter = runner.pool, runner.ledger, runner.snapshotter
+    """Load saved state on all ranks, or on none if any of them fails.
+
+    `label` names the load for `undo`. It is None in a resize, where the new ranks have nothing to go back to.
+    """
+    pool = runner.pool
+    ledger = runner.ledger
+    snapshotter = runner.snapshotter
 
     def work() -> list[str]:
+        _log.debug("Loading %s, saved by %s ranks, onto %s.", loading.folder, loading.old_size, loading.size)
         runner.send(loading.wanted_from_notebook(namespace), tuple(pool.processes), namespace)
         is_secured = snapshotter.secure()
         if groups := loading.missing_groups(snapshotter.timeline.last.groups, runner.startup.placement.torch_backend):
@@ -90,11 +95,14 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
         )
         with _models_reset(runner), guard:
             lines = loading.restore(pool, ledger, namespace)
+        _log.debug("Loaded %s.", loading.folder)
         step = None
         if label is not None:
-            step = Step(next(serials), label, "", time.monotonic(), tuple(pool.processes))
+            step = Step(
+                serial=next(serials), label=label, python="", time=time.monotonic(), ranks=tuple(pool.processes)
+            )
         snapshotter.note_change(step)
-        snapshotter.settle(math.inf)
+        snapshotter.finish()
         return lines
 
     return _on_all_ranks(runner, namespace, work)
@@ -102,8 +110,8 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
 
 def who(runner: CellRunner, namespace: Namespace) -> tuple[list[str], list[list[object]]]:
     def work() -> tuple[list[str], list[list[object]]]:
-        runner.snapshotter.settle(math.inf)
-        runner.snapshotter.take_notes()  # the table says it all
+        runner.snapshotter.finish()
+        runner.snapshotter.take_notes()  # these are dropped, since the table says the same
         return inventory.take(runner.pool, runner.ledger, runner.snapshotter)
 
     return _on_all_ranks(runner, namespace, work)

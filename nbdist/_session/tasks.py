@@ -19,12 +19,12 @@ class Tasks:
     definitions: list[Any] = field(default_factory=list)  # the notebook's functions and classes in them
 
     def spilled(self, spill: Spill) -> Tasks:
-        """Move what was packed before there was a folder into files, so that it travels once."""
-        moved = {
-            id(task): replace(task, parcel=spill.pack([memoryview(one) for one in task.parcel.inline]))
-            for task in {id(task): task for task in self.by_rank.values()}.values()
-            if not isinstance(task, m.Source)
-        }
+        """Move tasks that were pickled into memory into files. One that several ranks share is written only once."""
+        moved: dict[int, m.Invoke | m.Assign] = {}  # by the id of the original
+        for task in self.by_rank.values():
+            if not isinstance(task, m.Source) and id(task) not in moved:
+                buffers = [memoryview(buffer) for buffer in task.parcel.inline]
+                moved[id(task)] = replace(task, parcel=spill.pack(buffers))
         return Tasks({rank: moved.get(id(task), task) for rank, task in self.by_rank.items()}, self.definitions)
 
     def discard(self) -> None:
@@ -34,6 +34,7 @@ class Tasks:
 
 
 def named_parts(request: CellRequest, rank: int) -> list[tuple[str, Any]]:
+    """The values in a task, each with a name for the user, so that an error can say which cannot be pickled."""
     task = request.task
     if isinstance(task, Code):
         return []
@@ -43,8 +44,17 @@ def named_parts(request: CellRequest, rank: int) -> list[tuple[str, Any]]:
     return list(task.by_rank[rank].items())
 
 
+def for_sending(request: CellRequest, spill: Spill) -> Tasks:
+    """Pickle the request's task, unless that was done when it was queued."""
+    if request.packed:
+        packed: Tasks = request.packed
+        return packed.spilled(spill)
+    return pack(request, spill)
+
+
 def pack(request: CellRequest, spill: Spill) -> Tasks:
-    tasks, task = Tasks(), request.task
+    tasks = Tasks()
+    task = request.task
 
     def parcel(value: object, parts: Iterable[tuple[str, Any]]) -> Parcel:
         dumper = Dumper()
@@ -57,12 +67,13 @@ def pack(request: CellRequest, spill: Spill) -> Tasks:
             raise shipment.cannot_pickle(parts, error) from None
 
     if isinstance(task, Code):
-        tasks.by_rank = dict.fromkeys(request.ranks, m.Source(task.python, task.label, task.display, task.is_tool))
+        source = m.Source(task.python, task.label, task.display, task.is_tool)
+        tasks.by_rank = dict.fromkeys(request.ranks, source)
     elif isinstance(task, Function):
         call = parcel((task.function, task.args, dict(task.kwargs)), named_parts(request, 0))
         tasks.by_rank = dict.fromkeys(request.ranks, m.Invoke(call, task.mapped))
     else:
-        packed: dict[int, m.Assign] = {}
+        packed: dict[int, m.Assign] = {}  # by the id of the values, which several ranks may share
         for rank, values in task.by_rank.items():
             if id(values) not in packed:
                 packed[id(values)] = m.Assign(parcel(dict(values), values.items()))

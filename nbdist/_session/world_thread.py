@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._base import errors, text
 from .._environment.options import Options
@@ -25,10 +26,25 @@ from .._protocol import messages as m
 from .cell_runner import CellRunner
 from .pause_coordinator import Inspection
 
+_log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-_Work = tuple[Job, Callable[[CellRunner], Any] | None, Future[Any]]
-_EXIT_GRACE = 2.0  # for the ranks' atexit handlers
 _open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
+
+
+class _Queued(NamedTuple):
+    """Work that waits for its turn, since it needs the ranks' main threads."""
+
+    job: Job
+    work: Callable[[CellRunner], Any] | None  # None ends the ranks
+    future: Future[Any]
+
+
+class _Aside(NamedTuple):
+    """Work that needs only the ranks' control threads, and so is done even while a cell runs."""
+
+    work: Callable[[CellRunner], Any]
+    future: Future[Any]
 
 
 class WorldThread:
@@ -39,14 +55,16 @@ class WorldThread:
         self.runner: CellRunner | None = None
         self.job = Job()  # whatever the ranks show goes to this
         self.has_run = False
-        self.wakeup, self._launchers = Wakeup(), LauncherSource(placement)
+        self.wakeup = Wakeup()
+        self._launchers = LauncherSource(placement)
         self._lock = threading.RLock()  # a signal handler takes it too
-        self._queue: deque[_Work] = deque()
-        self._asides: deque[tuple[Callable[[CellRunner], Any], Future[Any]]] = deque()
+        self._queue: deque[_Queued] = deque()
+        self._asides: deque[_Aside] = deque()
         self.inspections: deque[Inspection] = deque()  # they wait for a pause in a running cell
-        self._current: _Work | None = None
-        self._doomed: Job | None = None
-        self._closing, self._end = False, "was closed"
+        self._current: _Queued | None = None
+        self._abandoned: Job | None = None  # the job that was running when a restart was asked for
+        self._closing = False
+        self._end = "was closed"  # completes "The world ..."
         self._thread = threading.Thread(target=self._serve, name="nbdist-world", daemon=True)
         self._thread.start()
         _open.add(self)
@@ -63,8 +81,11 @@ class WorldThread:
         return self._launchers.describe()
 
     def ahead(self) -> str | None:
-        """What the ranks are busy with."""
-        return current[0].label if (current := self._current) else None
+        """Return the label of the work that the ranks are busy with."""
+        current = self._current  # read only once, since the world's thread may clear it
+        if current is None:
+            return None
+        return current.job.label
 
     def inspection(self, inspection: Inspection) -> None:
         with self._lock:
@@ -73,16 +94,20 @@ class WorldThread:
                 self.wakeup.ring()
 
     def adjust(self, options: Options) -> None:
-        """From the next piece of work on."""
+        """Use these options from the next piece of work on."""
         self.options = options
 
     def submit(self, job: Job, work: Callable[[CellRunner], T] | None) -> Future[T]:
         """Queue work, for which the ranks are started if need be. None ends the ranks instead."""
-        return self._enqueue(self._queue, job, work)
+        future = Future[T]()
+        self._enqueue(self._queue, _Queued(job, work, future))
+        return future
 
     def aside(self, work: Callable[[CellRunner], T]) -> Future[T]:
         """Ask the control threads something, even while a cell runs."""
-        return self._enqueue(self._asides, work)
+        future = Future[T]()
+        self._enqueue(self._asides, _Aside(work, future))
+        return future
 
     def tell(self, rank: int, request: m.Request[Any]) -> None:
         with suppress(RuntimeError):  # the world is closed
@@ -91,27 +116,33 @@ class WorldThread:
     def reply(self, rank: int, number: int, answer: m.Answer) -> None:
         self.aside(lambda runner: runner.pool.reply(rank, number, answer))
 
-    def _enqueue(self, queue: deque[Any], *entry: object) -> Future[Any]:
+    def _enqueue(self, queue: deque[T], entry: T) -> None:
         with self._lock:
             if self._closing:
                 raise RuntimeError("this world is closed")
-            queue.append((*entry, future := Future[Any]()))
+            queue.append(entry)
             self.wakeup.ring()
-        return future
+
+    def _unfinished(self) -> list[_Queued]:
+        """Return the running work and all that waits. Call this with the lock held."""
+        return [entry for entry in (self._current, *self._queue) if entry is not None]
 
     def interrupt(self, job: Job | None = None) -> None:
-        """One job, or the running one and all that wait."""
+        """Interrupt this job. Without one, interrupt the running job and all that wait."""
         with self._lock:
-            for one in [job] if job else [work[0] for work in (self._current, *self._queue) if work]:
-                one.interrupt()
+            if job is not None:
+                job.interrupt()
+            else:
+                for entry in self._unfinished():
+                    entry.job.interrupt()
             self.wakeup.ring()
 
     def abandon(self) -> None:
         """End the ranks, even in the middle of a cell. The next work starts new ones."""
         with self._lock:
-            self._doomed = self._current[0] if self._current else None
-            for queued, _, _ in self._queue:
-                queued.interrupt()
+            self._abandoned = self._current.job if self._current else None
+            for entry in self._queue:
+                entry.job.interrupt()
         self.submit(Job(), None)
 
     def close_soon(self) -> None:
@@ -124,18 +155,19 @@ class WorldThread:
         self._thread.join()
 
     def _serve(self) -> None:
-        """However this ends, nobody is left waiting."""
+        """Run the thread's main loop. However that ends, stop the ranks and fail every future, so that nobody hangs."""
         try:
             while self._step():
                 pass
         except BaseException as error:
             self._end = f"was closed after an error in nbdist ({text.summary(error)})"
             print(f"The world {self._end}.", traceback.format_exc(), sep="\n", file=sys.stderr)
-        with ExitStack() as steps:  # each is taken, last first, whatever the others raise
+        with ExitStack() as steps:  # these run from right to left, and each runs even if another raises
             for step in (self._fail_all, self._launchers.close, self._stop_ranks, self.close_soon):
                 steps.callback(step)
 
     def _step(self) -> bool:
+        """Do one piece of work, or wait for news if there is none. Return False once the world is closing."""
         with self._lock:
             if self._closing:
                 return False
@@ -147,25 +179,26 @@ class WorldThread:
             self._launchers.wait(self.wakeup)
         else:
             try:
-                self.runner.pool.poll(self.runner.snapshotter.rest())
-                self.runner.rescue.save()
-            except Exception as error:  # one bad message is not worth the ranks' variables
+                self.runner.idle()
+            except Exception as error:  # one bad message must not cost the ranks their variables
+                _log.debug("An error came up while the ranks were idle.", exc_info=True)
                 self.job.note(f"nbdist met an error while the ranks were idle ({text.summary(error)}).")
                 self.runner.pool.poll(0)
         return True
 
     def _fail_all(self) -> None:
         with self._lock:
-            for future in [work[-1] for work in (self._current, *self._queue) if work] + [
-                one[1] for one in self._asides
-            ]:
-                with suppress(InvalidStateError):
+            futures = [entry.future for entry in self._unfinished()]
+            futures += [aside.future for aside in self._asides]
+            for future in futures:
+                with suppress(InvalidStateError):  # it is done already
                     future.set_exception(RuntimeError(f"the world {self._end}"))
             self._queue.clear()
             self._current = None
             self.wakeup.close()
 
     def _work(self, job: Job, work: Callable[[CellRunner], Any] | None, future: Future[Any]) -> None:
+        """Do one piece of work. The future is set last, so that its caller finds the world idle."""
         job.started = True
         try:
             if work is None:
@@ -175,17 +208,19 @@ class WorldThread:
                 job.check()
                 result = work(self._ready(job))
         except BaseException as error:
-            errors.clear_frames(error)  # or it would pin the notebook's values
+            errors.clear_frames(error)  # or its traceback would keep the notebook's values alive
+            _log.debug("The work on %s ended with %s.", job.label, type(error).__name__)
             if self.runner is not None and self.runner.pool.occupied() and not self._is_unwanted():
                 job.note("nbdist lost track of the ranks, and had to end them. The next cell starts new ones.")
                 self._stop_ranks()
-            self._rest()
+            self._become_idle()
             future.set_exception(error)
         else:
-            self._rest()
+            self._become_idle()
             future.set_result(result)
 
     def _ready(self, job: Job) -> CellRunner:
+        """Return the runner for a job, with the present options. Start the ranks if none run."""
         self.job = job
         if self.runner is None:
             pool = Pool(self._launchers.launcher(self.options, job.check), self._asked.size, self)
@@ -193,59 +228,69 @@ class WorldThread:
                 self.runner = CellRunner(pool, self._asked, self.options)
             except BaseException as error:
                 pool.close(grace=0)
-                if not isinstance(error, KeyboardInterrupt):  # then nodes may go on joining
+                if not isinstance(error, KeyboardInterrupt):  # after an interrupt, nodes may go on joining
                     self._launchers.close()
                 raise
             self.placement = self.runner.startup.placement
         self.has_run = True
-        if self.options.snapshots != self.runner.startup.options.snapshots:
-            self.runner.snapshotter.give_up()
-            self.runner.snapshotter.note_change(None)
-        self.runner.startup.adjust(self.options)
+        self.runner.adjust(self.options)
         return self.runner
 
-    def _rest(self) -> None:
+    def _become_idle(self) -> None:
         self.job = Job(self.runner.keep_for_later) if self.runner else Job()
-        if self.runner is not None and not self.runner.usable:
+        if self.runner is not None and not self.runner.recovery.is_usable:
             self._stop_ranks()
         self._current = None
 
     def _is_unwanted(self) -> bool:
-        return self._current is not None and (self._closing or self._current[0] is self._doomed)
+        """Whether a close or a restart has been asked for while the present work was running."""
+        if self._current is None:
+            return False
+        return self._closing or self._current.job is self._abandoned
 
     def between_polls(self) -> None:
+        """Do what cannot wait for the running work to end. The pool calls this whenever it waits for the ranks."""
         if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
         if self.runner is not None:
             self.runner.advance(self.inspections)
         self._drop_interrupted()
-        if self._asides and (self.runner or not self._current):  # otherwise the ranks are starting
-            work, future = self._asides.popleft()
-            try:
-                if self.runner is None:
-                    raise RuntimeError("the ranks are not running")
-                future.set_result(work(self.runner))
-            except Exception as error:
-                future.set_exception(error)
-            if self._asides:
-                self.wakeup.ring()
+        are_ranks_starting = self.runner is None and self._current is not None
+        if self._asides and not are_ranks_starting:
+            self._answer_aside()
+
+    def _answer_aside(self) -> None:
+        work, future = self._asides.popleft()
+        try:
+            if self.runner is None:
+                raise RuntimeError("the ranks are not running")
+            future.set_result(work(self.runner))
+        except Exception as error:
+            _log.debug("A question to the ranks' control threads failed.", exc_info=True)
+            future.set_exception(error)
+        if self._asides:
+            self.wakeup.ring()
 
     def _drop_interrupted(self) -> None:
+        """Fail the queued work that has been interrupted, except for an order to end the ranks."""
         with self._lock:
-            for work in [work for work in self._queue if work[0].interrupts and work[1] is not None]:
-                self._queue.remove(work)
-                work[2].set_exception(errors.interruption("stopped before its turn came. Nothing ran."))
+            for entry in list(self._queue):
+                if entry.job.interrupts and entry.work is not None:
+                    self._queue.remove(entry)
+                    entry.future.set_exception(errors.interruption("stopped before its turn came. Nothing ran."))
 
     def _stop_ranks(self) -> None:
-        runner, self.runner = self.runner, None
+        runner = self.runner
+        self.runner = None
         if runner is not None:
-            runner.snapshotter.give_up()
-            runner.pool.close(0 if runner.pool.occupied() else _EXIT_GRACE)
+            _log.debug("Ending the ranks.")
+            runner.close()
 
 
 @atexit.register
 def _close_all() -> None:
-    for thread in (threads := list(_open)):
+    threads = list(_open)
+    for thread in threads:
         thread.close_soon()
     for thread in threads:
         thread.close()

@@ -46,7 +46,7 @@ class Healing:
                 plans[rank] = heal_plan.plan(self._situation(rank, own, survivors, fatal), self._snapshotter.evidence)
                 orders[rank] = self._order(rank, plans[rank], own, survivors, exports)
             outcomes = restoring.restore(self._pool, self._ledger, orders, self._namespace)
-        self._snapshotter.note_change(None)
+        self._snapshotter.note_change()
         lines = self._report(plans, orders, outcomes)
         if corrupt:
             lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(corrupt)}.")
@@ -62,7 +62,7 @@ class Healing:
         lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
         lines += undo.go_to(self._pool, self._ledger, self._snapshotter, self._point, self._namespace)
         steps = self._snapshotter.timeline.go_back(self._point, can_redo=False)
-        self._snapshotter.note_change(None)
+        self._snapshotter.note_change()
         if len(steps) > 1:
             lines.append(f"That undid {listed(steps)}.")
         if lost := self._lost(new):

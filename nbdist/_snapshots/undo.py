@@ -1,6 +1,5 @@
 """Takes all ranks to another point: back for `undo`, forward for `redo`, and to where they were if either fails."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,7 +29,7 @@ class Incomplete(Exception):
 def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, namespace: Namespace) -> Moved:
     if snapshotter.is_off:
         raise BadOption("snapshots are off, so there is nothing to go back to; see %distributed start --snapshots auto")
-    snapshotter.settle(math.inf)
+    snapshotter.finish()
     trouble = snapshotter.trouble
     pool.job.check()
     if trouble:  # the present cannot be stored for good, so it is not worth storing for an undo that will be refused
@@ -41,7 +40,7 @@ def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, names
     with all_or_nothing(pool, ledger, snapshotter, namespace, "undo", is_secured=is_secured):
         lines = go_to(pool, ledger, snapshotter, point, namespace)
     steps = snapshotter.timeline.go_back(point, can_redo=can_redo)
-    snapshotter.note_change(None)
+    snapshotter.note_change()
     heading = f"The ranks are back at {point}." if point.inside else f"Undid {listed(steps)}."
     if not can_redo:
         lines.append("There was no room to keep what was undone, so `redo` cannot bring it back.")
@@ -56,7 +55,7 @@ def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namesp
     with all_or_nothing(pool, ledger, snapshotter, namespace, "redo", is_secured=is_secured):
         lines = go_to(pool, ledger, snapshotter, timeline.undone[-1][-1], namespace)
     steps = timeline.go_forward()
-    snapshotter.note_change(None)
+    snapshotter.note_change()
     return Moved(steps, [f"Redid {listed(steps)}.", *lines])
 
 
@@ -96,7 +95,7 @@ def all_or_nothing(
         yield
     except (Incomplete, Died) as failure:
         is_back = is_secured and _try_to_go_to(pool, ledger, snapshotter, snapshotter.timeline.last, namespace)
-        snapshotter.note_change(None)
+        snapshotter.note_change()
         if isinstance(failure, Died):
             raise
         outcome = "Nothing was changed."
