@@ -16,12 +16,12 @@ from .requests import CellRequest, Outcome
 from .session import Run, Session
 
 T = TypeVar("T")
-_cells: dict[Future[Any], Session] = {}
-_failures: dict[Session, BaseException] = {}  # not raised yet
+_cells: dict[Future[Any], Session] = {}  # the background cells that are queued or running
+_failures: dict[Session, BaseException] = {}  # the errors of background cells that no later cell has raised yet
 
 
 class Skipped(Explained):
-    pass
+    """A background cell did not run, because one before it failed."""
 
 
 def submit(
@@ -33,24 +33,27 @@ def submit(
     *,
     cell: bool = False,
 ) -> Future[T]:
-    """Return once the ranks have the notebook's values, or at once if other work comes first.
+    """Queue a request, and return once the ranks have the notebook's values, or at once if other work comes first.
 
-    `finish` gets a function that waits for the run, and makes the future's value.
+    `finish` is called on another thread. It gets a function that waits for the run, and returns the future's value.
+    `cell` is True for a `--background` cell, whose failure skips the cells behind it and is raised by a later one.
     """
-    queued, result = session.busy, Future[T]()
+    queued = session.busy
+    result = Future[T]()
     request = replace(request, namespace=replace(request.namespace, quiet=0))
     if queued:  # the caller may change the arguments while this waits
         request = replace(request, packed=tasks.pack(request, IN_MEMORY))
     work = session.work_for(request)
 
-    def begin(runner: CellRunner) -> Outcome:  # on the world's thread, so no queued cell slips past a failure
+    def begin(runner: CellRunner) -> Outcome:
+        """This runs on the world's thread, so that no queued cell can start before a failure is noted."""
         if not result.set_running_or_notify_cancel():
             raise interruption("cancelled before it began.")
         if cell and session in _failures:
             raise Skipped("this cell did not run, because an earlier one failed.")
         try:
             return work(runner)
-        except Explained as error:  # who interrupts a cell, or stops its ranks, knows that it failed
+        except Explained as error:  # an interrupt or a stop is not noted, since the user knows of it
             if cell:
                 _failures[session] = error
             raise
@@ -71,25 +74,40 @@ def submit(
 
 
 def wait(session: Session | None = None, until: Future[Any] | None = None) -> None:
-    """For one session's cells, or for all, but only until any has failed. An interrupt leaves them running."""
+    """Wait for one session's background cells, or for all, and raise the error of any that fails.
+
+    The wait also ends once `until` is done. An interrupt ends it too, and leaves the cells running.
+    """
+
+    def is_cut_short() -> bool:
+        return until is not None and until.done()
+
     notice = Notice()
     try:
-        while (awaited := running(session)) and not (until and until.done()):
+        while (awaited := running(session)) and not is_cut_short():
             raise_failure()
             label = next(iter(awaited.values())).ahead() or "a cell"
-            pause = "the next optimizer step or `nbdist.report` of " * bool(until)
-            notice.say(f"{pause}{label}, which runs in the background")
-            futures.wait([*running(), *filter(None, [until])], 0.15, futures.FIRST_COMPLETED)
+            watched = list(running())
+            if until is not None:
+                label = f"the next optimizer step or `nbdist.report` of {label}"
+                watched.append(until)
+            notice.say(f"{label}, which runs in the background")
+            futures.wait(watched, 0.15, futures.FIRST_COMPLETED)
     except KeyboardInterrupt:
         raise interruption("stopped waiting. To stop the background cell too, run `%distributed interrupt`.") from None
     finally:
         notice.say(None)
-    if not (until and until.done()):
+    if not is_cut_short():
         raise_failure()
 
 
 def running(session: Session | None = None) -> dict[Future[Any], Session]:
-    return {future: owner for future, owner in _cells.copy().items() if session in (None, owner) and not future.done()}
+    """Return the unfinished background cells of one session, or of all."""
+    unfinished = {}
+    for future, owner in _cells.copy().items():  # a copy, since other threads remove the finished ones
+        if session in (None, owner) and not future.done():
+            unfinished[future] = owner
+    return unfinished
 
 
 def interrupt(session: Session | None = None) -> int:
@@ -100,7 +118,9 @@ def interrupt(session: Session | None = None) -> int:
 
 
 def raise_failure() -> None:
-    """Only once the cells behind it have been skipped. Other worlds' cells run on."""
-    for session in list(_failures)[:1]:
+    """Raise the error of a background cell that has failed, once the cells behind it in its world have been skipped."""
+    failed = list(_failures)
+    if failed:
+        session = failed[0]
         futures.wait(running(session))
         raise _failures.pop(session).with_traceback(None)

@@ -1,9 +1,13 @@
-"""Tries the promises on ranks of its own. Every trial has a deadline."""
+"""`%distributed doctor`: starts ranks of its own, and tests that they train and survive each kind of fault.
+
+Every trial has a deadline, since the doctor is called when something hangs.
+"""
 
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._base import helper_thread, text
@@ -23,7 +27,7 @@ import os, torch.cuda as cuda, time, warnings
 with warnings.catch_warnings(record=True) as heard:
     warnings.simplefilter("always")
     unused = device.type == "cpu" and os.path.exists("/dev/nvidiactl") and not cuda.is_available()
-why = "".join(str(one.message) for one in heard) if torch.version.cuda else "this torch was built without CUDA"
+why = "".join(str(warning.message) for warning in heard) if torch.version.cuda else "this torch was built without CUDA"
 name = f"{cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if device.type == "cuda" else device.type
 if "nccl" in dist.get_backend():
     name += ", NCCL " + ".".join(map(str, cuda.nccl.version()))
@@ -53,10 +57,12 @@ step()
 
 
 class _Wrong(Exception):
-    pass
+    """A trial ran, but its result is not what it should be."""
 
 
 class _Trials:
+    """Each trial returns a verdict and its details. Later ones use the ranks and variables of earlier ones."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self.session: Session | None = None
@@ -77,7 +83,8 @@ class _Trials:
         names, troubles = zip(*self.run(_DEVICES), strict=True)
         if troubles[0]:
             return WARNING, f"an NVIDIA GPU is there, but unused: {troubles[0]}"
-        return OK, "; ".join(f"{text.who(ranks)}: {name}" for name, ranks in text.alike(dict(enumerate(names))).items())
+        ranks_by_name = text.alike(dict(enumerate(names)))
+        return OK, "; ".join(f"{text.who(ranks)}: {name}" for name, ranks in ranks_by_name.items())
 
     def all_reduce(self) -> tuple[str, str]:
         right, speeds = zip(*self.run(_BANDWIDTH), strict=True)
@@ -86,14 +93,18 @@ class _Trials:
         return OK, f"16 MiB at {text.size(min(speeds))}/s"
 
     def fault(self, trouble: str, expected: type[BaseException]) -> tuple[str, str]:
+        """Have rank 1 evaluate `trouble` in the middle of a training step. Check the error, and the next step."""
         assert self.session is not None
         self.session.who()  # waits for the snapshot
-        began, running = time.monotonic(), helper_thread.start(lambda: self.run(f"step(lambda: {trouble})"))
+        began = time.monotonic()
+        running = helper_thread.start(lambda: self.run(f"step(lambda: {trouble})"))
         if expected is KeyboardInterrupt:
+            # Interrupt only once rank 1 has reached its trouble.
             while not futures.wait([running], 0.1).done and "<lambda>" not in self.session.stacks():
                 pass
             self.session.interrupt()
-        if type(error := running.exception()) is not expected:
+        error = running.exception()
+        if type(error) is not expected:
             raise _Wrong(f"expected {expected.__name__}, but got {text.summary(error) if error else 'no error'}")
         seconds = time.monotonic() - began
         if not all(self.run("step()")):
@@ -108,10 +119,10 @@ def examine(given: Mapping[str, Any], say: Callable[[str], object] = lambda line
         "start": trials.start,
         "devices": trials.devices,
         "all-reduce": trials.all_reduce,
-        "a typo": lambda: trials.fault("typo", RankError),
-        "a deadlock": lambda: trials.fault("dist.recv(mark.clone(), 0)", Deadlock),
-        "an interrupt": lambda: trials.fault("time.sleep(600)", KeyboardInterrupt),
-        "a killed rank": lambda: trials.fault("os.kill(os.getpid(), 9)", RankCrashed),
+        "a typo": partial(trials.fault, "typo", RankError),
+        "a deadlock": partial(trials.fault, "dist.recv(mark.clone(), 0)", Deadlock),
+        "an interrupt": partial(trials.fault, "time.sleep(600)", KeyboardInterrupt),
+        "a killed rank": partial(trials.fault, "os.kill(os.getpid(), 9)", RankCrashed),
     }
     lines: list[str] = []
 
@@ -140,8 +151,10 @@ def examine(given: Mapping[str, Any], say: Callable[[str], object] = lambda line
 
 def _attempt(name: str, step: Callable[[], tuple[str, str]]) -> Finding:
     seconds = _START_SECONDS if name == "start" else _TRIAL_SECONDS
-    if not futures.wait([outcome := helper_thread.start(step)], seconds).done:
+    outcome = helper_thread.start(step)
+    if not futures.wait([outcome], seconds).done:
         return Finding(name, FAILED, f"{diagnosis.HUNG} in {seconds} s")
-    if (error := outcome.exception()) is not None:
+    error = outcome.exception()
+    if error is not None:
         return Finding(name, FAILED, str(error) or text.summary(error))
     return Finding(name, *outcome.result())

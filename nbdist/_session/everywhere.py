@@ -25,25 +25,26 @@ def new_number() -> int:
 
 
 def add(number: int, code: Code, time: float) -> None:
-    """Call this once the notebook has run it too. It takes the place of an equal cell."""
+    """Register a cell that the ranks and the notebook have both run. It replaces an earlier one with the same code."""
     values = notebook_objects.visible()
     with notebook_objects.lock:
         made = {name: notebook_objects.identity(values[name]) for name in code.cell.stores & values.keys()}
-    cells[:] = [*(one for one in cells if one.code.python != code.python), Setup(number, code, time, made)]
+    others = [cell for cell in cells if cell.code.python != code.python]
+    cells[:] = [*others, Setup(number, code, time, made)]
     _runs.append((code, time))
 
 
 def runs() -> list[tuple[Code, float]]:
-    """Each time that one of the cells ran."""
+    """Return the code and the time of every run of the registered cells, for `export`."""
     current = {cell.code.python for cell in cells}
     return [(code, time) for code, time in _runs if code.python in current]
 
 
 def superseded(setup: Setup, values: dict[str, object]) -> list[str]:
-    """The names that the notebook has assigned or deleted since."""
+    """Return the names that the cell made, and that the notebook has since assigned again or deleted."""
+    names = []
     with notebook_objects.lock:
-        return [
-            name
-            for name, old in setup.made.items()
-            if name not in values or notebook_objects.identity(values[name]) != old
-        ]
+        for name, old in setup.made.items():
+            if name not in values or notebook_objects.identity(values[name]) != old:
+                names.append(name)
+    return names

@@ -1,4 +1,4 @@
-"""What only looks at the ranks. While a background cell runs, it is answered at that cell's next pause."""
+"""Requests that only read the ranks' variables. While a background cell runs, they are answered at its next pause."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,11 +21,14 @@ T = TypeVar("T")
 
 
 def _look(session: Session, paused: Callable[[CellRunner], T], idle: Callable[[], T]) -> T:
+    """Call `paused` at the next pause of a background cell. If none runs, or it ends first, call `idle`."""
     if not background.running(session):
         return idle()
-    inspection = session.inspection(
-        lambda runner, where: (paused(runner), f"Taken while {runner.pool.job.label} runs, {where}.")
-    )
+
+    def look(runner: CellRunner, where: str) -> tuple[T, str]:
+        return paused(runner), f"Taken while {runner.pool.job.label} runs, {where}."
+
+    inspection = session.inspection(look)
     try:
         background.wait(session, until=inspection)
     finally:
@@ -41,14 +44,15 @@ def _look(session: Session, paused: Callable[[CellRunner], T], idle: Callable[[]
 
 
 def pull(session: Session, request: CellRequest) -> Run:
-    """`request` has no code of its own."""
+    """Carry out a request that only pulls, and has no code of its own."""
 
     def paused(runner: CellRunner) -> Run:
         try:
             pulled = fetch.variables(runner.pool, request.transfers.pull, request.pull_from)
         except fetch.Missing as missing:
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}` so far.") from None
-        return Run(Outcome(runner.ledger.source, pulled=pulled), Transcript(WidgetMirror(lambda *_: None)))
+        no_output = Transcript(WidgetMirror(lambda *_: None))
+        return Run(Outcome(runner.ledger.source, pulled=pulled), no_output)
 
     return _look(session, paused, lambda: session.perform(request))
 
@@ -62,7 +66,7 @@ def summaries(session: Session, verb: str, expression: str) -> dict[int, Any]:
         return successes(answers)
 
     def idle() -> dict[int, Any]:
-        # On a line of its own, it is all that a traceback quotes.
+        # The expression gets a line of its own, so that a traceback quotes nothing else.
         source = f"get_ipython().summarise({verb!r}, (\n{expression}\n), {expression!r})"
         code = requests.tool(source, verb)
         return session.perform(session.request(code, None, None, keep=True, remember=False)).outcome.values

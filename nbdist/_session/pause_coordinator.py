@@ -1,5 +1,6 @@
 """Has the ranks of a running cell pause at the same step or report, so that an inspection can look at them."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,66 +11,100 @@ from .._pool.pool import Pool
 from .._protocol import inspections
 from .._protocol import messages as m
 
-_FIRST_PATIENCE, _LAST_PATIENCE = 0.1, 5.0  # seconds for which a rank waits for the others, who may be waiting for it
-_TRIES = 4  # to line the ranks up. Those that no collective ties together never are
+_log = logging.getLogger(__name__)
+
+# The seconds for which a paused rank waits for the others. They may be waiting for it, in a collective.
+_FIRST_PATIENCE = 0.1
+_LAST_PATIENCE = 5.0
+_TRIES = 4  # to get the ranks to the same step. Ranks that no collective ties together may never be
 
 
 class Inspection(NamedTuple):
-    look: Callable[[str], Any]  # is told where the ranks are
+    look: Callable[[str], Any]  # it gets words that say where the ranks have paused
     future: Future[Any]
+
+
+class _PausedRank(NamedTuple):
+    question: int  # the rank goes on when this is answered
+    at: inspections.Paused
+    since: float
+
+    @property
+    def position(self) -> tuple[bool, int]:
+        """How far the rank has come. Any optimizer step counts as later than any report."""
+        return self.at.kind == inspections.STEP, self.at.count
 
 
 class PauseCoordinator:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.running: tuple[int, ...] = ()  # the ranks of the cell, while one runs
-        self._paused: dict[int, tuple[int, inspections.Paused, float]] = {}
-        self._expected = self._serving = False
-        self._patience, self._tries = _FIRST_PATIENCE, 0
-        pool.listen(
-            inspections.Paused, lambda rank, number, at: self._paused.update({rank: (number, at, time.monotonic())})
-        )
+        self._paused: dict[int, _PausedRank] = {}
+        self._is_pause_wanted = False  # what the ranks were last told
+        self._is_serving = False  # an inspection polls the ranks too, which calls `advance` again
+        self._patience = _FIRST_PATIENCE
+        self._tries = 0
+        pool.listen(inspections.Paused, self._note_paused)
+
+    def _note_paused(self, rank: int, question: int, at: inspections.Paused) -> None:
+        self._paused[rank] = _PausedRank(question, at, time.monotonic())
 
     def advance(self, waiting: deque[Inspection]) -> None:
-        """After any news from the ranks."""
-        if self._serving:
+        """Work towards a pause of all ranks for the first waiting inspection. Call this after any news from them."""
+        if self._is_serving:
             return
         while waiting and waiting[0].future.cancelled():
             waiting.popleft()
-        pool, busy = self._pool, set(self.running) - self._pool.job.over
-        self._expect(bool(waiting and busy and not pool.job.interrupts and not pool.dead()))
-        if not self._expected:
+        busy = set(self.running) - self._pool.job.over
+        self._want_pause(bool(waiting and busy) and self._is_cell_healthy())
+        if not self._is_pause_wanted:
             self._release(list(self._paused))
         elif busy <= self._paused.keys():
-            places = {rank: (at.kind == inspections.STEP, at.count) for rank, (_, at, _) in self._paused.items()}
-            behind = [rank for rank, place in places.items() if place < max(places.values())]
-            self._tries += 1
-            self._release(behind) if behind and self._tries <= _TRIES else self._serve(waiting.popleft(), bool(behind))
-        elif any(time.monotonic() - since > self._patience for _, _, since in self._paused.values()):
+            self._line_up_or_serve(waiting)
+        elif any(time.monotonic() - paused.since > self._patience for paused in self._paused.values()):
             self._patience = min(_LAST_PATIENCE, 2 * self._patience)
             self._release(list(self._paused))
 
-    def _expect(self, inspector: bool) -> None:
-        if inspector != self._expected:
-            self._expected, self._patience, self._tries = inspector, _FIRST_PATIENCE, 0
-            for rank in self._pool.alive():
-                self._pool.tell(rank, inspections.Expect(inspector))
+    def _is_cell_healthy(self) -> bool:
+        return not self._pool.job.interrupts and not self._pool.dead()
 
-    def _serve(self, inspection: Inspection, apart: bool) -> None:
-        _, at, _ = next(iter(self._paused.values()))
-        self._serving = True
+    def _want_pause(self, is_wanted: bool) -> None:
+        if is_wanted == self._is_pause_wanted:
+            return
+        self._is_pause_wanted = is_wanted
+        self._patience = _FIRST_PATIENCE
+        self._tries = 0
+        for rank in self._pool.alive():
+            self._pool.tell(rank, inspections.Expect(is_wanted))
+
+    def _line_up_or_serve(self, waiting: deque[Inspection]) -> None:
+        """All ranks have paused. Let those that are behind run on to their next pause, unless that has not helped."""
+        furthest = max(paused.position for paused in self._paused.values())
+        behind = [rank for rank, paused in self._paused.items() if paused.position < furthest]
+        self._tries += 1
+        if behind and self._tries <= _TRIES:
+            self._release(behind)
+        else:
+            self._serve(waiting.popleft(), are_apart=bool(behind))
+
+    def _serve(self, inspection: Inspection, *, are_apart: bool) -> None:
+        if are_apart:
+            where = "with the ranks at different steps"
+        else:
+            at = next(iter(self._paused.values())).at
+            where = f"at {at.kind} {at.count:,}"
+        self._is_serving = True
         try:
             if inspection.future.set_running_or_notify_cancel():
-                inspection.future.set_result(
-                    inspection.look("with the ranks at different steps" if apart else f"at {at.kind} {at.count:,}")
-                )
+                inspection.future.set_result(inspection.look(where))
         except (Exception, KeyboardInterrupt) as error:
+            _log.debug("An inspection of the paused ranks ended with %s.", type(error).__name__)
             inspection.future.set_exception(error)
         finally:
-            self._serving = False
-            self._expect(False)
+            self._is_serving = False
+            self._want_pause(False)
             self._release(list(self._paused))
 
     def _release(self, ranks: list[int]) -> None:
         for rank in ranks:
-            self._pool.reply(rank, self._paused.pop(rank)[0], m.Verdict(go=True))
+            self._pool.reply(rank, self._paused.pop(rank).question, m.Verdict(go=True))

@@ -15,9 +15,10 @@ from .._launch import warm_supervisors
 def place(options: Options) -> placement.Placement:
     if options.launcher != "local":
         return _ask_of_cluster(options)
-    where = placement.place(options, warm_supervisors.get(options.env).ready(), placement.visible_gpus(os.environ))
+    hardware = warm_supervisors.get(options.env).ready()
+    where = placement.place(options, hardware, placement.visible_gpus(os.environ))
     if where.numa is not None:
-        numa.library()
+        numa.library()  # raises if it is missing
         if where.numa != "auto" and where.numa not in numa.nodes():
             raise BadOption(
                 f"NUMA node {where.numa} has no CPU that may be used; these have: {text.spans(numa.nodes())}"
@@ -30,12 +31,15 @@ def _ask_of_cluster(options: Options) -> placement.Placement:
     if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
         raise BadOption("the ray launcher needs Ray: install it, or nbdist's ray extra")
     placement.check_launcher(options, options.n or 0)
-    size, nodes = options.n, len(options.hosts or ()) or options.nodes
+    size = options.n
+    nodes = len(options.hosts) if options.hosts else options.nodes
     if options.launcher == "slurm":
         from .._launch import slurm
 
         size, nodes = slurm.shape(options)
-    size = size or (_gpus_on_a_node(options) or 2) * (nodes or 1)
+    if not size:
+        ranks_on_a_node = _gpus_on_a_node(options) or 2
+        size = ranks_on_a_node * (nodes or 1)
     where = placement.ask_of_cluster(options, whole_number("the number of ranks", size, 1, MAX_RANKS), nodes)
     check_fit(replace(options, nodes=nodes), where)
     return where
@@ -52,9 +56,9 @@ def _gpus_on_a_node(options: Options) -> int:
 
 
 def check_fit(options: Options, where: placement.Placement) -> None:
-    """Of the options that adjust a world."""
+    """Raise BadOption if the options do not fit a world in this place, which may be running already."""
     placement.check_launcher(options, where.size)
     if options.isolation != "off":
         if where.device != "cuda":
             raise BadOption("isolation watches GPUs, and these ranks use none")
-        gpu_isolation.lister()
+        gpu_isolation.lister()  # raises if the GPUs' processes cannot be listed

@@ -1,5 +1,6 @@
 """Saves the ranks' state when their nodes are about to be taken away."""
 
+import logging
 import os
 import shlex
 import time
@@ -9,44 +10,54 @@ from .._base import text
 from .._base.errors import BadOption, Explained
 from .._pool.pool import Died, Pool
 
+_log = logging.getLogger(__name__)
+
 
 class Rescue:
     def __init__(self, pool: Pool, save: Callable[[str], list[str]]) -> None:
-        """`save` takes a folder, and returns what was left out."""
-        self._pool, self._save = pool, save
+        """`save` writes the state to a folder, and returns notes on what it left out."""
+        self._pool = pool
+        self._save = save
         self.unsaved = False  # the ranks have run something since the last save
-        self.stopped_for = ""  # the reason, if the running cell was interrupted here
-        self.advice = ""
-        self._has_stopped, self._folder = False, ""
+        self.stopped_for = ""  # why the nodes go, if that is why the running cell was interrupted
+        self.advice = ""  # how to go on from the saved state, or why there is none
+        self._has_stepped_in = False
+        self._folder = ""
 
     def warn(self) -> None:
+        """Before a cell, tell the user if the nodes are going to be taken away."""
         if ending := self._pool.launcher.ending():
             then = self.advice or "Shortly before, a running cell is stopped and the ranks' state is saved."
             self._pool.job.note(f"{ending.reason}. {then}")
 
     def stop_cell(self) -> None:
-        """While one runs. Those that the user starts afterwards are left to run."""
-        if not self._has_stopped and (ending := self._pool.launcher.ending()) and ending.imminent:
-            self._has_stopped, self.stopped_for = True, ending.reason
+        """Interrupt the running cell if the end is near. That is done once, so the user's later cells run on."""
+        if self._has_stepped_in:
+            return
+        ending = self._pool.launcher.ending()
+        if ending and ending.imminent:
+            self._has_stepped_in = True
+            self.stopped_for = ending.reason
             self._pool.job.interrupt()
 
     def save(self) -> None:
-        """While no cell runs."""
-        pool = self._pool
-        if (
-            not self.unsaved
-            or not (ending := pool.launcher.ending())
-            or not ending.imminent
-            or pool.dead(pool.processes)
-        ):
+        """Save the state if the end is near and a cell has run since the last save. Call this while no cell runs."""
+        if not self.unsaved:
             return
-        self._has_stopped, self.unsaved = True, False
-        parent = "." if os.access(".", os.W_OK) else os.path.expanduser("~")
-        self._folder = self._folder or os.path.abspath(os.path.join(parent, f"saved-from-{ending.name}"))
+        pool = self._pool
+        ending = pool.launcher.ending()
+        if not ending or not ending.imminent or pool.dead(pool.processes):
+            return
+        self._has_stepped_in = True
+        self.unsaved = False
+        if not self._folder:
+            parent = "." if os.access(".", os.W_OK) else os.path.expanduser("~")
+            self._folder = os.path.abspath(os.path.join(parent, f"saved-from-{ending.name}"))
         pool.job.forget_interrupts()
         try:
             notes = self._save(self._folder)
         except (Died, RuntimeError, Explained, BadOption, KeyboardInterrupt) as error:
+            _log.debug("The state could not be saved before the nodes went.", exc_info=True)
             cause = "the nodes went too soon" if isinstance(error, Died) else text.summary(error)
             self.advice = self.advice or f"The ranks' state could not be saved ({cause})."
         else:

@@ -4,6 +4,7 @@ The old ranks end before the new ones start, since the same GPUs may have to hol
 state is a saved folder among the temp files.
 """
 
+import logging
 import shlex
 import shutil
 import tempfile
@@ -29,6 +30,8 @@ from .placing import place
 from .requests import CellRequest
 from .session import Session
 
+_log = logging.getLogger(__name__)
+
 _SUGGESTED_FOLDER = "before-resize"
 
 
@@ -42,18 +45,20 @@ class _Packed(NamedTuple):
 
 
 def resize(session: Session, size: int) -> list[str]:
-    """Return the lines to show the user."""
+    """Move the session to `size` ranks. Return the lines to show the user."""
     old_options = session.options
     old_placement = session.asked
     options = old_options.updated({"n": size})
     placement = place(options)
     if size == session.size:
         return [f"The world has {text.count(size, 'rank')} already."]
+    _log.debug("Resizing from %s ranks to %s.", session.size, size)
     packed = _pack(session, size)
     try:
         session.reopen(options, placement)
         lines = _unpack(session, packed)
     except (Explained, BadOption, RuntimeError, KeyboardInterrupt) as failure:
+        _log.debug("The resize failed, so the state goes back to %s ranks.", old_placement.size, exc_info=True)
         try:
             session.reopen(old_options, old_placement)
             lines = _unpack(session, packed)
@@ -69,11 +74,13 @@ def resize(session: Session, size: int) -> list[str]:
             raise interruption(f"the resize was stopped. {back}") from None
         raise RankCrashed(f"the resize failed: {failure}\n{back}") from None
     shutil.rmtree(packed.folder)
+    _log.debug("Resized to %s ranks.", size)
     session.history = list(_for_size(session.history, old_placement.size, size))
     return [f"Resized to {session.describe()}.", *lines]
 
 
 def _pack(session: Session, size: int) -> _Packed:
+    """Save the old ranks' state to a temp folder, or raise BadOption if it would not fit `size` ranks."""
     folder = tempfile.mkdtemp(prefix="saved-by-nbdist-")
 
     def work(runner: CellRunner, namespace: Namespace) -> _Packed:
@@ -89,6 +96,8 @@ def _pack(session: Session, size: int) -> _Packed:
 
 
 def _unpack(session: Session, packed: _Packed) -> list[str]:
+    """Start the session's new ranks, and load the state into them."""
+
     def work(runner: CellRunner, namespace: Namespace) -> list[str]:
         runner.ledger.go_on_from(packed.ledger)
         chosen = loading.Variables(packed.folder, packed.saving.saved, session.size, packed.saving.states)
@@ -137,6 +146,7 @@ def _chunks_in(saved_folders: Iterable[str]) -> set[int]:
 
 
 def _for_size(history: Iterable[CellRequest], old_size: int, size: int) -> Iterable[CellRequest]:
+    """Adapt the history. A cell that ran on all ranks still does, and one whose ranks are all gone is dropped."""
     for request in history:
         ranks = tuple(rank for rank in request.ranks if rank < size)
         if len(request.ranks) == old_size:

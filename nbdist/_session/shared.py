@@ -1,4 +1,4 @@
-"""The sessions that the magics and `launch` share, found again by their shape."""
+"""The sessions that the magics and `launch` share. One is found again by its shape: the options that choose a world."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from .session import Session
 
 _sessions: list[Session] = []
 _current: Session | None = None
-_previous: Session | None = None  # current again if its successor cannot start
+_previous: Session | None = None  # it becomes current again if its successor cannot start
 
 
 class Choice(NamedTuple):
@@ -31,51 +31,83 @@ def all_open() -> list[Session]:
 
 
 def current() -> Session | None:
-    session = _previous if _current and _current.failed_to_start else _current
+    session = _current
+    if session is not None and session.failed_to_start:
+        session = _previous
     return session if session in all_open() else None
 
 
 def choose(given: Mapping[str, Any]) -> Choice:
+    """Find the world that these options mean. Those that are not given are the current world's."""
     base = current()
     options = (base.options if base else Options()).updated(given)
-    shape = options.those_that(Effect.CHOOSES)
-    found = next((one for one in (base, *all_open()) if one and one.options.those_that(Effect.CHOOSES) == shape), None)
-    where = found.asked if found else place(options)
-    found = found or next((one for one in all_open() if one.asked == where), None)
-    options = found.options.updated(given) if found else replace(options, n=where.size)
+    found = _with_shape(options, preferred=base)
+    if found is not None:
+        where = found.asked
+    else:
+        # Other options may still come to the same placement, such as `auto` and the device that it picks.
+        where = place(options)
+        found = next((session for session in all_open() if session.asked == where), None)
+    if found is not None:
+        options = found.options.updated(given)
+    else:
+        options = replace(options, n=where.size)
     check_fit(options, where)
     return Choice(options, where, found)
 
 
+def _with_shape(options: Options, preferred: Session | None) -> Session | None:
+    shape = options.those_that(Effect.CHOOSES)
+    for session in (preferred, *all_open()):
+        if session is not None and session.options.those_that(Effect.CHOOSES) == shape:
+            return session
+    return None
+
+
 def obtain(choice: Choice, *, make_current: bool) -> tuple[Session, list[str]]:
-    """The chosen session, whose ranks start with its first run, and what to tell the user."""
+    """Return the chosen session, whose ranks start with its first run, and what to tell the user."""
     global _current, _previous
-    session, notes = choice.session, []
+    session = choice.session
     if session is None:
-        if sizes := [str(other.size) for other in all_open() if other.running]:
-            held = "The world of {} still holds its" if len(sizes) == 1 else "The worlds of {} still hold their"
-            then = "variables and memory; `%distributed stop --all` ends every world."
-            notes.append(f"This is a new world. {held.format(' and '.join(sizes))} {then}")
-        _sessions.append(session := Session(choice.options, choice.placement))
+        notes = _notes_on_other_worlds()
+        session = Session(choice.options, choice.placement)
+        _sessions.append(session)
     else:
-        old, new = (process_state.read_at_import(options.env) for options in (session.options, choice.options))
-        if late := [name for name, _ in new.items() - old.items() if name != "OMP_NUM_THREADS"]:
-            notes.append(
-                f"torch may have read {text.names(late)} as it loaded. To be sure, use `%distributed restart`."
-            )
-        if session.running and session.options.those_that(Effect.AT_START) != choice.options.those_that(
-            Effect.AT_START
-        ):
-            notes.append("The join file, the host and the elastic settings change at `%distributed restart`.")
+        notes = _notes_on_late_options(session, choice.options)
         session.adjust(choice.options)
     if make_current and session is not _current:
-        _current, _previous = session, current()
+        _previous = current()
+        _current = session
     return session, notes
+
+
+def _notes_on_other_worlds() -> list[str]:
+    sizes = [str(other.size) for other in all_open() if other.running]
+    if not sizes:
+        return []
+    if len(sizes) == 1:
+        held = f"The world of {sizes[0]} still holds its"
+    else:
+        held = f"The worlds of {' and '.join(sizes)} still hold their"
+    return [f"This is a new world. {held} variables and memory; `%distributed stop --all` ends every world."]
+
+
+def _notes_on_late_options(session: Session, options: Options) -> list[str]:
+    """Name the changed options that take effect only when ranks start."""
+    notes = []
+    old = process_state.read_at_import(session.options.env)
+    new = process_state.read_at_import(options.env)
+    late = [name for name, _ in new.items() - old.items() if name != "OMP_NUM_THREADS"]
+    if late:
+        notes.append(f"torch may have read {text.names(late)} as it loaded. To be sure, use `%distributed restart`.")
+    if session.running and session.options.those_that(Effect.AT_START) != options.those_that(Effect.AT_START):
+        notes.append("The join file, the host and the elastic settings change at `%distributed restart`.")
+    return notes
 
 
 @contextmanager
 def borrowed(choice: Choice) -> Iterator[Session]:
-    """The chosen session, with its own options back afterwards."""
+    """Use the chosen session with the chosen options, and give it its own options back afterwards."""
     before = choice.session and choice.session.options
     session, _ = obtain(choice, make_current=False)
     try:

@@ -22,38 +22,54 @@ class RankStatus:
 
 
 def of(runner: CellRunner) -> tuple[RankStatus, ...]:
+    """Ask each rank how it is. One that does not answer, as when it holds the GIL, is measured from outside."""
     pool = runner.pool
     vitals = pool.consult_all(m.Pulse(), 0.5)
-    silent = {rank: m.Gauge(pool.processes[rank].pid) for rank in pool.alive() if rank not in vitals}  # hold the GIL
+    silent = {rank: m.Gauge(pool.processes[rank].pid) for rank in pool.alive() if rank not in vitals}
     gauged = pool.consult(silent, 1)
     found = []
     for rank, process in pool.processes.items():
-        own = vitals.get(rank, m.Vitals(True, runner.startup.threads(rank), 0.0, 0, None))
+        presumed = m.Vitals(busy=True, threads=runner.startup.threads(rank), cpu=0.0, memory=0, gpu_memory=None)
+        own = vitals.get(rank, presumed)
         cpu, memory = gauged.get(rank, (own.cpu, own.memory))
-        state = "dead" if process.died is not None else "busy" if own.busy else "idle"
-        device = runner.startup.seats[rank].device
-        found.append(
-            RankStatus(rank, state, process.pid, process.host, device, own.threads, cpu, memory, own.gpu_memory)
+        if process.died is not None:
+            state = "dead"
+        elif own.busy:
+            state = "busy"
+        else:
+            state = "idle"
+        status = RankStatus(
+            rank=rank,
+            state=state,
+            pid=process.pid,
+            host=process.host,
+            device=runner.startup.seats[rank].device,
+            threads=own.threads,
+            cpu=cpu,
+            memory=memory,
+            gpu_memory=own.gpu_memory,
         )
+        found.append(status)
     return tuple(found)
 
 
 def table(ranks: tuple[RankStatus, ...]) -> tuple[list[str], list[list[object]]]:
     rows: list[list[object]] = []
-    for one in ranks:
-        sizes = ["-" if size is None else text.size(size) for size in (one.memory, one.gpu_memory)]
-        rows.append([one.rank, one.state, one.pid, one.host, one.device, one.threads, f"{one.cpu:.0f}%", *sizes])
+    for status in ranks:
+        cpu = f"{status.cpu:.0f}%"
+        sizes = ["-" if size is None else text.size(size) for size in (status.memory, status.gpu_memory)]
+        rows.append([status.rank, status.state, status.pid, status.host, status.device, status.threads, cpu, *sizes])
     return ["rank", "state", "pid", "host", "device", "threads", "CPU", "memory", "GPU memory"], rows
 
 
 def stacks(runner: CellRunner) -> str:
+    """Describe where each rank is. One that does not answer is made to dump its stack."""
     pool = runner.pool
-    found = {rank: one.stack for rank, one in pool.consult_all(m.Probe(), 0.5).items()}
+    found = {rank: reply.stack for rank, reply in pool.consult_all(m.Probe(), 0.5).items()}
     found |= crashes.dumped_stacks(pool, [rank for rank in pool.alive() if rank not in found])
     lines = error_messages.positions(found, whole=True)
-    for state, ranks in (
-        ("idle", [rank for rank, stack in found.items() if not stack]),
-        ("dead", pool.dead(pool.processes)),
-    ):
-        lines += [f"{text.who(ranks)}: {state}"] * bool(ranks)
+    if idle := [rank for rank, stack in found.items() if not stack]:
+        lines.append(f"{text.who(idle)}: idle")
+    if dead := pool.dead(pool.processes):
+        lines.append(f"{text.who(dead)}: dead")
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Waits for a world's thread, painting its view and passing interrupts on."""
 
+import logging
 import signal
 import sys
 import threading
@@ -21,8 +22,10 @@ from .._tools.prompts import Prompter
 from .cell_runner import CellRunner
 from .world_thread import WorldThread
 
+_log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-_PERIOD = 0.15
+_PERIOD = 0.15  # seconds between two paintings of the view
 _PATIENCE = 6  # interrupts, after which the caller gets its thread back whatever the ranks do
 
 
@@ -40,15 +43,18 @@ class Watched(Generic[T]):
         label: str,
     ) -> None:
         self.transcript = Transcript(widgets, settings.show)
-        self._job, self._attended = Job(self.transcript, label), attended
+        self._job = Job(self.transcript, label)
+        self._attended = attended
         self._ahead = thread.ahead
         self._job.note(*notes)
         self.interrupt = partial(thread.interrupt, self._job)
-        self._submit = [partial(thread.submit, self._job, work)]  # emptied, since a traceback may hold this object
+        # This is popped when it is used. A traceback may hold this object, and must not keep the work's values alive.
+        self._submit = [partial(thread.submit, self._job, work)]
         self._view = views.create(self.transcript, settings.view, at_once=not attended)
         self._prompter = Prompter(self._job, thread.reply, attended=attended)
 
     def attend(self) -> T:
+        """Queue the work, and wait for its result on this thread."""
         with passing_interrupts(self.interrupt) as interrupts:
             value = self._follow(self._submit.pop()())
         if interrupts:
@@ -56,7 +62,10 @@ class Watched(Generic[T]):
         return value
 
     def detach(self, then: Callable[[Callable[[], T]], object], *, until_begun: bool) -> None:
-        """On another thread, `then` gets a function that waits for the work and gives its result."""
+        """Queue the work, and call `then` on another thread with a function that waits for its result.
+
+        With `until_begun`, return only once the ranks have the notebook's values.
+        """
         with passing_interrupts(self.interrupt):
             future = self._submit.pop()()
             future.add_done_callback(lambda _: self._job.begun.set())
@@ -65,10 +74,13 @@ class Watched(Generic[T]):
                 self._job.begun.wait()
 
     def _follow(self, future: Future[T]) -> T:
-        pause, notice = _PERIOD, Notice()
+        """Paint the view and serve the ranks' prompts until the work is done. Return its result."""
+        pause = _PERIOD
+        notice = Notice()
         while not wait([future], pause).done:
             began = time.monotonic()
-            notice.say(self._ahead() if self._attended and not self._job.started else None)
+            is_queued = self._attended and not self._job.started
+            notice.say(self._ahead() if is_queued else None)
             self._paint()
             # The world's thread needs the GIL to drain the ranks, so slow painting is done less often.
             pause = max(_PERIOD, 5 * (time.monotonic() - began))
@@ -79,11 +91,12 @@ class Watched(Generic[T]):
         try:
             self._view.finish()
         except Exception as trouble:
+            _log.debug("The view could not be finished.", exc_info=True)
             print(_unshown(trouble), file=sys.stderr)
         try:
             return future.result()
         finally:
-            del future, error  # the error holds this frame
+            del future, error  # the error's traceback holds this frame, which would make a cycle
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -107,7 +120,8 @@ class Watched(Generic[T]):
     def _paint(self, urgent: bool = False) -> None:
         try:
             self._view.paint(urgent)
-        except Exception as trouble:  # which must not stop the ranks
+        except Exception as trouble:  # a view that fails must not stop the ranks
+            _log.debug("The view could not be painted.", exc_info=True)
             self._job.note(_unshown(trouble))
 
 
@@ -126,15 +140,15 @@ def passing_interrupts(interrupt: Callable[[], object]) -> Iterator[list[None]]:
         if len(count) >= _PATIENCE:
             raise KeyboardInterrupt
 
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGINT) not in (None, signal.SIG_IGN)
-    previous = signal.signal(signal.SIGINT, handle) if ours else None
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    can_handle = is_main_thread and signal.getsignal(signal.SIGINT) not in (None, signal.SIG_IGN)
+    previous = signal.signal(signal.SIGINT, handle) if can_handle else None
     try:
         yield count
     except BaseException:
-        if not count:  # such as a test's timeout
+        if not count:  # something else ended the wait, such as a test's timeout, so stop the ranks too
             interrupt()
         raise
     finally:
-        if ours:
+        if can_handle:
             signal.signal(signal.SIGINT, previous)
