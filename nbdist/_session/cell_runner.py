@@ -181,7 +181,9 @@ class CellRunner:
 
         Where a rank has a value of its own under the name, that stays, unless the notebook's is a function or a class.
         """
-        written = {name for name in names if any(self.ledger.has_written(rank, name) for rank in ranks)}
+        written: set[str] = set()
+        for rank in ranks:
+            written |= {name for name in names if self.ledger.has_written(rank, name)}
         staying = {name for name in written if not definitions.is_definition(namespace.values[name])}
         reads = dict.fromkeys(names - staying, frozenset[str]())
         code = replace(NO_CODE, cell=global_names.Cell(reads))

@@ -39,7 +39,8 @@ def _ask_of_cluster(options: Options) -> placement.Placement:
         size, nodes = slurm.shape(options)
     if not size:
         ranks_on_a_node = _gpus_on_a_node(options) or 2
-        size = ranks_on_a_node * (nodes or 1)
+        node_count = nodes or 1
+        size = ranks_on_a_node * node_count
     where = placement.ask_of_cluster(options, whole_number("the number of ranks", size, 1, MAX_RANKS), nodes)
     check_fit(replace(options, nodes=nodes), where)
     return where

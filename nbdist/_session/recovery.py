@@ -77,12 +77,9 @@ class Recovery:
                 return shipment.cannot_unpickle(parts, failure.message, self._pool, rank, self._world.startup.spill())
 
         hints = self._explain_missing_names(record, request.namespace)
-        fault = Fault(
-            rebuild=self._needs_new_groups(record),
-            serial=serial,
-            out_of_memory=any(failure.out_of_memory for failure in record.failures.values()),
-            raised=frozenset(rank for rank in record.failures if record.is_cause(rank)),
-        )
+        out_of_memory = any(failure.out_of_memory for failure in record.failures.values())
+        raised = frozenset(filter(record.is_cause, record.failures))
+        fault = Fault(rebuild=self._needs_new_groups(record), serial=serial, out_of_memory=out_of_memory, raised=raised)
         aftermath = self._mend(fault, request)
         if any(torch_text.is_in_pipeline(failure.traceback) for failure in record.failures.values()):
             aftermath.append(f"A pipeline schedule was left in the middle of a step, and cannot go on. {replicas.UNDO}")

@@ -164,13 +164,11 @@ class Session:
     def _cut_history(self, steps: Iterable[Step]) -> _Undone:
         """Remove the first of these steps from the history, with all that came after it. Return what was removed."""
         since = min(step.time for step in steps)
-        cut = _Undone(
-            [request for request in self.history if request.time >= since],
-            [entry for entry in self.left_out if entry.time >= since],
-        )
+        later_cells = [request for request in self.history if request.time >= since]
+        later_left_out = [entry for entry in self.left_out if entry.time >= since]
         self.history = [request for request in self.history if request.time < since]
         self.left_out = [entry for entry in self.left_out if entry.time < since]
-        return cut
+        return _Undone(later_cells, later_left_out)
 
     def with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
         """Call one of the functions of `state` on the world's thread."""

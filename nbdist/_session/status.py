@@ -68,7 +68,8 @@ def stacks(runner: CellRunner) -> str:
     found = {rank: reply.stack for rank, reply in pool.consult_all(m.Probe(), 0.5).items()}
     found |= crashes.dumped_stacks(pool, [rank for rank in pool.alive() if rank not in found])
     lines = error_messages.positions(found, whole=True)
-    if idle := [rank for rank, stack in found.items() if not stack]:
+    idle = [rank for rank, stack in found.items() if not stack]
+    if idle:
         lines.append(f"{text.who(idle)}: idle")
     if dead := pool.dead(pool.processes):
         lines.append(f"{text.who(dead)}: dead")
