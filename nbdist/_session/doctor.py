@@ -21,7 +21,8 @@ from . import requests
 from .placing import place
 from .session import Session
 
-_START_SECONDS, _TRIAL_SECONDS = 60, 15
+_START_SECONDS = 60
+_TRIAL_SECONDS = 15
 _DEVICES = """
 import os, torch.cuda as cuda, time, warnings
 with warnings.catch_warnings(record=True) as heard:
@@ -36,7 +37,8 @@ name, why if unused else ""
 _BANDWIDTH = """
 big = torch.ones(1 << 22, device=device)
 dist.all_reduce(big)
-right, began = bool((big == world_size).all()), time.perf_counter()
+right = bool((big == world_size).all())
+began = time.perf_counter()
 for _ in range(5):
     dist.all_reduce(big)
 big[0].item()

@@ -167,7 +167,8 @@ class Mapper:
     def _explained(self, error: Any) -> Any:
         """Add to the error which item failed, and the results that were finished by then."""
         if not self._failed and not self._count:
-            error.item, error.results = None, {}
+            error.item = None
+            error.results = {}
             return error
         span = self._failed.get(getattr(error, "rank", -1)) or next(iter(self._failed.values()), None)
         results: dict[int, Any] = {}

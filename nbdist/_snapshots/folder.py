@@ -24,7 +24,8 @@ from . import version_1
 from .made_from_rank import Line
 from .resizing import Spread
 
-VERSION, INDEX = 2, "nbdist.json"
+VERSION = 2
+INDEX = "nbdist.json"
 PYTHON = "{}.{}".format(*sys.version_info)
 _FILE_NAME = re.compile(r"(rank\d+|tensors)-[0-9a-f]{8}\.(safetensors|pickles|objects)")
 
@@ -33,6 +34,8 @@ Derivation = list[tuple[str, s.Cutout]]  # the whole tensors that a region holds
 
 @dataclass
 class Saved:
+    """What a folder's index says: each rank's records, and where in the folder their bytes lie."""
+
     ranks: list[dict[str, s.Record]]
     copies: frozenset[str]  # the names whose values were the notebook's
     groups: tuple[GroupSpec, ...]
@@ -64,7 +67,7 @@ def check_target(folder: str, force: bool) -> None:
 
 
 def free_name(folder: str) -> str:
-    """For a line that is safe to type."""
+    """Return this name or a numbered one that no file has, so that a suggested command overwrites nothing."""
     numbered = (f"{folder}-{number}" for number in count(2))
     return next(name for name in chain([folder], numbered) if not os.path.lexists(name))
 
@@ -202,6 +205,8 @@ def _encode(saved: Saved) -> dict[str, Any]:
                 "dtensors": saved.dtensors[rank],
             }
         )
+    derived = [(_encode_chunks(chunks), pieces) for chunks, pieces in saved.derived.items()]
+    own_parts = {name: sorted(parts) for name, parts in saved.own_parts.items() if parts}
     return {
         "python": saved.python,
         "torch": saved.torch,
@@ -210,39 +215,39 @@ def _encode(saved: Saved) -> dict[str, Any]:
         "copies": sorted(saved.copies),
         "tensors": saved.tensors,
         "places": {f"{chunk:x}": place for chunk, place in saved.places.items()},
-        "derived": [([f"{chunk:x}" for chunk in chunks], pieces) for chunks, pieces in saved.derived.items()],
+        "derived": derived,
         "spreads": {name: spread._asdict() for name, spread in saved.spreads.items()},
-        "own_parts": {name: sorted(parts) for name, parts in saved.own_parts.items() if parts},
+        "own_parts": own_parts,
         "lines": saved.lines,
         "ranks": ranks,
     }
 
 
 def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> Saved:
-    ranks = state["ranks"]
-    derived = {}
-    for chunks, pieces in state["derived"]:
-        derived[_decode_chunks(chunks)] = [(name, s.Cutout(*_as_tuples(cutout))) for name, cutout in pieces]
-    tensors = {}
-    for name, (place, dtype, width, shape) in state["tensors"].items():
-        tensors[name] = s.SavedTensor(s.Place(*place), dtype, width, tuple(shape))
-    return Saved(
-        ranks=[{name: _decode_record(fields) for name, fields in own["variables"].items()} for own in ranks],
+    saved = Saved(
+        ranks=[],
         copies=frozenset(state["copies"]),
         groups=groups,
         spreads={name: Spread(**fields) for name, fields in state["spreads"].items()},
-        own_parts={name: set(_as_tuples(parts)) for name, parts in state["own_parts"].items()},
+        own_parts={},
         lines={name: Line(*line) for name, line in state["lines"].items()},
         files=state["files"],
         places=places,
-        derived=derived,
-        tensors=tensors,
-        renamed=[own["renamed"] for own in ranks],
-        dtensors=[own["dtensors"] for own in ranks],
-        state_dicts=[{name: _decode_region(region) for name, region in own["state_dicts"].items()} for own in ranks],
         python=state["python"],
         torch=state["torch"],
     )
+    for name, parts in state["own_parts"].items():
+        saved.own_parts[name] = set(_as_tuples(parts))
+    for chunks, pieces in state["derived"]:
+        saved.derived[_decode_chunks(chunks)] = [(name, s.Cutout(*_as_tuples(cutout))) for name, cutout in pieces]
+    for name, (place, dtype, width, shape) in state["tensors"].items():
+        saved.tensors[name] = s.SavedTensor(s.Place(*place), dtype, width, tuple(shape))
+    for own in state["ranks"]:
+        saved.ranks.append({name: _decode_record(fields) for name, fields in own["variables"].items()})
+        saved.renamed.append(own["renamed"])
+        saved.dtensors.append(own["dtensors"])
+        saved.state_dicts.append({name: _decode_region(region) for name, region in own["state_dicts"].items()})
+    return saved
 
 
 def _as_tuples(value: Any) -> Any:
@@ -252,7 +257,11 @@ def _as_tuples(value: Any) -> Any:
 
 
 def _encode_region(region: s.Region) -> list[Any]:
-    return [region.size, [f"{chunk:x}" for chunk in region.chunks], region.on_device]
+    return [region.size, _encode_chunks(region.chunks), region.on_device]
+
+
+def _encode_chunks(chunks: Iterable[int]) -> list[str]:
+    return [f"{chunk:x}" for chunk in chunks]
 
 
 def _decode_chunks(chunks: Iterable[str]) -> tuple[int, ...]:

@@ -30,10 +30,15 @@ UNSTORED = 2  # a living object stays as it is, and the node makes a stand-in fo
 MEMORY = 3  # the bytes of tensors, which are in the record's regions
 
 # The steps from an object to its parts, beside `.name` for an attribute and `[key]` for an entry of a small dict.
-FRAME, ITEMS, PAIRS, STATE = "<frame>", "<items>", "<pairs>", "<state>"
+FRAME = "<frame>"
+ITEMS = "<items>"
+PAIRS = "<pairs>"
+STATE = "<state>"
 OMITTED = "<omitted>"  # the attributes that the object leaves out of its own state
 STATE_DICT = "<state_dict>"
-VALUE, BLOCKS = "<value>", "<blocks>"  # the parts of a variable's own node
+# The parts of a variable's own node.
+VALUE = "<value>"
+BLOCKS = "<blocks>"
 
 
 class Node(NamedTuple):
@@ -114,8 +119,8 @@ def translated(encoded: Any, paths: Mapping[str, str], groups: Mapping[str, str]
 def merge(own: Graph, other: Graph, parts: Iterable[Part]) -> set[str]:
     """Change `own` so that it has the other graph's version of these parts. Return the paths of the nodes taken whole.
 
-    A part that is taken may refer to objects. Where `own` has one under the same path, that one is meant, and its own
-    parts are a matter of their own. The other objects are taken along.
+    A part that is taken may refer to objects. Where `own` has one under the same path, that one is meant, and it
+    changes only if its own parts are listed too. The other objects are taken along.
     """
     taken = set()
     wanted: list[str] = []

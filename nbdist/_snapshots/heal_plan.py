@@ -12,7 +12,7 @@ from .._protocol import snapshots as s
 from .._protocol.snapshots import Part, Use
 from . import evidence
 from .evidence import Evidence, Records, Verdict
-from .restoring import with_holders, with_needs
+from .restoring import is_sharded, with_holders, with_needs
 
 
 class Situation(NamedTuple):
@@ -38,6 +38,10 @@ class Plan:
 
 
 def plan(situation: Situation, known: Evidence) -> Plan:
+    """Decide for each variable whether the new rank gets its own snapshot, parts of a survivor's, or nothing.
+
+    `known` is what the snapshots have shown about which parts are replicas.
+    """
     result = Plan(_choose_donor(situation))
     donors = situation.survivors.get(result.donor, {}) if result.donor is not None else {}
     result.whole = _borrowed_whole(situation, donors)
@@ -51,8 +55,10 @@ def plan(situation: Situation, known: Evidence) -> Plan:
             stale[name] = _take_replicas(result, name, changed, donors[name], situation, known)
         else:
             stale[name] = changed
-    # Nothing is said of a notebook's value that the rank had not written, or of the random generators.
-    stale = {name: parts for name, parts in stale.items() if parts and name in situation.wanted}
+    # Only what the rank had written can be stale. That leaves out the notebook's values and the random generators.
+    for name, parts in list(stale.items()):
+        if not parts or name not in situation.wanted:
+            del stale[name]
     lost = _lost(situation.own, stale, unverified.intersection(situation.wanted) - result.whole)
     result.kept = situation.own.keys() - lost - result.whole
     for name in with_needs(result.kept, situation.own) & stale.keys():
@@ -63,26 +69,31 @@ def plan(situation: Situation, known: Evidence) -> Plan:
 
 
 def _partitioned(records: Records) -> list[str]:
-    return [name for name, record in records.items() if s.FSDP in record.traits or record.paths(Use.SHARD)]
+    return [name for name, record in records.items() if is_sharded(record)]
 
 
 def _choose_donor(situation: Situation) -> int | None:
     """The survivor that has the most DDP replicas in common with the rank."""
 
     def common(survivor: int) -> int:
-        ties = (tie for record in situation.survivors[survivor].values() for tie in record.ties.values())
-        return sum(situation.rank in members for _, members in ties)
+        return sum(_ties_with(situation.rank, record) for record in situation.survivors[survivor].values())
 
     return max(sorted(situation.survivors), key=common, default=None)
 
 
+def _ties_with(rank: int, record: s.Record) -> int:
+    """Count the parts of another rank's record that DDP keeps alike with this rank's."""
+    return sum(rank in members for _, members in record.ties.values())
+
+
 def _borrowed_whole(situation: Situation, donors: Records) -> set[str]:
     """The code, and the DDP models with what trains them, that were made since the snapshot."""
-    new = {name for name in donors if name not in situation.own or name in situation.assigned}
+    new = donors.keys() - situation.own.keys()
+    new |= donors.keys() & situation.assigned
     found = new.intersection(situation.defined)
     for name in new:
         held = [donors[other] for other in with_needs([name], donors)]
-        is_tied = any(situation.rank in members for record in held for _, members in record.ties.values())
+        is_tied = any(_ties_with(situation.rank, record) for record in held)
         if is_tied and all(_is_fit_to_borrow(donors[other]) for other in with_needs([name], donors) & new):
             found.add(name)
     found &= set(situation.wanted)
@@ -92,13 +103,16 @@ def _borrowed_whole(situation: Situation, donors: Records) -> set[str]:
 
 
 def _is_fit_to_borrow(record: s.Record) -> bool:
-    """A sampler is not, and neither are weights that DDP does not keep equal."""
+    """Whether another rank's value would do. A sampler or a shard would not, nor weights that DDP does not sync."""
     untied = [path for path in record.paths(Use.WEIGHT) if (path, s.EVERY_STEP) not in record.ties]
     return not untied and not record.paths(Use.PLACED) and not record.paths(Use.SHARD)
 
 
 def _changed_on_survivors(situation: Situation, name: str) -> set[Part] | None:
-    """The parts of the objects that the snapshot has too. None if a survivor has gained or lost the whole variable."""
+    """Return the parts of a variable that any survivor has changed since the snapshot, in objects that it had then.
+
+    Return None if a survivor has gained or lost the whole variable.
+    """
     changed: set[Part] = set()
     for survivor, now in situation.survivors.items():
         then = situation.last.get(survivor, {})
@@ -113,7 +127,7 @@ def _changed_on_survivors(situation: Situation, name: str) -> set[Part] | None:
 def _take_replicas(
     result: Plan, name: str, changed: set[Part], donated: s.Record, situation: Situation, known: Evidence
 ) -> set[Part]:
-    """Return the parts that are left out of date."""
+    """Plan to take from the donor those changed parts that are replicas. Return the others, which stay stale."""
     if name == s.SETTINGS:  # a cell runs on all ranks, and sets the same on each
         result.parts[name] = changed
         return set()
@@ -129,14 +143,19 @@ def _take_replicas(
 
 
 def _lost(own: Records, stale: Mapping[str, set[Part]], unverified: set[str]) -> set[str]:
-    """A variable that is out of date is lost, so that using it raises. But a stale part never costs sound weights."""
+    """Return the variables that the rank does not get back, so that using them raises and gives no stale result.
+
+    A variable with weights is the exception. It is lost only if the weights themselves may be stale.
+    """
     unsound = set()
     for name, parts in stale.items():
         trained = own[name].paths(Use.WEIGHT) | own[name].paths(Use.SHARD)
         if any(path in trained for path, _ in parts):
             unsound.add(name)
     # Weights that no survivor has a replica of may have changed on the dead rank alone.
-    unsound |= {name for name in unverified & own.keys() if own[name].paths(Use.WEIGHT) and not own[name].ties}
+    for name in unverified & own.keys():
+        if own[name].paths(Use.WEIGHT) and not own[name].ties:
+            unsound.add(name)
     with_weights = with_holders((name for name, record in own.items() if record.paths(Use.WEIGHT)), own)
     out_of_date = with_holders(stale.keys() | unverified & own.keys(), own)
     return (with_holders(unsound, own) | (out_of_date - with_weights)) - {s.PROCESS, s.SETTINGS}

@@ -1,21 +1,25 @@
 """Fills the ranks that have replaced dead ones, as `heal_plan` decides, and says what each got and lost."""
 
 import ast
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TypeGuard
 
 from .._base import text
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._serialize import global_names
-from .._variables.ledger import RANK_NAMES, Ledger, Origin
+from .._variables.ledger import RANK_NAMES, Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import graph, heal_plan, restoring, undo
 from .heal_plan import Plan, Situation
 from .points import Point, RankState, Step, chunks_of, listed
 from .restoring import Order, public
 from .snapshotter import Snapshotter
+
+_log = logging.getLogger(__name__)
 
 _CODE = frozenset({s.DEFINITION, s.IMPORT})
 _DEFINING = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -30,11 +34,16 @@ class Healing:
         self._point = snapshotter.timeline.last
 
     def heal(self, new: Collection[int], corrupt: Collection[int], fatal: int) -> undo.Moved:
-        """`corrupt` ranks live, but have trained on garbage. `fatal` is the serial of the cell that failed."""
+        """Fill the `new` ranks. If no sound rank survives, or some are `corrupt`, take all back to the last snapshot.
+
+        A corrupt rank lives, but has trained on garbage. `fatal` is the serial of the cell that failed.
+        """
         now = restoring.survey(self._pool, self._ledger, self._pool.processes)
         stored = {rank: state for rank, state in self._point.ranks.items() if state.store == now[rank].store}
-        survivors = {rank: state for rank, state in now.items() if rank not in new and rank not in corrupt}
+        harmed = {*new, *corrupt}
+        survivors = {rank: state for rank, state in now.items() if rank not in harmed}
         can_go_back = len(stored) == len(now)
+        _log.debug("Healing ranks %s. Corrupt: %s. With a snapshot: %s.", list(new), list(corrupt), list(stored))
         if can_go_back and (corrupt or not survivors):
             return self._take_all_back(new)
         self._note_deletions(new, survivors)
@@ -47,6 +56,15 @@ class Healing:
                 orders[rank] = self._order(rank, plans[rank], own, survivors, exports)
             outcomes = restoring.restore(self._pool, self._ledger, orders, self._namespace)
         self._snapshotter.note_change()
+        for rank, plan in plans.items():
+            _log.debug(
+                "Rank %s got %s variables from its snapshot, and parts of %s and all of %s from rank %s.",
+                rank,
+                len(plan.kept),
+                len(plan.parts),
+                len(plan.whole),
+                plan.donor,
+            )
         lines = self._report(plans, orders, outcomes)
         if corrupt:
             lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(corrupt)}.")
@@ -58,6 +76,7 @@ class Healing:
         return undo.Moved([], lines)
 
     def _take_all_back(self, new: Collection[int]) -> undo.Moved:
+        _log.debug("All ranks go back to the last snapshot.")
         replaced = "were replaced, and " if len(new) == len(self._pool.processes) else ""
         lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
         lines += undo.go_to(self._pool, self._ledger, self._snapshotter, self._point, self._namespace)
@@ -74,30 +93,42 @@ class Healing:
         for rank in new:
             for name in self._ledger.lost_names(rank):
                 slots = [state.slots.get(name) for state in survivors.values()]
-                if slots and slots[0] and all(slot and slot.deleted for slot in slots):
-                    self._ledger.set_slot(rank, name, replace(slots[0]), self._namespace)
+                deleted = list(filter(_is_deleted, slots))
+                if deleted and len(deleted) == len(slots):
+                    self._ledger.set_slot(rank, name, replace(deleted[0]), self._namespace)
 
     def _situation(self, rank: int, own: RankState, survivors: Mapping[int, RankState], fatal: int) -> Situation:
         steps = [step for step in self._point.steps if rank in step.ranks]
         set_up = {name for name, slot in own.slots.items() if slot.set_up}
         lost = {name for name in self._ledger.ranks[rank].slots if self._ledger.is_lost(rank, name)}
+        assigned = {name for step in steps for name in step.bound}
+        earlier_steps = [step for step in steps if step.serial != fatal]
+        defined: set[str] = set()
+        for state in survivors.values():
+            defined |= _definitions(steps, state)
         return Situation(
             rank=rank,
             own=own.records,
             last=self._point.records(),
             survivors={survivor: state.records for survivor, state in survivors.items()},
             wanted=lost | set_up,
-            assigned={name for step in steps for name in step.bound},
-            touched=_touched(own, [step for step in steps if step.serial != fatal]),
-            defined={name for state in survivors.values() for name in _definitions(steps, state)},
+            assigned=assigned,
+            touched=_touched(own, earlier_steps),
+            defined=defined,
         )
 
     def _order(
         self, rank: int, plan: Plan, own: RankState, survivors: Mapping[int, RankState], exports: ExitStack
     ) -> Order:
+        """Turn a rank's plan into a request, and have the donor export the bytes that the rank's own store lacks.
+
+        The request needs the records of all that the planned variables hold. Of those, `loaded` come from the rank's
+        snapshot, `lent` come from the donor, and `updated` are loaded first and then get parts of the donor's.
+        """
         ledger = self._ledger
         donor = RankState.empty() if plan.donor is None else survivors[plan.donor]
-        wanted = {name for name in plan.kept if ledger.is_lost(rank, name) or name not in own.slots}
+        wanted = {name for name in plan.kept if ledger.is_lost(rank, name)}
+        wanted |= plan.kept - own.slots.keys()
         wanted |= {name for name in plan.kept & own.slots.keys() if own.slots[name].set_up}
         loaded = restoring.with_needs(wanted, own.records)
         updated = plan.parts.keys() & loaded
@@ -106,9 +137,12 @@ class Healing:
         loaded = restoring.with_needs(loaded | (lent & plan.kept), own.records)
         updated = plan.parts.keys() & loaded
         lent = restoring.with_needs(lent | updated, donor.records)
-        slots = {name: donor.slots.get(name) for name in lent - loaded} | {name: own.slots.get(name) for name in loaded}
+
+        slots = {name: donor.slots.get(name) for name in lent - loaded}
+        slots |= {name: own.slots.get(name) for name in loaded}
         slots |= {name: donor.slots.get(name) for name in updated | plan.whole}
-        copies = {name for name, slot in slots.items() if slot and slot.origin is Origin.COPY}
+        known_slots = {name: slot for name, slot in slots.items() if slot is not None}
+        copies = {name for name, slot in known_slots.items() if slot.origin is Origin.COPY}
         copies -= ledger.ranks[rank].slots.keys()
         bound = wanted | plan.whole | copies
         order = tuple(dict.fromkeys((*donor.records, *own.records)))
@@ -119,9 +153,11 @@ class Healing:
         if plan.donor is not None:
             export = exports.enter_context(restoring.exported(self._pool, plan.donor, lacking))
             sources = s.Sources(sources.places | export.places, export.parcels)
+
+        bind = tuple(name for name in order if name in bound)
         request = s.Restore(
             records=records,
-            bind=tuple(name for name in order if name in bound),
+            bind=bind,
             sources=sources,
             order=order,
             borrowed=borrowed,
@@ -133,7 +169,7 @@ class Healing:
         return Order(request, {name: slots[name] for name in bound if slots[name]}, twins)
 
     def _lost(self, ranks: Iterable[int]) -> frozenset[str]:
-        """To a crash, and not to a resize."""
+        """Return the variables that these ranks have lost to a crash. Those that a resize dropped do not count."""
         lost = set()
         for rank in ranks:
             slots = self._ledger.ranks[rank].slots
@@ -163,6 +199,10 @@ class Healing:
         if lost := self._lost([rank]):
             report += f", {'but' if report else 'and'} lost {text.names(lost)}"
         return " ".join([f"{report}.", *_caveats(plan, back, records)])
+
+
+def _is_deleted(slot: Slot | None) -> TypeGuard[Slot]:
+    return slot is not None and slot.deleted
 
 
 def _gain(names: Collection[str], records: Mapping[str, s.Record], source: str) -> str:
@@ -209,7 +249,7 @@ def _advice(point: Point, can_go_back: bool) -> str:
 
 
 def _touched(own: RankState, steps: list[Step]) -> set[str]:
-    """What cells may have changed that ended without a snapshot."""
+    """Return the variables that these cells, which ended without a snapshot, may have changed."""
     read = restoring.with_needs({name for step in steps for name in step.read} & own.records.keys(), own.records)
     changeable = {name for name in read if not own.records[name].traits & {*_CODE, s.ATOM}}
     return changeable.union(*(step.bound for step in steps))

@@ -1,5 +1,6 @@
 """After a fault, brings the replicas of the ranks that live back in step, and names what still differs."""
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from .._faults.replicas import UNDO, Damage
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._protocol.snapshots import Part, Tie
-from .._variables.ledger import Ledger
+from .._variables.ledger import Ledger, Slot
 from .._variables.notebook_objects import Namespace
 from . import evidence, graph, restoring
 from .evidence import Evidence, Records, Verdict
@@ -17,16 +18,19 @@ from .points import RankState, chunks_of
 from .restoring import Order, public
 from .snapshotter import Snapshotter
 
+_log = logging.getLogger(__name__)
+
 
 class Outcome(NamedTuple):
-    lines: list[str]  # none, if all variables are intact
+    lines: list[str]  # for the user. There are none if all variables are intact
     corrupt: frozenset[int] = frozenset()  # the ranks whose training state is left with garbage in it
-    changed: bool = False
+    changed: bool = False  # whether any replica was overwritten
 
 
 class Gap(NamedTuple):
     """How one rank's variables differ from another's."""
 
+    source: int  # the other rank
     replicas: dict[str, set[Part]]  # by variable, the parts that should be equal
     shared: dict[str, set[Part]]  # gradients and buffers, which may differ, but belong with the weights
     unproven: set[str]  # the variables in which something differs that had been equal
@@ -38,8 +42,13 @@ def choose_source(candidates: Collection[int], damage: Damage, raised: Collectio
     return max(sound, key=lambda rank: (damage.steps[rank], rank not in raised), default=None)
 
 
-def find_gap(rank: int, own: Records, source: Records, last: Mapping[int, Records], known: Evidence) -> Gap:
-    gap = Gap({}, {}, set())
+def find_gap(
+    rank: int, source_rank: int, now: Mapping[int, RankState], last: Mapping[int, Records], known: Evidence
+) -> Gap:
+    """Sort the parts in which a rank differs from its source by whether they should be equal."""
+    own = now[rank].records
+    source = now[source_rank].records
+    gap = Gap(source=source_rank, replicas={}, shared={}, unproven=set())
     for name in own.keys() & source.keys() - {s.SETTINGS}:
         if not (parts := evidence.changed_parts(own[name], source[name])):
             continue
@@ -78,7 +87,10 @@ class Comparison:
         self._now: dict[int, RankState] = {}
 
     def bring_in_step(self, namespace: Namespace, *, were_waiting: bool) -> Outcome:
-        """`were_waiting` is whether the fault caught some rank in a collective."""
+        """Copy the furthest rank's replicas to those that stopped earlier, where that is known to be right.
+
+        `were_waiting` is whether the fault caught some rank in a collective.
+        """
         damage = self._damage
         if corrupt := damage.beyond_copying & damage.garbage:
             return Outcome([f"On {text.who(corrupt)}, an optimizer step ran on that garbage."], corrupt)
@@ -87,40 +99,39 @@ class Comparison:
         if damage.ahead_on_shards:
             ahead = text.who(damage.ahead_on_shards)
             return Outcome([f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}"])
-        if len(damage.steps) < 2 or not (
-            damage.trained or damage.has_ddp or self._snapshotter.evidence.knows_replicas()
-        ):
+        may_have_replicas = damage.trained or damage.has_ddp or self._snapshotter.evidence.knows_replicas()
+        if len(damage.steps) < 2 or not may_have_replicas:
             return Outcome([])
         gaps = self._find_gaps()
-        behind = {rank: found for rank, found in gaps.items() if _matters(found[1])}
+        behind = {rank: gap for rank, gap in gaps.items() if _matters(gap)}
         # Unless they trained together, nothing says that the ranks ran the same steps and that one is merely ahead.
-        if not behind or not damage.trained or not (damage.has_ddp or were_waiting):
-            return Outcome(self._name(gaps))
+        trained_together = damage.trained and (damage.has_ddp or were_waiting)
+        if not behind or not trained_together:
+            return Outcome(self._describe(gaps))
+        _log.debug("Bringing the replicas on ranks %s in step.", list(behind))
         lines = self._copy(behind, namespace)
         gaps = self._find_gaps()
-        corrupt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank][1]))
-        return Outcome([*lines, *self._name(gaps)], corrupt, changed=True)
+        corrupt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank]))
+        return Outcome([*lines, *self._describe(gaps)], corrupt, changed=True)
 
-    def _find_gaps(self) -> dict[int, tuple[int, Gap]]:
-        """For each rank that has another for its source: that one, and how they differ."""
+    def _find_gaps(self) -> dict[int, Gap]:
+        """Survey the ranks, and compare each with its source: the best of the ranks with which it shares replicas."""
         self._now = restoring.survey(self._pool, self._ledger, self._damage.steps)
         last = self._snapshotter.timeline.last.records()
         gaps = {}
         for rank, state in self._now.items():
-            peers = {member for record in state.records.values() for _, tied in record.ties.values() for member in tied}
-            source = choose_source(self._now.keys() & peers or self._now, self._damage, self._raised)
+            peers = self._now.keys() & _tied_ranks(state.records)
+            source = choose_source(peers or self._now, self._damage, self._raised)
             if source is not None and source != rank:
-                gaps[rank] = (
-                    source,
-                    find_gap(rank, state.records, self._now[source].records, last, self._snapshotter.evidence),
-                )
+                gaps[rank] = find_gap(rank, source, self._now, last, self._snapshotter.evidence)
         return gaps
 
-    def _copy(self, behind: Mapping[int, tuple[int, Gap]], namespace: Namespace) -> list[str]:
+    def _copy(self, behind: Mapping[int, Gap], namespace: Namespace) -> list[str]:
+        """Overwrite these ranks' replicas with their sources'. Return the lines to show the user."""
         copied = {}
         problems = []
-        for source in sorted({source for source, _ in behind.values()} - behind.keys()):
-            gaps = {rank: gap for rank, (own_source, gap) in behind.items() if own_source == source}
+        for source in sorted({gap.source for gap in behind.values()} - behind.keys()):
+            gaps = {rank: gap for rank, gap in behind.items() if gap.source == source}
             orders = {rank: self._order(self._now[rank], self._now[source], gap) for rank, gap in gaps.items()}
             needed: dict[int, int] = {}
             for rank, order in orders.items():
@@ -148,29 +159,36 @@ class Comparison:
         rewritten = restoring.with_holders(updated, own.records) - {s.SETTINGS}
         lent = restoring.with_needs(updated, source.records)
         loaded = restoring.with_needs(rewritten | (lent & own.records.keys()), own.records)
+        bind = tuple(name for name in own.records if name in rewritten)
         request = s.Restore(
             records={name: own.records[name] for name in loaded},
-            bind=tuple(name for name in own.records if name in rewritten),
+            bind=bind,
             sources=s.Sources(),
             standing=frozenset(loaded - rewritten),
             borrowed={name: source.records[name] for name in lent},
             borrowed_parts=frozenset().union(*gap.replicas.values(), *gap.shared.values()),
         )
         # A notebook's value that only the source had changed is now changed here too.
-        slots = {name: source.slots[name] for name in updated if source.is_written(name) and not own.is_written(name)}
+        slots: dict[str, Slot | None] = {}
+        for name in updated:
+            if source.is_written(name) and not own.is_written(name):
+                slots[name] = source.slots[name]
         twins = dict(own.twins)
         for token in twins.keys() & {token for name in updated for token in source.records[name].twins}:
             twins[token] = replace(twins[token], edited=twins[token].edited or source.twins[token].edited)
-        return Order(request, dict(slots), twins)
+        return Order(request, slots, twins)
 
-    def _name(self, gaps: Mapping[int, tuple[int, Gap]]) -> list[str]:
+    def _describe(self, gaps: Mapping[int, Gap]) -> list[str]:
+        """Tell the user of the differences that remain."""
         damage = self._damage
         lines = []
-        if differing := public(name for _, gap in gaps.values() for name in gap.replicas):
+        differing = public(name for gap in gaps.values() for name in gap.replicas)
+        if differing:
             lines.append(f"The ranks had the same {text.names(differing)}, and no longer do.")
         stopped_alike = damage.stopped_together or damage.steps.keys() <= set(self._raised)
-        unproven = public(name for _, gap in gaps.values() for name in gap.unproven) - differing
-        if unproven and any(damage.steps.values()) and (len(set(damage.steps.values())) > 1 or not stopped_alike):
+        unproven = public(name for gap in gaps.values() for name in gap.unproven) - differing
+        stopped_apart = len(set(damage.steps.values())) > 1 or not stopped_alike
+        if unproven and any(damage.steps.values()) and stopped_apart:
             lines.append(
                 f"The ranks stopped at different places, and differ in {text.names(unproven)}. "
                 "No snapshot has shown whether they should."
@@ -181,8 +199,17 @@ class Comparison:
 
 
 def _matters(gap: Gap) -> bool:
-    """The random generators, and the likes of `_`, follow along but are no reason to copy."""
+    """Whether the gap is a reason to copy. The random generators and the likes of `_` are only copied along."""
     return any(name.strip("_") and name != s.PROCESS for name in gap.replicas)
+
+
+def _tied_ranks(records: Records) -> set[int]:
+    """Return the ranks on which DDP keeps any part of these variables alike."""
+    ranks: set[int] = set()
+    for record in records.values():
+        for _, members in record.ties.values():
+            ranks.update(members)
+    return ranks
 
 
 def _lacking(own: Records, borrowed: Records) -> dict[int, int]:

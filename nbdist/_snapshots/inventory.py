@@ -1,4 +1,4 @@
-"""`%distributed who`."""
+"""`%distributed who`: a table of the ranks' variables, and how far the snapshots cover them."""
 
 from .._base import text
 from .._pool.pool import Pool
@@ -18,7 +18,8 @@ def take(pool: Pool, ledger: Ledger, snapshotter: Snapshotter) -> tuple[list[str
     answers = pool.ask_all({rank: s.ListVariables(names) for rank, names in enumerate(shown)})
     lost = {rank: public(ledger.lost_names(rank)) for rank in answers}
     names = {name for own in (*answers.values(), *lost.values()) for name in own}
-    code = {name for name in names if all(name not in own for own in lost.values()) and _is_code(name, answers)}
+    intact = names.difference(*lost.values())
+    code = {name for name in intact if _is_code(name, answers)}
     rows: list[list[object]] = []
     for name in sorted(names - code, key=str.casefold):
         looks = {}

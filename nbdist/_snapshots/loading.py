@@ -58,7 +58,11 @@ class Loading:
         return ""
 
     def missing_groups(self, present: Collection[GroupSpec], backend: str) -> tuple[GroupSpec, ...]:
-        """A saved group is the present one of the same name, if that has the same members. Or else it is made."""
+        """Return the saved process groups that must be made, and note the name that each has in this world.
+
+        A present group stands for a saved one if it has the same name and members. On another number of ranks, only
+        the groups that spanned the whole world are kept.
+        """
         known = {(spec.name, spec.members) for spec in present}
         missing = []
         for spec in self._saved_groups:
@@ -78,7 +82,10 @@ class Loading:
 
     @contextmanager
     def linked_files(self, pool: Pool) -> Iterator[dict[str, Parcel]]:
-        """A cluster's node keeps its copy of a file for as long as the path exists, so each gets a passing one."""
+        """Offer the folder's files to the ranks, each through a link that lasts only as long as the load.
+
+        A cluster's node keeps its copy of a file for as long as the path exists, so the real path would not do.
+        """
         with ExitStack() as links:
             parcels = {}
             for name in self._files:
@@ -90,7 +97,7 @@ class Loading:
             yield parcels
 
     def mark_lost(self, ledger: Ledger, rank: int, names: Iterable[str], namespace: Namespace) -> None:
-        """Unless the rank has a value of its own under the name, which was made for this number of ranks."""
+        """Mark variables that did not fit this number of ranks as lost, unless the rank has made its own already."""
         for name in names:
             if not ledger.has_written(rank, name):
                 ledger.set_slot(rank, name, Slot(Origin.LOST, ledger.now, hidden=True, resized=True), namespace)
@@ -106,6 +113,7 @@ class Loading:
 
 
 def into_line(folder: str, saved: Saved) -> str:
+    """Return the command that loads the folder's models and optimizers with `--into`."""
     names = {name for name, spread in saved.spreads.items() if spread.has_weights}
     if saved.state_dicts:
         stateful = {expression for own in saved.state_dicts for expression in own}
@@ -154,7 +162,9 @@ class Variables(Loading):
 
     def _check_torch(self) -> None:
         saved = self._saved
-        fsdp = {name for records in saved.ranks for name, record in records.items() if s.FSDP in record.traits}
+        fsdp: set[str] = set()
+        for records in saved.ranks:
+            fsdp |= {name for name, record in records.items() if s.FSDP in record.traits}
         if fsdp and saved.torch.split(".")[:2] != torch_version().split(".")[:2]:
             self._refuse(
                 f"{text.names(fsdp)} holds FSDP's private state from torch {saved.torch}, which torch "
@@ -173,7 +183,7 @@ class Variables(Loading):
         )
 
     def wanted_from_notebook(self, namespace: Namespace) -> set[str]:
-        """Its values stand for the saved copies of them, and its code for the saved code."""
+        """The notebook's values stand for the saved copies of them, and its code for the saved code."""
         records = [pair for own in self._saved.ranks for pair in own.items()]
         if self._links:
             read = {name for _, record in records for name in record.reads}
@@ -186,10 +196,8 @@ class Variables(Loading):
         orders = {rank: self._order(rank, now[rank], ledger, namespace) for rank in now}
         outcomes = self._send(pool, ledger, orders, now, namespace)
         notes = restoring.placeholders(outcomes)
-        if (
-            differing := public(name for outcome in outcomes.values() for name in outcome.differing)
-            & self._saved.copies
-        ):
+        differing = public(name for outcome in outcomes.values() for name in outcome.differing) & self._saved.copies
+        if differing:
             notes.append(
                 f"The notebook's {text.names(differing)} stays, and is not what was saved. For the saved one, run: "
                 f"%distributed load {shlex.quote(self.folder)} --into {','.join(sorted(differing))}"
@@ -210,7 +218,8 @@ class Variables(Loading):
         self._note_edits(pool, ledger, now)
         for rank, order in orders.items():
             ledger.stale.changed |= {name for name in order.slots if not ledger.is_copy(rank, name)}
-        if stranded := public(name for outcome in outcomes.values() for name in outcome.stranded):
+        stranded = public(name for outcome in outcomes.values() for name in outcome.stranded)
+        if stranded:
             pool.job.note(f"Make {text.names(stranded)} again: it holds weights that the load has replaced.")
         return outcomes
 
@@ -245,12 +254,14 @@ class Variables(Loading):
     def _order_of(
         self, rank: int, records: Mapping[str, s.Record], bound: set[str], standing: set[str], ledger: Ledger
     ) -> Order:
+        """Make the order that assigns the `bound` variables. The rank's own values are used for the `standing` ones."""
         opened = restoring.with_needs(bound, records, but=standing) - standing
         self.refuse_other_python(self._saved.python, {name for name in opened if s.CODE in records[name].traits})
         needed = restoring.with_needs(bound | standing, records)
+        bind = tuple(name for name in records if name in bound)
         request = s.Restore(
             records={name: record for name, record in records.items() if name in needed},
-            bind=tuple(name for name in records if name in bound),
+            bind=bind,
             sources=s.Sources(),
             order=tuple(records),
             standing=frozenset(standing),
@@ -285,11 +296,15 @@ class Variables(Loading):
         return self._fates[name] is Fate.DROPPED or (spread.is_made_from_rank and not spread.has_weights)
 
     def _reaches(self, name: str, rank: int) -> bool:
+        """Whether this rank gets the variable, which on another number of ranks not all do."""
         fate = self._fates.get(name, Fate.CARRIED)
         return fate is Fate.CARRIED or (fate is Fate.STAYS and rank < self.old_size)
 
     def _reseeded(self) -> frozenset[str]:
-        """A generator that was in the same state on all of several ranks was meant to be, as for tensor parallelism."""
+        """Return the random generators that an added rank seeds anew: those that differed between the old ranks.
+
+        One that was in the same state on all of several ranks was meant to be, as for tensor parallelism.
+        """
         if self.old_size == 1:
             return frozenset({"python", "numpy", "cpu", "cuda", "mps"})
         return frozenset(step[1:-1] for _, step in self._saved.own_parts.get(s.PROCESS, ()))
@@ -318,8 +333,10 @@ class Variables(Loading):
         for rank in range(self.size):
             expected = [name for name, spread in saved.spreads.items() if spread.on_all_ranks]
             self.mark_lost(ledger, rank, [name for name in expected if not self._reaches(name, rank)], namespace)
-        # What the cells have made again for this number of ranks needs no word.
-        remade = {name for name in saved.spreads if all(state.is_written(name) for state in before.values())}
+        # The user need not be told of what the cells have already made again for this number of ranks.
+        remade = set(saved.spreads)
+        for state in before.values():
+            remade = set(filter(state.is_written, remade))
         models = {name for name, spread in saved.spreads.items() if spread.has_weights}
         lines = {name: line for name, line in saved.lines.items() if _variable(name) not in remade}
         unmade = {name: fate for name, fate in self._fates.items() if name not in remade}
@@ -342,7 +359,8 @@ class Into(Variables):
         if unknown := self._plain - saved.spreads.keys():
             offered = text.names(set(known.values()) or public(saved.spreads), 20) or "no variables"
             raise BadOption(f"{folder} has no {text.names(unknown)}. Nothing was changed. It has {offered}")
-        if wrapped := {name for name in self._plain if saved.spreads[name].has_weights}:
+        wrapped = {name for name in self._plain if saved.spreads[name].has_weights}
+        if wrapped:
             raise BadOption(
                 f"{text.names(wrapped)} has no state dict of its own. Nothing was changed. For the models and "
                 f"optimizers in the folder, run: {into_line(folder, saved)}"
@@ -358,7 +376,7 @@ class Into(Variables):
     def restore(self, pool: Pool, ledger: Ledger, namespace: Namespace) -> list[str]:
         now = restoring.survey(pool, ledger, range(self.size), with_copies=True)
         # A tensor that the ranks lack is simply made.
-        absent = {name for name in self._stateful if all(name not in state.records for state in now.values())}
+        absent = set(self._stateful).difference(*(state.records for state in now.values()))
         plain = self._plain | {name for name in absent & self._saved.spreads.keys() if self._is_plain_data(name)}
         stateful = [expression for expression in self._stateful if expression not in plain]
         with self.linked_files(pool) as parcels:
@@ -382,7 +400,10 @@ class Into(Variables):
     def _request(self, rank: int, expressions: Iterable[str], parcels: Mapping[str, Parcel]) -> s.LoadStateDicts:
         by_rank = self._saved.state_dicts
         own_first = [by_rank[self._source_rank(rank)], *by_rank]
-        wanted = {name: list(dict.fromkeys(own[name] for own in own_first if name in own)) for name in expressions}
+        wanted = {}
+        for name in expressions:
+            versions = [own[name] for own in own_first if name in own]
+            wanted[name] = list(dict.fromkeys(versions))
         regions = [region for own in wanted.values() for region in own]
         return s.LoadStateDicts(wanted, self._sources(rank, regions, parcels, named=True), check_only=True)
 

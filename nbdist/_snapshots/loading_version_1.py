@@ -59,9 +59,10 @@ class Version1(Loading):
         sent[s.PROCESS] = saved.ranks[0 if is_added else rank][s.PROCESS]
         if is_added:
             sent[version_1.OTHER_PROCESS] = saved.ranks[-1][s.PROCESS]
+        bind = tuple(name for name in records if name in bound)
         return s.RestoreVersion1(
             records=sent,
-            bind=tuple(name for name in records if name in bound),
+            bind=bind,
             sources=s.Sources(saved.places, parcels, era=self._era),
             groups=self._group_names,
             pieces=saved.ranks if is_resized else [],

@@ -44,6 +44,8 @@ def find(notebook: Iterable[str], cells: Iterable[tuple[str, str]], models: Coll
 
 
 class _Flow:
+    """Reads statements in the order in which they ran, and tracks which names depend on the rank."""
+
     def __init__(self, models: Collection[str], dependent: Iterable[str] = _SOURCES) -> None:
         self.found = Found()
         self.returns_dependent = False
@@ -75,8 +77,8 @@ class _Flow:
     def _gives_dependent(self, definition: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
         """Whether what a function returns, or what a class's `__init__` sets, depends on the rank."""
         if isinstance(definition, ast.ClassDef):
-            methods = [node for node in definition.body if isinstance(node, _FUNCTIONS) and node.name == "__init__"]
-            return any(map(self._gives_dependent, methods))
+            methods = [node for node in definition.body if isinstance(node, _FUNCTIONS)]
+            return any(self._gives_dependent(method) for method in methods if method.name == "__init__")
         parameters = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
         inner = _Flow((), self._dependent - parameters)
         inner.block(definition.body, "")
@@ -109,7 +111,7 @@ class _Flow:
 
 
 def _is_setting(value: ast.expr) -> bool:
-    """`best = None`, beside a branch that keeps the best weights, is none."""
+    """Whether it is a constant other than None. `best = None`, beside a branch that keeps the best weights, is not."""
     return isinstance(value, ast.Constant) and value.value is not None
 
 
@@ -147,4 +149,5 @@ def _read_in(node: ast.AST) -> Iterator[str]:
 
 
 def _assigned_names(loop: ast.stmt) -> set[str]:
-    return {node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    names = [node for node in ast.walk(loop) if isinstance(node, ast.Name)]
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}

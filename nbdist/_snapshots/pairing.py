@@ -54,12 +54,14 @@ def _spread(
     candidates_in: Callable[[Node, Node], Candidates],
     may_pair: Callable[[str, str], bool],
 ) -> Pairs:
+    """Pair the seeds, and then, breadth first, the candidates that each new pair holds. An object pairs only once."""
     pairs: Pairs = {}
     partners = set()
     pending = deque(seeds)
     while pending:
         old, new = pending.popleft()
-        if old in pairs or new in partners or old not in stored or not may_pair(old, new):
+        is_taken = old in pairs or new in partners
+        if is_taken or old not in stored or not may_pair(old, new):
             continue
         pairs[old] = new
         partners.add(new)

@@ -71,20 +71,21 @@ class RankState(NamedTuple):
         return cls(manifest.records, slots, twins, manifest.store)
 
     def chunks(self, names: Iterable[str] = ()) -> dict[int, int]:
-        """Of these records, or of all."""
-        return chunks_of(self.records[name] for name in names or self.records if name in self.records)
+        """Return the chunks of these variables, or of all if none is named, each with its size."""
+        chosen = names or self.records
+        return chunks_of(self.records[name] for name in chosen if name in self.records)
 
     def is_written(self, name: str) -> bool:
         return name in self.slots and self.slots[name].origin in WRITTEN
 
     def is_like(self, other: "RankState") -> bool:
-        """Whether a cell that led from one to the other has only looked. To draw random numbers is to look."""
+        """Whether a cell that led from one state to the other changed nothing but the random generators."""
         for name in self.records.keys() | other.records.keys():
-            if (self.is_written(name) or other.is_written(name)) and self._look(name) != other._look(name):
+            if (self.is_written(name) or other.is_written(name)) and self._contents(name) != other._contents(name):
                 return False
         return self._settings() == other._settings()
 
-    def _look(self, name: str) -> object:
+    def _contents(self, name: str) -> object:
         record = self.records.get(name)
         return record and (record.content, record.progress)
 
@@ -92,23 +93,33 @@ class RankState(NamedTuple):
         if s.SETTINGS not in self.records:
             return {}
         digests = self.records[s.SETTINGS].digests.items()
-        entries = {part: digest for part, digest in digests if part[0] == s.SETTINGS and part[1].startswith("[")}
-        return {part: digest for part, digest in entries.items() if not part[1].startswith(f"[{s.INCIDENTAL}")}
+        settings = {}
+        for (path, step), digest in digests:
+            is_entry = path == s.SETTINGS and step.startswith("[")
+            if is_entry and not step.startswith(f"[{s.INCIDENTAL}"):
+                settings[path, step] = digest
+        return settings
 
 
 def chunks_of(records: Iterable[s.Record]) -> dict[int, int]:
-    """Each with its size."""
+    """Return the records' chunks, each with its size."""
     return {chunk: size for record in records for chunk, size in record.sized_chunks()}
 
 
 def survey_of(holdings: Holdings, *, with_copies: bool = False, **more: Any) -> s.Survey:
-    shown = {name: slot for name, slot in holdings.slots.items() if not (slot.hidden or name.startswith(places.PREFIX))}
+    """Make the request for a survey of the variables that a rank has written, or with `with_copies` of all."""
+    shown = {}
+    for name, slot in holdings.slots.items():
+        if not slot.hidden and not name.startswith(places.PREFIX):
+            shown[name] = slot
     written = frozenset(name for name, slot in shown.items() if slot.origin in WRITTEN)
     return s.Survey(frozenset(shown) if with_copies else written, frozenset(shown) - written, **more)
 
 
 @dataclass
 class Point:
+    """One snapshot of all ranks, and the steps that ran after it."""
+
     ranks: dict[int, RankState]  # none, if snapshots were off
     groups: tuple[GroupSpec, ...] = ()
     names_used: int = 1
@@ -116,7 +127,9 @@ class Point:
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
     atoms: frozenset[str] = frozenset()  # all that was assigned since the last snapshot of every variable
-    whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that one's, if it is not this one
+    whole_files: dict[str, frozenset[str]] = field(
+        default_factory=dict
+    )  # the files of that snapshot, if it is not this one
 
     def has_variables_of(self, ranks: Mapping[int, RankState]) -> bool:
         return bool(self.ranks) and all(state.is_like(self.ranks[rank]) for rank, state in ranks.items())
@@ -146,7 +159,7 @@ class Timeline:
         return [*self.points, *(point for stretch in self.undone for point in stretch)]
 
     def add(self, new: Point) -> None:
-        """Cells that changed no variable leave no point."""
+        """Append a point. If no step has changed a variable since the last one, it replaces that one."""
         last = self.last
         if last.ranks and last.steps and not last.has_variables_of(new.ranks):
             self.points.append(new)
@@ -183,10 +196,13 @@ def distinct(steps: Iterable[Step]) -> list[Step]:
 
 
 def thinned(points: list[Point]) -> list[Point]:
-    """Without one of those before the last two. The marks of one cell go first, or they would push out its start."""
-    marks = [at for at, point in enumerate(points[:-2]) if at and point.inside]
-    if not marks:
-        return points[1:]
-    at = marks[0]
-    joined = replace(points[at - 1], steps=steps_of(points[at - 1 : at + 1]))
-    return [*points[: at - 1], joined, *points[at + 1 :]]
+    """Return the points without the one that is missed least.
+
+    That is the oldest `nbdist.snapshot()` before the last two points, or else the oldest point. Otherwise a cell that
+    takes many snapshots would push out the point from before it.
+    """
+    for at in range(1, len(points) - 2):
+        if points[at].inside:
+            joined = replace(points[at - 1], steps=steps_of(points[at - 1 : at + 1]))
+            return [*points[: at - 1], joined, *points[at + 1 :]]
+    return points[1:]

@@ -1,5 +1,6 @@
 """`load --into`: puts saved state dicts into the objects that a rank has now. Each rank reads just its own shards."""
 
+import logging
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +17,8 @@ from .._variables import parts
 from . import rank_state_dicts
 from .rank_sources import Reader
 from .rank_state_dicts import TENSOR, Local, ParameterNames
+
+_log = logging.getLogger(__name__)
 
 # Releases of torch add options to their optimizers. An optimizer that lacks one of these is of another kind.
 _TELLING_OPTIONS = {"betas", "momentum", "alpha", "rho"}
@@ -43,6 +46,7 @@ class Into:
             except Misfit as misfit:
                 self._outcome.failed[expression] = str(misfit)
             except Exception as error:
+                _log.debug("The state dict of %s could not be loaded.", expression, exc_info=True)
                 self._outcome.failed[expression] = text.shorten(text.summary(error), 200)
         return self._outcome
 

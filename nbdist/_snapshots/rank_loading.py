@@ -1,6 +1,7 @@
 """Unpickles the variables of a saved folder of version 1, whose pickles name `tensor`, `dtensor` and `ndarray` here."""
 
 import io
+import logging
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,10 @@ from .rank_memory import Buffer
 from .rank_rebuilding import Context
 from .version_1 import OTHER_PROCESS, Record
 
-READING, ROOT = 0, -1  # the persistent id of the reader, and the place of a record's own value in its memo
+_log = logging.getLogger(__name__)
+
+READING = 0  # the persistent id of the unpickler itself
+ROOT = -1  # stands for a record's own value, among the indexes of its memo
 
 
 def load(
@@ -32,6 +36,7 @@ def load(
         try:
             values[name] = loading.get(name)
         except Exception as error:
+            _log.debug("The variable %s could not be loaded.", name, exc_info=True)
             return {}, s.Restored({name: text.shorten(text.summary(error), 200)})
     states = _generators(loading.get(s.PROCESS))
     others = _generators(loading.get(OTHER_PROCESS)) if OTHER_PROCESS in request.records else states
@@ -85,7 +90,11 @@ class _Unpickler(pickle.Unpickler):
         return made | {ROOT: value}
 
     def persistent_load(self, key: Any) -> Any:
-        return key if type(key) is str else self if key == READING else self._loading.get(*key)
+        if type(key) is str:
+            return key
+        if key == READING:
+            return self
+        return self._loading.get(*key)
 
     def region(self, owner: str, number: int) -> Buffer:
         return self._loading.buffer(owner or self._name, number)

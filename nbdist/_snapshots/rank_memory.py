@@ -99,7 +99,7 @@ class Memory:
     def __init__(self) -> None:
         self.size = 0
         self._by_owner: dict[int, Buffer] = {}
-        self._buffers: list[Buffer] = []  # they hold the storages, whose ids so stay theirs
+        self._buffers: list[Buffer] = []  # these keep the storages alive, so that no id is used twice
         self._lent: list[Buffer] = []  # what NumPy and torch may both see, by address
         self._chunks: dict[int, Any] = {}
 

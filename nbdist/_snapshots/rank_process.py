@@ -20,7 +20,8 @@ from .._serialize import definitions
 from .._variables.places import PREFIX
 from .._variables.rank_patches import OwnPatches
 
-IMPORTS, _HOOKS = "imports", "hooks"
+IMPORTS = "imports"
+_HOOKS = "hooks"
 
 
 class Process:
@@ -77,11 +78,13 @@ def restore(captured: dict[str, Any], device: torch.device, reseed: Collection[s
     """The generators in `reseed` get a seed that follows from their stored state and the rank."""
     definitions.import_all(captured[IMPORTS])
     module: Any = torch.get_device_module(device)
+
+    def set_device_state(state: Any) -> None:
+        module.set_rng_state(torch.from_numpy(state), device)
+
+    # For each generator, the functions that set its state and its seed. On the CPU, the first entry is overwritten.
     setters: dict[str, Any] = {
-        device.type: (
-            lambda state: module.set_rng_state(torch.from_numpy(state), device),
-            lambda seed: module.manual_seed(seed),
-        ),
+        device.type: (set_device_state, lambda seed: module.manual_seed(seed)),
         "cpu": (lambda state: torch.set_rng_state(torch.from_numpy(state)), torch.default_generator.manual_seed),
         "python": (random.setstate, random.seed),
         "numpy": (np.random.set_state, np.random.seed),

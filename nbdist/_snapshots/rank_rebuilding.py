@@ -1,5 +1,6 @@
 """Makes a rank's objects what a stored graph says: by refilling those that have a living partner, or else anew."""
 
+import logging
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from .._serialize.anatomy import Anatomy
 from . import graph, unstorable
 from .graph import Graph, Node
 from .rank_sources import Reader
+
+_log = logging.getLogger(__name__)
 
 
 class Context:
@@ -128,6 +131,7 @@ class Rebuilder:
             if self._placeholder_in(node) is None or type(found.state) is not dict:
                 raise
             # Its `__setstate__` has tried to use what is missing. The other attributes are still of value.
+            _log.debug("A %s with a missing part gets its bare attributes.", type(target).__name__, exc_info=True)
             vars(target).update(found.state)
 
     def _placeholder_in(self, node: Node) -> unstorable.Placeholder | None:
@@ -144,6 +148,7 @@ class Rebuilder:
             placeholder = self._placeholder_in(node)
             if placeholder is None:
                 raise
+            _log.debug("An object could not be made from a placeholder, and is missing too.", exc_info=True)
             return placeholder
 
     def _get(self, path: str) -> Any:

@@ -3,12 +3,12 @@
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import torch
 
+from .._base import debug_log
 from .._compat import rank_models, rank_partitions, rank_stored, torch_values
 from .._faults import rank_families
 from .._faults.rank_families import Families
@@ -34,11 +34,12 @@ def add_state_dicts(survey: Survey) -> None:
     """
     holders = {survey.parents[path] for path in survey.unstored}
     holders |= {path for path, node in survey.nodes.items() if graph.OMITTED in node.parts}
-    for path in sorted({found for holder in holders if (found := _nearest_stateful(survey, holder))}):
+    stateful = {_nearest_stateful(survey, holder) for holder in holders}
+    for path in sorted(filter(None, stateful)):
         reached = graph.reachable(survey.nodes, [path])
         if any(rank_families.is_partitioned(survey.objects[other]) for other in reached):
             continue
-        with suppress(Exception), rank_process.generators_kept():
+        with debug_log.ignoring_errors("storing a state dict"), rank_process.generators_kept():
             survey.add_part(path, graph.STATE_DICT, survey.objects[path].state_dict())
             for other in reached & survey.unstored.keys():
                 del survey.unstored[other]
@@ -83,18 +84,23 @@ def _record(
     else:
         digests = dict(_digests(nodes))
     unstored = {path: reason for path, reason in survey.unstored.items() if path in nodes}
+    progress = 0
+    if unstored:
+        progress = hash(repr([unstorable.progress(objects[path]) for path in unstored]))
+    twin_paths = {token: path for path in _with_tokens(objects, twins) for token in twins.tokens(objects[path])}
+    kinds = {type(value) for value in objects.values()}
     return s.Record(
         graph=stored_graph,
         regions=regions,
         needs=frozenset(survey.needs[name]),
         traits=frozenset(survey.traits[name] | _traits(survey.values[name])),
-        twins={token: path for path in _with_tokens(objects, twins) for token in twins.tokens(objects[path])},
+        twins=twin_paths,
         unstored=unstored,
-        progress=hash(repr([unstorable.progress(objects[path]) for path in unstored])) if unstored else 0,
+        progress=progress,
         digests=digests,
         ties=roles.ties.get(name, {}),
         uses={use: marked for use, marked in uses.items() if marked},
-        reads=_read_when_restored({type(value) for value in objects.values()}),
+        reads=_read_when_restored(kinds),
     )
 
 
@@ -104,6 +110,7 @@ def _with_tokens(objects: Mapping[str, Any], twins: TokenTable) -> list[str]:
 
 
 def _read_when_restored(kinds: Iterable[type]) -> frozenset[str]:
+    """Return the global names that the methods of the user's classes read, where restoring an object runs any."""
     names: set[str] = set()
     for kind in kinds:
         own_classes = [cls for cls in kind.__mro__ if cls.__module__ == "__main__"]
@@ -204,6 +211,7 @@ class _Roles:
                     self._tie(self._inside(graph.references([encoded])), Tie.FOLLOWS, members)
 
     def _note_stepper(self, path: str, stepper: Any) -> None:
+        """An optimizer, scheduler or scaler follows DDP if all its parameters are replicated on the same ranks."""
         inside = self._inside([path])
         if isinstance(stepper, torch.optim.Optimizer):
             self.uses[Use.WEIGHT].update(other for other in inside if self._survey.nodes[other].kind == graph.MEMORY)
@@ -211,11 +219,9 @@ class _Roles:
             groups = set(self._members.values())
         else:
             groups = {self._members.get(id(weight), ()) for weight in _parameters(stepper)}
-        if (
-            len(groups) != 1
-            or () in groups
-            or any(rank_families.is_partitioned(self._survey.objects[p]) for p in inside)
-        ):
+        if len(groups) != 1 or () in groups:
+            return
+        if any(rank_families.is_partitioned(self._survey.objects[other]) for other in inside):
             return
         is_torchs = type(torch_values.unwrap(stepper)).__module__.startswith("torch.")
         self._tie(inside, Tie.FOLLOWS if is_torchs else Tie.MAY_FOLLOW, groups.pop())
@@ -233,7 +239,7 @@ class _Roles:
 
 
 def _parameters(stepper: Any) -> list[Any]:
-    with suppress(Exception):  # a class of the user's may lack what torch's have
+    with debug_log.ignoring_errors("listing an optimizer's parameters"):  # a user's class may lack what torch's have
         return parallel.parameters(stepper)
     return []
 

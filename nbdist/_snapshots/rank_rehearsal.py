@@ -1,5 +1,6 @@
 """Before a save, tries out the objects that the user's own code would make again, so that "Saved" can be trusted."""
 
+import logging
 from types import FunctionType
 from typing import Any
 
@@ -10,6 +11,8 @@ from .._serialize import remaking
 from . import graph, rank_process
 from .rank_rebuilding import Context, Rebuilder
 from .rank_survey import Survey
+
+_log = logging.getLogger(__name__)
 
 _OWN_WAYS = ("__reduce__", "__reduce_ex__", "__setstate__", "__new__")
 
@@ -29,11 +32,13 @@ def rehearse(survey: Survey, context: Context) -> None:
             with rank_process.generators_kept():
                 rebuilder.try_out(path)
         except Exception as error:
+            _log.debug("A %s could not be made again.", type(survey.objects[path]).__name__, exc_info=True)
             rebuilder.stand_in(path, survey.objects[path])
             survey.store_otherwise(path, error)
 
 
 def _has_own_way(value: Any, node: graph.Node) -> bool:
+    """Whether code of the user's would run to make the object again, which may fail where pickling it did not."""
     if node.kind == graph.UNSTORED or _is_shared_with_trial(value):
         return False
     if issubclass(type(value), BaseException):
@@ -43,6 +48,6 @@ def _has_own_way(value: Any, node: graph.Node) -> bool:
 
 
 def _is_shared_with_trial(value: Any) -> bool:
-    """A copy with a `__del__` would close what the original uses."""
+    """Whether the trial uses the living object and makes no copy. A copy's `__del__` would close what both use."""
     kind = type(value)
     return issubclass(kind, torch.Tensor | np.ndarray | FunctionType | type) or hasattr(kind, "__del__")

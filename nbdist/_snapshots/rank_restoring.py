@@ -3,6 +3,7 @@
 read the records' graphs -> merge in what is borrowed -> find living partners (`pairing`) -> `rank_rebuilding`
 """
 
+import logging
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from .graph import Graph, Node
 from .rank_rebuilding import Context, Rebuilder
 from .rank_records import Lives
 from .rank_survey import Survey
+
+_log = logging.getLogger(__name__)
 
 _LOCAL = f".{rank_tensors.LOCAL}"
 
@@ -60,6 +63,7 @@ class Restoration:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            _log.debug("The variable %s could not be restored.", name, exc_info=True)
             self.outcome.failed[name] = text.shorten(text.summary(error), 200)
 
     def conclude(self) -> list[tuple[int, Any]]:
@@ -94,6 +98,7 @@ class Restoration:
             self._regions |= record.regions
 
     def _borrow(self) -> None:
+        """Merge the parts that come from another rank into the stored graph."""
         request = self._request
         other: Graph = {}
         owners: dict[str, str] = {}
@@ -163,10 +168,12 @@ class Restoration:
         return pairing.by_identity(self._stored, living.nodes, certain, lives.addresses, living.paths)
 
     def _use_partners(self) -> None:
+        """Tell the rebuilder which living objects to leave as they are, and which to refill. It makes the rest anew."""
         request = self._request
         living = self._living
         temporaries = living.temporaries()
-        pairs = {old: new for old, new in self._pairs.items() if new in living.objects and new not in temporaries}
+        lasting = living.objects.keys() - temporaries
+        pairs = {old: new for old, new in self._pairs.items() if new in lasting}
         standing = {path for path in pairs if self._owners[path] in request.standing}
         for path in list(pairs):
             if self._stored[path].kind == graph.MEMORY and path not in standing and not self._can_hold(path):
@@ -226,11 +233,10 @@ class Restoration:
         """The other variables that hold a parameter which the restored ones had, and have no longer."""
         living = self._living
         in_use = set(map(id, self._rebuilder.objects.values()))
-        replaced = {
-            path
-            for path, value in living.objects.items()
-            if _is_parameter(value) and living.owners[path] in self.values and id(value) not in in_use
-        }
+        replaced = set()
+        for path, value in living.objects.items():
+            if _is_parameter(value) and living.owners[path] in self.values and id(value) not in in_use:
+                replaced.add(path)
         if not replaced:
             return frozenset()
         others = living.needs.keys() & living.values.keys() - self.values.keys()

@@ -38,7 +38,8 @@ from .rank_survey import Survey
 
 _MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
-SMALL_BYTES, SMALL_OBJECTS = 32 << 20, 20_000
+SMALL_BYTES = 32 << 20
+SMALL_OBJECTS = 20_000
 # These go on from the last survey, or may have to take back what a Restore did.
 _NEED_THE_SURVEY = (s.Write, s.Export, s.ListTensors, s.Restore, s.LoadStateDicts, m.ToWidget)
 
@@ -135,7 +136,10 @@ class Snapshots:
             self.announce(s.Large())
 
     def mark(self, caller: Caller, writer: Writer) -> None:
-        """The barrier turns a call that only some ranks make into a deadlock that the notebook can see."""
+        """Carry out `nbdist.snapshot()`: pause the cell, and answer the notebook's requests until it has a snapshot.
+
+        The all-reduce turns a call that only some ranks make into a deadlock that the notebook can see.
+        """
         handlers = dict([s.Survey.answered_by(self.survey), s.Write.answered_by(self.write)])
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
@@ -186,7 +190,10 @@ class Snapshots:
     # Restoring
 
     def restore(self, request: s.Restore) -> s.Restored:
-        """What is replaced goes only once its successor is there, unless the device cannot hold both."""
+        """Restore variables beside the present ones, so that a failure loses nothing.
+
+        If the device cannot hold both, free the present ones and try once more.
+        """
         living = self._surveyed()
         living.on_growth = lambda: None
         self._survey = None

@@ -4,6 +4,7 @@ A state dict is stored with `{"<tensor>": name}` in the place of each tensor. An
 its parameters, as torch.distributed.checkpoint has it, and not by their positions.
 """
 
+import logging
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from .._serialize import memory
 from . import graph, rank_process, rank_records, rank_tensors
 from .rank_memory import Buffer
 from .rank_survey import Survey
+
+_log = logging.getLogger(__name__)
 
 TENSOR = "<tensor>"
 _TRAINING_OBJECTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler)
@@ -44,14 +47,17 @@ class Local(NamedTuple):
             return cls(tensor, shape, torch_values.all_of(shape)) if is_plain else None
         local = rank_stored.local_part(tensor)
         held = torch_values.shard_stretches(tensor.device_mesh, tensor.placements, shape)
-        if held is None or not memory.is_array(local) or any(one.is_partial() for one in tensor.placements):
+        if held is None or not memory.is_array(local):
+            return None
+        if any(placement.is_partial() for placement in tensor.placements):
             return None
         return cls(local, shape, held, holders=tuple(tensor.device_mesh.mesh.flatten().tolist()))
 
     @classmethod
     def of_slice(cls, piece: FlatSlice, tensor: Any) -> "Local":
         everyone = tuple(range(torch.distributed.get_world_size()))
-        return cls(tensor, piece.shape, (((piece.start, piece.stop),),), True, everyone, piece.name)
+        held = (((piece.start, piece.stop),),)
+        return cls(tensor, piece.shape, held, is_flat=True, holders=everyone, label=piece.name)
 
 
 def unwrapped(value: Any) -> Any:
@@ -109,6 +115,7 @@ def weights_of(optimizer: Any) -> list[Any]:
 
 
 def _optimizer_entries(optimizer: Any, parameter_names: ParameterNames) -> dict[str, Any]:
+    """Return the optimizer's state dict, with its parameters' names in the place of their positions."""
     local = rank_partitions.local_optimizer(optimizer)
     names = parameter_names.in_optimizer(optimizer)
     entries = dict(local.state_dict())
@@ -119,10 +126,10 @@ def _optimizer_entries(optimizer: Any, parameter_names: ParameterNames) -> dict[
             if index in entries["state"]:
                 by_name[name] = {key: _cut_like(piece, item) for key, item in entries["state"][index].items()}
     entries["state"] = by_name
-    entries["param_groups"] = [
-        group | {"params": [name for weight in group["params"] for name in names[id(weight)]]}
-        for group in optimizer.param_groups
-    ]
+    entries["param_groups"] = []
+    for group in optimizer.param_groups:
+        group_names = [name for weight in group["params"] for name in names[id(weight)]]
+        entries["param_groups"].append(group | {"params": group_names})
     return entries
 
 
@@ -135,7 +142,7 @@ def _cut_like(piece: FlatSlice | None, item: Any) -> Any:
 
 
 def models_in(survey: Survey) -> list[Any]:
-    """The outermost ones."""
+    """Return the survey's models, except for those that are only layers of another."""
     return [value for value in _outermost(survey).values() if issubclass(type(value), torch.nn.Module)]
 
 
@@ -183,6 +190,7 @@ class Listing:
                 pickled = memoryview(cloudpickle.dumps(skeleton, pickle.DEFAULT_PROTOCOL))
                 self.found.state_dicts[expression] = self._survey.memory.describe(pickled)
             except Exception as error:
+                _log.debug("The state dict of %s could not be listed.", expression, exc_info=True)
                 self.found.failures[expression] = text.shorten(text.summary(error), 100)
             # Tied weights come under each of their names in one model, but not again for another variable.
             self._named |= self._newly_named
@@ -197,8 +205,11 @@ class Listing:
             is_dtensor = torch_values.is_dtensor(value)
             is_local_part = expression.endswith(rank_tensors.LOCAL)
             fills_storage = local.tensor.nbytes == local.tensor.untyped_storage().nbytes()
-            if not is_dtensor and (is_local_part or not fills_storage or self._is_covered(local)) and not is_variable:
-                continue
+            # A tensor inside another object gets no name if it is only a view, or if its memory has one already.
+            if not is_dtensor:
+                is_redundant = is_local_part or not fills_storage or self._is_covered(local)
+                if is_redundant and not is_variable:
+                    continue
             name = self._name(local, graph.label(expression))
             self._named |= self._newly_named
             if is_dtensor:

@@ -34,6 +34,8 @@ from . import graph, rank_tensors, unstorable
 from .graph import Node
 from .rank_memory import Buffer, Memory
 
+_log = logging.getLogger(__name__)
+
 # It makes no difference whether two objects hold one of these or two equal ones, and none holds anything of the user's.
 _CONSTANTS = (ModuleType, BuiltinFunctionType, logging.Logger, torch.dtype, torch.layout, torch.memory_format)
 _CONSTANTS += (np.dtype, np.generic, range, slice, type(NotImplemented))  # type: ignore[assignment]
@@ -120,9 +122,11 @@ class Survey:
 
     def temporaries(self) -> set[str]:
         """The objects that only this survey holds, because a `__getstate__` or a recipe made them for it."""
+        # This is the count of an object that only a dict holds, measured in the same way as the others.
         unheld = next(map(sys.getrefcount, {"": []}.values()))
         counts = zip(self.objects, map(sys.getrefcount, self.objects.values()), strict=True)
-        return {path for path, count in counts if count <= unheld and self.nodes[path].kind != graph.MEMORY}
+        only_ours = [path for path, count in counts if count <= unheld]
+        return {path for path in only_ours if self.nodes[path].kind != graph.MEMORY}
 
     # What recipes call
 
@@ -166,6 +170,7 @@ class Survey:
             self.nodes[path] = self._node(self.objects[path], path)
 
     def _refer(self, value: object, path: str) -> list[Any]:
+        """Return a reference to the value's node. A value that is new gets this path, and is queued."""
         owner = self.owners[self._current]
         address = id(value.owner() if type(value) is Buffer else value)
         if address in self._unadded and id(value) not in self.paths:
@@ -187,15 +192,19 @@ class Survey:
         return [graph.REFERENCE, path]
 
     def _add_older_variable(self, name: str, holder: str) -> None:
+        """An object belongs to the oldest variable that holds it, so walk that one first and then resume the holder."""
         if name in self.needs or self._age[name] > self._age.get(holder, -1):
             return
-        interrupted, waiting = self._current, self._pending
+        interrupted = self._current
+        waiting = self._pending
         self._pending = deque()
         self._add_variable(name)
         self._drain()
-        self._current, self._pending = interrupted, waiting
+        self._current = interrupted
+        self._pending = waiting
 
     def _encode(self, value: Any, path: str) -> Any:
+        """Encode a value as `graph` describes. This runs for every value, so the common kinds come first."""
         kind = type(value)
         if kind in ATOMS:
             if (kind is str or kind is bytes) and len(value) >= _LONG:
@@ -258,6 +267,7 @@ class Survey:
         try:
             encoded = [graph.PICKLED, _dump_constant(value)]
         except Exception:  # as a node, it gets a placeholder and a reason
+            _log.debug("A %s could not be pickled as a constant.", type(value).__name__, exc_info=True)
             return None
         self._constants[id(value)] = value, encoded
         return encoded
@@ -284,6 +294,7 @@ class Survey:
                 return self._unstored(unstorable.recognise(value, graph.label(path)), path)
             node = self._encode_anatomy(value, self._take_apart(value), path)
         except Exception as error:
+            _log.debug("A %s cannot be stored.", kind.__name__, exc_info=True)
             return self._unstored(unstorable.placeholder(graph.label(path), _reason(value, error)), path)
         if unstorable.has_own_resources(kind):
             return node._replace(kind=graph.UNSTORED)
@@ -302,6 +313,7 @@ class Survey:
             if not _is_its_attributes(value):
                 raise
             # It refuses to be pickled, but there may be weights among its attributes.
+            _log.debug("A %s is stored as its bare attributes.", type(value).__name__, exc_info=True)
             self.mark(s.UNPICKLABLE)
             recipe = _as_attributes(value)
         if isinstance(recipe, str):
@@ -334,7 +346,8 @@ class Survey:
             parts[graph.ITEMS] = self._encode(found.items, path)
         if found.pairs is not None:
             self._encode_pairs(found.pairs, path, parts)
-        if type(found.state) is dict and found.state and all(type(name) is str for name in found.state):
+        is_filled_dict = type(found.state) is dict and found.state
+        if is_filled_dict and all(type(name) is str for name in found.state):
             for name, item in found.state.items():
                 parts[f".{name}"] = self._encode(item, f"{path}.{name}")
         elif found.state is not None:
@@ -377,7 +390,9 @@ def _are_short_atoms(items: tuple[Any, ...]) -> bool:
     kinds = set(map(type, items))
     if not kinds <= ATOMS:
         return False
-    return kinds.isdisjoint((str, bytes)) or all(len(item) < _LONG for item in items if type(item) in (str, bytes))
+    if kinds.isdisjoint((str, bytes)):
+        return True
+    return all(len(item) < _LONG for item in items if type(item) in (str, bytes))
 
 
 def _is_constant(value: Any) -> bool:

@@ -14,7 +14,9 @@ from .._serialize import memory, tensors
 from . import rank_memory
 from .rank_memory import Buffer, Memory
 
-VIEW, LOCAL, _REQUIRES_GRAD = "<view>", "<local>", "<requires_grad>"
+VIEW = "<view>"
+LOCAL = "<local>"
+_REQUIRES_GRAD = "<requires_grad>"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -101,7 +103,7 @@ def set_tensor(tensor: Any, state: dict[str, Any]) -> None:
 
 def _point_at(tensor: Any, view: Any) -> None:
     same_memory = tensor.untyped_storage().data_ptr() == view.untyped_storage().data_ptr() != 0
-    if same_memory and _look(tensor) == _look(view):
+    if same_memory and _layout(tensor) == _layout(view):
         return
     if not _is_in_graph(tensor):
         tensor.grad = None
@@ -109,5 +111,5 @@ def _point_at(tensor: Any, view: Any) -> None:
     tensor.data = view
 
 
-def _look(tensor: Any) -> tuple[Any, ...]:
+def _layout(tensor: Any) -> tuple[Any, ...]:
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()

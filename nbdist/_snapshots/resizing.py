@@ -10,6 +10,7 @@ from .._protocol.snapshots import Part, Tie, Use
 from . import evidence, graph
 from .evidence import Records
 from .made_from_rank import Line
+from .points import chunks_of
 from .restoring import public, with_needs
 
 _SCALAR = 8  # bytes
@@ -64,7 +65,8 @@ def own_parts(ranks: Sequence[Records], copies: Collection[str]) -> dict[str, se
         held = [records[name] for records in ranks if name in records]
         shards = frozenset().union(*(record.paths(Use.SHARD) | record.paths(Use.PLACED) for record in held))
         parts = set() if name in copies else evidence.differing_parts(held)
-        found[name] = {part for part in parts if part[0] not in shards and not _is_made_equal(part, held[0])}
+        unsharded = {part for part in parts if part[0] not in shards}
+        found[name] = {part for part in unsharded if not _is_made_equal(part, held[0])}
     return found
 
 
@@ -86,13 +88,17 @@ def spreads(
         holders = [records for records in ranks if name in records]
         held = [(other, records[other]) for records in holders for other in with_needs([name], records)]
         differing = {path for other, _ in held for path, _ in own[other]}
+        weights_differ = any(differing & record.regions.keys() & _weights(record) for _, record in held)
+        gradients_differ = any(differing & record.paths(Use.GRADIENT) for _, record in held)
+        is_laid_out = any(s.LAID_OUT in record.traits for _, record in held)
+        is_placed = any(record.paths(Use.PLACED) for _, record in held)
         found[name] = Spread(
             on_all_ranks=len(holders) == len(ranks) or name in copies,
             has_weights=any(has_weights(name, records) for records in holders),
-            is_laid_out=any(s.LAID_OUT in record.traits for _, record in held),
-            is_placed=any(record.paths(Use.PLACED) for _, record in held),
-            weights_differ=any(differing & record.regions.keys() & _weights(record) for _, record in held),
-            gradients_differ=any(differing & record.paths(Use.GRADIENT) for _, record in held),
+            is_laid_out=is_laid_out,
+            is_placed=is_placed,
+            weights_differ=weights_differ,
+            gradients_differ=gradients_differ,
             differs=bool(differing),
             is_made_from_rank=name in made_from_rank,
         )
@@ -114,8 +120,9 @@ def endangered(
 
     `passing` are the variables whose value on any one rank is of no account, such as the last batch.
     """
-    kept = {chunk for records in ranks[:size] for record in records.values() for chunk, _ in record.sized_chunks()}
-    kept.update(elsewhere)
+    kept = set(elsewhere)
+    for records in ranks[:size]:
+        kept.update(chunks_of(records.values()))
     found = set()
     for records in ranks[size:]:
         for name, record in records.items():
@@ -153,11 +160,14 @@ def notes(
 
 
 def lines_to_rerun(lines: Mapping[str, Line], models: Collection[str]) -> list[str]:
-    """The lines are given, and not just their cell, which may also make the model anew."""
+    """Tell the user which lines to run again. To name only their cell would not do, as it may also make the model."""
     found = []
     if built := lines.keys() & models:
         found.append(f"Whatever {text.names(built)} took from the rank or the number of ranks is as it was before.")
-    rerun = {name: line for name, line in lines.items() if name not in models and not name.startswith("_")}
+    rerun = {}
+    for name, line in lines.items():
+        if name not in models and not name.startswith("_"):
+            rerun[name] = line
     if rerun:
         heading = f"{text.names(rerun, 20)} came from the rank or the number of ranks. Run these lines again:"
         found.append("\n".join([heading, *_quoted(rerun.values())]))
@@ -170,5 +180,5 @@ def _quoted(lines: Iterable[Line]) -> list[str]:
         first, *rest = text.shorten(line.source, 600).splitlines()
         if not line.cell.startswith("<"):
             first += f"  # {line.cell}"
-        quoted += [f"  {one}" for one in (first, *rest)]
+        quoted += [f"  {row}" for row in (first, *rest)]
     return quoted

@@ -43,13 +43,18 @@ def states_of(manifests: Mapping[int, s.Manifest], ledger: Ledger) -> dict[int, 
 
 def _note_what_cannot_be_pulled(records: Mapping[str, s.Record], ledger: Ledger) -> None:
     unpicklable = [name for name, record in records.items() if s.UNPICKLABLE in record.traits]
-    split = [name for name, record in records.items() if s.FSDP in record.traits or record.paths(s.Use.SHARD)]
+    split = [name for name, record in records.items() if is_sharded(record)]
     ledger.unpicklable = (ledger.unpicklable - records.keys()) | with_holders(unpicklable, records)
     ledger.split = (ledger.split - records.keys()) | with_holders(split, records)
 
 
+def is_sharded(record: s.Record) -> bool:
+    """Whether the variable holds only this rank's part of something."""
+    return s.FSDP in record.traits or bool(record.paths(s.Use.SHARD))
+
+
 def with_needs(names: Iterable[str], records: Mapping[str, Any], but: Iterable[str] = ()) -> set[str]:
-    """What the records named in `but` need is not looked for."""
+    """Return these variables, and all whose objects they hold. What those in `but` hold is not followed."""
     found = set(names)
     pending = list(found.difference(but))
     while pending:
@@ -60,10 +65,13 @@ def with_needs(names: Iterable[str], records: Mapping[str, Any], but: Iterable[s
 
 
 def with_holders(names: Iterable[str], records: Mapping[str, Any]) -> set[str]:
+    """Return these variables, and all that hold any of their objects, directly or not."""
     found = set(names)
-    while more := {name for name in records.keys() - found if not found.isdisjoint(records[name].needs)}:
-        found |= more
-    return found
+    while True:
+        holders = {name for name in records.keys() - found if not found.isdisjoint(records[name].needs)}
+        if not holders:
+            return found
+        found |= holders
 
 
 @contextmanager
@@ -128,7 +136,7 @@ def restore(pool: Pool, ledger: Ledger, orders: Mapping[int, Order], namespace: 
 
 
 def _with_known_twins(order: Order) -> s.Restore:
-    """The records also lose what only the notebook needs."""
+    """Return the order's request, without the twins that the order does not list, and what only the notebook needs."""
 
     def trimmed(records: Mapping[str, s.Record]) -> dict[str, s.Record]:
         found = {}
@@ -146,6 +154,7 @@ def _with_known_twins(order: Order) -> s.Restore:
 
 
 def _enter(ledger: Ledger, rank: int, order: Order, outcome: s.Restored, namespace: Namespace) -> None:
+    """Enter in the ledger what one rank has restored."""
     holdings = ledger.ranks[rank]
     for token in order.request.release:
         holdings.twins.pop(token, None)
@@ -193,5 +202,6 @@ def described(reasons: Mapping[str, str], limit: int = 4) -> str:
 
 
 def public(names: Iterable[str]) -> frozenset[str]:
-    """Those that messages mention."""
-    return frozenset(name for name in names if name.isidentifier() and not name.startswith("_"))
+    """Return those of the names that a message may mention: the user's variables, except for private ones."""
+    identifiers = filter(str.isidentifier, names)
+    return frozenset(name for name in identifiers if not name.startswith("_"))

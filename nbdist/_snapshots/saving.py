@@ -1,5 +1,6 @@
 """Writes the ranks' state to a folder."""
 
+import logging
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,8 @@ from .folder import Saved, Writer
 from .points import survey_of
 from .restoring import public
 
+_log = logging.getLogger(__name__)
+
 
 class Saving:
     """Surveys the ranks at once. What they hold can then be checked, before `write` puts it into a folder."""
@@ -34,7 +37,8 @@ class Saving:
     ) -> None:
         """`cells` are those that have run on the ranks, each with its label.
 
-        `for_resize`, the notebook's values are left out, and the ranks' settings are kept. Those may hold secrets.
+        With `for_resize`, the notebook's values are left out, and the ranks' settings are kept. A user's folder never
+        gets the settings, since they may hold secrets.
         """
         self._pool = pool
         self._ledger = ledger
@@ -46,9 +50,13 @@ class Saving:
             for records in ranks:
                 del records[s.SETTINGS]
         names = {name for records in ranks for name in records}
-        written = {name for name in names if any(state.is_written(name) for state in self.states)}
+        written: set[str] = set()
+        for state in self.states:
+            written.update(filter(state.is_written, names))
         copies = frozenset(names - written - {s.PROCESS, s.SETTINGS})
-        self.models = {name for records in ranks for name in records if resizing.has_weights(name, records)}
+        self.models: set[str] = set()
+        for records in ranks:
+            self.models |= {name for name in records if resizing.has_weights(name, records)}
         found = made_from_rank.find(notebook_code.sources(), cells, self.models)
         self.looped = found.looped
         lines = {name: line for name, line in found.lines.items() if _variable_of(name) in written}
@@ -87,8 +95,9 @@ class Saving:
         )
 
     def write(self, folder: str) -> list[str]:
-        """Return what to tell the user."""
+        """Write the state, replacing what the folder held only once all is there. Return what to tell the user."""
         saved = self.saved
+        _log.debug("Saving %s ranks to %s.", len(saved.ranks), folder)
         listings = self._pool.ask_all(dict.fromkeys(range(len(saved.ranks)), s.ListTensors()))
         tensors = [listings[rank] for rank in range(len(saved.ranks))]
         saved.dtensors = [own.dtensors for own in tensors]
@@ -101,6 +110,7 @@ class Saving:
                 self._write_objects(rank, writer)
             saved.files = writer.files
             writer.commit(saved)
+            _log.debug("Saved %s tensors in %s files to %s.", len(saved.tensors), len(saved.files), folder)
         except OSError as error:
             raise TransferError(
                 f"cannot save to {folder}: {error.strerror}. What was there before is unchanged."
@@ -110,7 +120,7 @@ class Saving:
         return self._notes({name: reason for own in tensors for name, reason in own.failures.items()})
 
     def _write_objects(self, rank: int, writer: Writer) -> None:
-        """All of the rank's that the folder does not have yet."""
+        """Write those of a rank's bytes that the folder does not have yet."""
         saved = self.saved
         regions = [
             region for record in saved.ranks[rank].values() for region in (record.graph, *record.regions.values())

@@ -26,7 +26,8 @@ from .stores import Files, Store
 
 _log = logging.getLogger(__name__)
 
-PATIENCE, SHARE = 0.04, 0.05  # a cell waits for so many seconds, or for this share of the work that is unprotected
+PATIENCE = 0.04  # seconds for which a cell waits for a large snapshot
+SHARE = 0.05  # or, if that is longer, it waits for this share of the run time that no snapshot covers yet
 LONGEST_WAIT = 5.0  # seconds, after which a snapshot counts as large whatever its size
 THINKING = 0.3  # seconds of idleness before a snapshot begins that is too slow for the next cell to wait for
 
@@ -429,19 +430,18 @@ class Snapshotter:
             room = option
         stores = {name: self.stores.setdefault(name, Store()) for name in fresh}
         plans = {name: stores[name].plan(fresh[name]) for name in stores}
-        files: dict[str, Files] = {
-            name: {file: chunks for own in plan.values() for file, chunks in own.items()}
-            for name, plan in plans.items()
-        }
+        files = {name: _files_in(plan) for name, plan in plans.items()}
         added = {name: sum(sum(file.values()) for file in files[name].values()) for name in stores}
         for name, store in stores.items():
             found = store.files_of(chunk for own in fresh[name].values() for chunk in own)
             point.files[name] = found.union(point.whole_files.get(name, ()))
 
         def needed(points: Sequence[Point], name: str) -> frozenset[str]:
+            """The files of a store that these points and the new one use."""
             return frozenset[str]().union(*(other.files.get(name, ()) for other in (*points, point)))
 
         def size(points: Sequence[Point]) -> int:
+            """The bytes that the fullest store would hold, with these points and the new one."""
             return max(store.size(needed(points, name)) + added[name] for name, store in stores.items())
 
         if not self._make_room(size, room):
@@ -562,6 +562,14 @@ class Snapshotter:
         if subject not in self._said:
             self._said.add(subject)
             self._notes.append(note)
+
+
+def _files_in(plan: Mapping[int, Files]) -> Files:
+    """Return the files of a store's plan, whichever rank writes them."""
+    files: Files = {}
+    for own in plan.values():
+        files |= own
+    return files
 
 
 def _writes(plans: Iterable[Mapping[int, Files]]) -> dict[int, m.Request[Any]]:

@@ -25,13 +25,15 @@ class Store:
             for chunk in own.keys() - self.places.keys():
                 holders.setdefault(chunk, []).append(rank)
         plan: dict[int, Files] = {}
-        packs: dict[int, tuple[dict[int, int], int]] = {}
+        packs: dict[int, tuple[dict[int, int], int]] = {}  # by rank, its file of small chunks and the bytes in that
         for turn, (chunk, ranks) in enumerate(holders.items()):
             size = chunks[ranks[0]][chunk]
             rank = ranks[turn % len(ranks) if size >= _ALONE else 0]
             file, filled = packs.get(rank, ({}, CHUNK))
             if size >= _ALONE or filled >= CHUNK:
-                file, filled = plan.setdefault(rank, {}).setdefault(str(next(_numbers)), {}), 0
+                file = {}
+                filled = 0
+                plan.setdefault(rank, {})[str(next(_numbers))] = file
             file[chunk] = size
             if size < _ALONE:
                 packs[rank] = file, filled + size
@@ -43,10 +45,11 @@ class Store:
             for chunk, size in chunks.items():
                 self.places[chunk] = Place(name, offset)
                 offset += size
-            self._files[name], self._sizes[name] = chunks, offset
+            self._files[name] = chunks
+            self._sizes[name] = offset
 
     def discard(self, names: Iterable[str]) -> None:
-        """Files that may have been written in part."""
+        """Note files that may have been written in part, so that the next `keep_only` has them removed."""
         self._garbage += names
 
     def files_of(self, chunks: Iterable[int]) -> frozenset[str]:
@@ -56,8 +59,9 @@ class Store:
         return sum(map(self._sizes.__getitem__, names))
 
     def keep_only(self, names: frozenset[str]) -> list[str]:
-        """Return the files to remove."""
-        gone, self._garbage = self._garbage, []
+        """Forget all other files, and return their names, for a rank to remove them."""
+        gone = self._garbage
+        self._garbage = []
         for name in self._files.keys() - names:
             for chunk in self._files.pop(name):
                 del self.places[chunk]

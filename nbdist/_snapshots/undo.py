@@ -1,6 +1,7 @@
 """Takes all ranks to another point: back for `undo`, forward for `redo`, and to where they were if either fails."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,8 +17,12 @@ from .points import Point, RankState, Step, chunks_of, distinct, listed
 from .restoring import Order, public
 from .snapshotter import Snapshotter
 
+_log = logging.getLogger(__name__)
+
 
 class Moved(NamedTuple):
+    """The result of taking the ranks to another point."""
+
     steps: list[Step]  # those that were undone, or redone
     lines: list[str]
 
@@ -27,6 +32,7 @@ class Incomplete(Exception):
 
 
 def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, namespace: Namespace) -> Moved:
+    """Take all ranks back by `count` steps. The present is stored first, for `redo` and in case the undo fails."""
     if snapshotter.is_off:
         raise BadOption("snapshots are off, so there is nothing to go back to; see %distributed start --snapshots auto")
     snapshotter.finish()
@@ -37,6 +43,7 @@ def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, names
     is_secured = snapshotter.secure()
     can_redo = is_secured and not trouble
     point = target([point for point in snapshotter.timeline.points if point.ranks], count, trouble)
+    _log.debug("Undoing %s steps. Whether that can be redone: %s.", count, can_redo)
     with all_or_nothing(pool, ledger, snapshotter, namespace, "undo", is_secured=is_secured):
         lines = go_to(pool, ledger, snapshotter, point, namespace)
     steps = snapshotter.timeline.go_back(point, can_redo=can_redo)
@@ -52,6 +59,7 @@ def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namesp
     timeline = snapshotter.timeline
     if not timeline.undone or timeline.last.steps:
         raise BadOption("there is nothing to redo; an undo can be taken back until a cell changes a variable")
+    _log.debug("Taking back the last undo.")
     with all_or_nothing(pool, ledger, snapshotter, namespace, "redo", is_secured=is_secured):
         lines = go_to(pool, ledger, snapshotter, timeline.undone[-1][-1], namespace)
     steps = timeline.go_forward()
@@ -95,6 +103,7 @@ def all_or_nothing(
         yield
     except (Incomplete, Died) as failure:
         is_back = is_secured and _try_to_go_to(pool, ledger, snapshotter, snapshotter.timeline.last, namespace)
+        _log.debug("The %s failed. Whether the ranks are back where they were: %s.", what, is_back)
         snapshotter.note_change()
         if isinstance(failure, Died):
             raise
@@ -160,39 +169,60 @@ def _not_taken_back(point: Point, now: Mapping[int, RankState], outcomes: Mappin
 
 
 def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Order:
-    """What has not changed stays as it is."""
+    """Make the order that takes one rank from `now` to `then`. What has not changed stays as it is."""
     stored = then.records
-    changed = {name for name in stored if name not in now.records or now.records[name].content != stored[name].content}
+    changed = set()
+    for name, record in stored.items():
+        if name not in now.records or now.records[name].content != record.content:
+            changed.add(name)
     rewritten = restoring.with_holders(changed, stored)
-    made = {name for name in now.records if now.is_written(name) and not now.slots[name].set_up}
+    standing = stored.keys() - rewritten
+    written = filter(now.is_written, now.records)
+    made = {name for name in written if not now.slots[name].set_up}
     unbind = made - stored.keys()
-    # A copy of the notebook's that holds any of the objects that change is sent again when a cell needs it.
-    kept = {token for name in stored.keys() - rewritten for token in stored[name].twins}
-    gone = {token for name in (rewritten | unbind) & now.records.keys() for token in now.records[name].twins}
-    gone |= {token for name in rewritten for token in stored[name].twins}
+
+    # The rank forgets which of the notebook's objects the changed ones are twins of.
+    kept = _tokens_in(then, standing)
+    gone = _tokens_in(now, (rewritten | unbind) & now.records.keys()) | _tokens_in(then, rewritten)
     gone |= {token for token, twin in ledger.ranks[rank].twins.items() if twin.edited}
-    copies = {
-        name: slot.tokens for name, slot in now.slots.items() if slot.origin is Origin.COPY and name not in stored
-    }
-    while holders := [name for name, tokens in copies.items() if not (gone - kept).isdisjoint(tokens)]:
+
+    # A copy of the notebook's that holds any of those is dropped too, and sent again when a cell needs it.
+    copies = {}
+    for name, slot in now.slots.items():
+        if slot.origin is Origin.COPY and name not in stored:
+            copies[name] = slot.tokens
+    while True:
+        released = gone - kept
+        holders = [name for name, tokens in copies.items() if not released.isdisjoint(tokens)]
+        if not holders:
+            break
         for name in holders:
             unbind.add(name)
             gone |= copies.pop(name)
+
+    records = {name: record for name, record in stored.items() if name in rewritten}
     request = s.Restore(
-        records={name: record for name, record in stored.items() if name in rewritten},
-        bind=tuple(name for name in stored if name in rewritten),
+        records=records,
+        bind=tuple(records),
         sources=s.Sources(),
         unbind=tuple(unbind),
         order=tuple(stored),
         survey=then.survey,
-        standing=frozenset(stored.keys() - rewritten),
-        release=frozenset(gone - kept),
+        standing=frozenset(standing),
+        release=frozenset(released),
     )
     return Order(request, twins=then.twins)
 
 
+def _tokens_in(state: RankState, names: Iterable[str]) -> set[int]:
+    return {token for name in names for token in state.records[name].twins}
+
+
 def _choose_slots(order: Order, then: RankState, now: RankState, ledger: Ledger) -> set[str]:
-    """Return the names under which a value of the rank's takes the place of the notebook's again."""
+    """Put into the order what the ledger is to say of each name after the restore.
+
+    Return the names under which a value of the rank's takes the place of the notebook's again.
+    """
     request = order.request
     reclaimed = set()
     for name in {*request.bind, *request.unbind, *now.slots} - {s.PROCESS, s.SETTINGS}:
@@ -223,4 +253,6 @@ def _choose_slots(order: Order, then: RankState, now: RankState, ledger: Ledger)
 
 def _has_no_value(name: str, slot: Slot | None, then: RankState, now: RankState) -> bool:
     """Whether the slot only says that the name was deleted or lost."""
-    return slot is not None and slot.origin is not Origin.COPY and name not in then.records and name not in now.records
+    if slot is None or slot.origin is Origin.COPY:
+        return False
+    return name not in then.records and name not in now.records

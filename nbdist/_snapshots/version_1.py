@@ -46,7 +46,10 @@ class Saved(NamedTuple):
     torch: str
 
     def models(self) -> set[str]:
-        return {name for records in self.ranks for name, record in records.items() if _WEIGHTS in record.traits}
+        found: set[str] = set()
+        for records in self.ranks:
+            found |= {name for name, record in records.items() if _WEIGHTS in record.traits}
+        return found
 
 
 def decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> Saved:
