@@ -160,7 +160,7 @@ class Recovery:
             return mended.lines
         self._pool.job.forget_interrupts()
         self.is_healing = True
-        compared = in_step.Outcome([])
+        compared = in_step.ComparisonResult([])
         healed: list[str] = []
         try:
             if mended.damage is not None:

@@ -100,7 +100,7 @@ def _unpack(session: Session, packed: _Packed) -> list[str]:
 
     def work(runner: CellRunner, namespace: Namespace) -> list[str]:
         runner.ledger.go_on_from(packed.ledger)
-        chosen = loading.Variables(packed.folder, packed.saving.saved, session.size, packed.saving.states)
+        chosen = loading.LoadingVariables(packed.folder, packed.saving.saved, session.size, packed.saving.states)
         lines = state.load(runner, namespace, chosen, None)
         runner.pool.job.check()
         runner.snapshotter.evidence = packed.evidence
@@ -140,7 +140,7 @@ def _chunks_in(saved_folders: Iterable[str]) -> set[int]:
     for folder in saved_folders:
         with suppress(BadOption):  # it has been removed
             saved = folders.describe(folder)
-            if isinstance(saved, folders.Saved):
+            if isinstance(saved, folders.SavedState):
                 chunks.update(chunks_of(record for records in saved.ranks for record in records.values()))
     return chunks
 

@@ -239,7 +239,11 @@ class Session:
         return [heading, *notes]
 
     def load(
-        self, path: str, saved: folders.Saved | version_1.Saved, into: Sequence[str] = (), notes: Iterable[str] = ()
+        self,
+        path: str,
+        saved: folders.SavedState | version_1.Saved,
+        into: Sequence[str] = (),
+        notes: Iterable[str] = (),
     ) -> list[str]:
         """Return the lines to show the user."""
         heading = f"Loaded {path} onto {text.count(self.size, 'rank')}."
@@ -252,13 +256,13 @@ class Session:
         if isinstance(saved, version_1.Saved):
             chosen = Version1(path, saved, self.size)
         elif into:
-            chosen = loading.Into(path, saved, self.size, into)
+            chosen = loading.LoadingInto(path, saved, self.size, into)
             heading = f"Loaded {path} into {text.names(into)}."
         else:
-            chosen = loading.Variables(path, saved, self.size)
+            chosen = loading.LoadingVariables(path, saved, self.size)
         lines = self.with_state(state.load, chosen, f"the load of {path}", notes=notes)
         self.saved_folders.add(path)
-        if isinstance(saved, folders.Saved) and not into:
+        if isinstance(saved, folders.SavedState) and not into:
             self._loaded_lines = [(time.monotonic(), *line) for line in saved.lines.values()]
         self.left_out.append(LeftOut(f"the load of {path}", time.monotonic(), "is no cell"))
         return [heading, *lines]

@@ -27,16 +27,16 @@ def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T
     return runner.with_ready_ranks(request, work)
 
 
-def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Moved:
-    def work() -> undo.Moved:
+def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.TimelineMove:
+    def work() -> undo.TimelineMove:
         with _models_reset(runner):
             return undo.undo(runner.pool, runner.ledger, runner.snapshotter, count, namespace)
 
     return _on_all_ranks(runner, namespace, work)
 
 
-def redo(runner: CellRunner, namespace: Namespace) -> undo.Moved:
-    def work() -> undo.Moved:
+def redo(runner: CellRunner, namespace: Namespace) -> undo.TimelineMove:
+    def work() -> undo.TimelineMove:
         with _models_reset(runner):
             return undo.redo(runner.pool, runner.ledger, runner.snapshotter, namespace)
 

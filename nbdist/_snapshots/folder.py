@@ -21,7 +21,7 @@ from .._compat.torchrun import torch_version
 from .._protocol import snapshots as s
 from .._protocol.traffic import GroupSpec
 from . import version_1
-from .made_from_rank import Line
+from .made_from_rank import SourceLine
 from .resizing import Spread
 
 VERSION = 2
@@ -33,7 +33,7 @@ Derivation = list[tuple[str, s.Cutout]]  # the whole tensors that a region holds
 
 
 @dataclass
-class Saved:
+class SavedState:
     """What a folder's index says: each rank's records, and where in the folder their bytes lie."""
 
     ranks: list[dict[str, s.Record]]
@@ -42,7 +42,7 @@ class Saved:
     # For a world of another size:
     spreads: dict[str, Spread]
     own_parts: dict[str, set[s.Part]]
-    lines: dict[str, Line]
+    lines: dict[str, SourceLine]
     # Where the bytes are:
     files: dict[str, str] = field(default_factory=dict)  # with their hashes
     places: dict[int, s.Place] = field(default_factory=dict)
@@ -72,7 +72,7 @@ def free_name(folder: str) -> str:
     return next(name for name in chain([folder], numbered) if not os.path.lexists(name))
 
 
-class Writer:
+class FolderWriter:
     """One save into a folder. It removes no file but those that it made, and those that the earlier index listed."""
 
     def __init__(self, folder: str) -> None:
@@ -101,7 +101,7 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
 
-    def commit(self, saved: Saved) -> None:
+    def commit(self, saved: SavedState) -> None:
         earlier = _listed_files(self.folder)
         state = _encode(saved)
         with self._temporary() as (file, path):
@@ -166,7 +166,7 @@ def _read_index(folder: str) -> tuple[int, Any]:
         return index["version"], index["state"]
 
 
-def describe(folder: str) -> Saved | version_1.Saved:
+def describe(folder: str) -> SavedState | version_1.Saved:
     """What the index says. Raises BadOption."""
     version, state = _read_index(folder)
     groups = tuple(GroupSpec(name, tuple(members), *rest) for name, members, *rest in state["groups"])
@@ -176,7 +176,7 @@ def describe(folder: str) -> Saved | version_1.Saved:
     return _decode(state, groups, places)
 
 
-def read(folder: str) -> Saved | version_1.Saved:
+def read(folder: str) -> SavedState | version_1.Saved:
     """Raises BadOption unless every file is as it was written."""
     saved = describe(folder)
     for name, digest in saved.files.items():
@@ -194,7 +194,7 @@ def _hash_of_file(path: str) -> str:
     return hasher.hexdigest()
 
 
-def _encode(saved: Saved) -> dict[str, Any]:
+def _encode(saved: SavedState) -> dict[str, Any]:
     ranks = []
     for rank, records in enumerate(saved.ranks):
         ranks.append(
@@ -223,14 +223,14 @@ def _encode(saved: Saved) -> dict[str, Any]:
     }
 
 
-def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> Saved:
-    saved = Saved(
+def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> SavedState:
+    saved = SavedState(
         ranks=[],
         copies=frozenset(state["copies"]),
         groups=groups,
         spreads={name: Spread(**fields) for name, fields in state["spreads"].items()},
         own_parts={},
-        lines={name: Line(*line) for name, line in state["lines"].items()},
+        lines={name: SourceLine(*line) for name, line in state["lines"].items()},
         files=state["files"],
         places=places,
         python=state["python"],

@@ -27,7 +27,7 @@ class Situation(NamedTuple):
 
 
 @dataclass
-class Plan:
+class HealPlan:
     donor: int | None = None
     kept: set[str] = field(default_factory=set)  # the variables that start from the rank's own snapshot
     parts: dict[str, set[Part]] = field(default_factory=dict)  # by variable, what those take from the donor
@@ -37,12 +37,12 @@ class Plan:
     unproven: set[str] = field(default_factory=set)  # lost, though they may be replicas
 
 
-def plan(situation: Situation, known: Evidence) -> Plan:
+def plan(situation: Situation, known: Evidence) -> HealPlan:
     """Decide for each variable whether the new rank gets its own snapshot, parts of a survivor's, or nothing.
 
     `known` is what the snapshots have shown about which parts are replicas.
     """
-    result = Plan(_choose_donor(situation))
+    result = HealPlan(_choose_donor(situation))
     donors = situation.survivors.get(result.donor, {}) if result.donor is not None else {}
     result.whole = _borrowed_whole(situation, donors)
     stale: dict[str, set[Part]] = {}
@@ -125,7 +125,7 @@ def _changed_on_survivors(situation: Situation, name: str) -> set[Part] | None:
 
 
 def _take_replicas(
-    result: Plan, name: str, changed: set[Part], donated: s.Record, situation: Situation, known: Evidence
+    result: HealPlan, name: str, changed: set[Part], donated: s.Record, situation: Situation, known: Evidence
 ) -> set[Part]:
     """Plan to take from the donor those changed parts that are replicas. Return the others, which stay stale."""
     if name == s.SETTINGS:  # a cell runs on all ranks, and sets the same on each

@@ -14,9 +14,9 @@ from .._serialize import global_names
 from .._variables.ledger import RANK_NAMES, Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import graph, heal_plan, restoring, undo
-from .heal_plan import Plan, Situation
+from .heal_plan import HealPlan, Situation
 from .points import Point, RankState, Step, chunks_of, listed
-from .restoring import Order, public
+from .restoring import RestoreOrder, public
 from .snapshotter import Snapshotter
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Healing:
         self._namespace = namespace
         self._point = snapshotter.timeline.last
 
-    def heal(self, new: Collection[int], corrupt: Collection[int], fatal: int) -> undo.Moved:
+    def heal(self, new: Collection[int], corrupt: Collection[int], fatal: int) -> undo.TimelineMove:
         """Fill the `new` ranks. If no sound rank survives, or some are `corrupt`, take all back to the last snapshot.
 
         A corrupt rank lives, but has trained on garbage. `fatal` is the serial of the cell that failed.
@@ -73,9 +73,9 @@ class Healing:
             lines.append(_advice(self._point, can_go_back))
         elif self._point.has_variables_of(survivors):  # the cell changed nothing, so `undo` passes over it
             self._point.steps = [step for step in self._point.steps if step.serial != fatal]
-        return undo.Moved([], lines)
+        return undo.TimelineMove([], lines)
 
-    def _take_all_back(self, new: Collection[int]) -> undo.Moved:
+    def _take_all_back(self, new: Collection[int]) -> undo.TimelineMove:
         _log.debug("All ranks go back to the last snapshot.")
         replaced = "were replaced, and " if len(new) == len(self._pool.processes) else ""
         lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
@@ -86,7 +86,7 @@ class Healing:
             lines.append(f"That undid {listed(steps)}.")
         if lost := self._lost(new):
             lines.append(f"They lost {text.names(lost)}.")
-        return undo.Moved(steps, [" ".join(lines)])
+        return undo.TimelineMove(steps, [" ".join(lines)])
 
     def _note_deletions(self, new: Iterable[int], survivors: Mapping[int, RankState]) -> None:
         """A name that all survivors deleted in the fatal cell is no loss."""
@@ -118,8 +118,8 @@ class Healing:
         )
 
     def _order(
-        self, rank: int, plan: Plan, own: RankState, survivors: Mapping[int, RankState], exports: ExitStack
-    ) -> Order:
+        self, rank: int, plan: HealPlan, own: RankState, survivors: Mapping[int, RankState], exports: ExitStack
+    ) -> RestoreOrder:
         """Turn a rank's plan into a request, and have the donor export the bytes that the rank's own store lacks.
 
         The request needs the records of all that the planned variables hold. Of those, `loaded` come from the rank's
@@ -166,7 +166,7 @@ class Healing:
         )
         unmerged = {token for name in loaded - updated for token in own.records[name].twins}
         twins = own.twins | donor.twins | {token: own.twins[token] for token in unmerged & own.twins.keys()}
-        return Order(request, {name: slots[name] for name in bound if slots[name]}, twins)
+        return RestoreOrder(request, {name: slots[name] for name in bound if slots[name]}, twins)
 
     def _lost(self, ranks: Iterable[int]) -> frozenset[str]:
         """Return the variables that these ranks have lost to a crash. Those that a resize dropped do not count."""
@@ -177,7 +177,7 @@ class Healing:
         return public(lost)
 
     def _report(
-        self, plans: Mapping[int, Plan], orders: Mapping[int, Order], outcomes: Mapping[int, s.Restored]
+        self, plans: Mapping[int, HealPlan], orders: Mapping[int, RestoreOrder], outcomes: Mapping[int, s.Restored]
     ) -> list[str]:
         reports = {rank: self._report_on(rank, plans[rank], orders[rank].request, outcomes.get(rank)) for rank in plans}
         lines = []
@@ -186,7 +186,7 @@ class Healing:
             lines.append(f"{text.who(ranks).capitalize()} {verb} replaced{report}")
         return [*lines, *restoring.failures(outcomes), *restoring.placeholders(outcomes)]
 
-    def _report_on(self, rank: int, plan: Plan, request: s.Restore, outcome: s.Restored | None) -> str:
+    def _report_on(self, rank: int, plan: HealPlan, request: s.Restore, outcome: s.Restored | None) -> str:
         back = set(request.bind) - outcome.failed.keys() if outcome else set()
         back = {name for name in back if not self._ledger.is_copy(rank, name)}
         records = request.records | request.borrowed
@@ -219,7 +219,7 @@ def _gain(names: Collection[str], records: Mapping[str, s.Record], source: str) 
     return f"{text.joined(kinds)} from {source}"
 
 
-def _caveats(plan: Plan, back: set[str], records: Mapping[str, s.Record]) -> list[str]:
+def _caveats(plan: HealPlan, back: set[str], records: Mapping[str, s.Record]) -> list[str]:
     """What the rank has without being sure of it, and what it might have had."""
     lines = []
     if stale := {graph.label(*part) for part in plan.stale}:

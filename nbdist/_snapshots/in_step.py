@@ -15,19 +15,19 @@ from .._variables.notebook_objects import Namespace
 from . import evidence, graph, restoring
 from .evidence import Evidence, Records, Verdict
 from .points import RankState, chunks_of
-from .restoring import Order, public
+from .restoring import RestoreOrder, public
 from .snapshotter import Snapshotter
 
 _log = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
+class ComparisonResult(NamedTuple):
     lines: list[str]  # for the user. There are none if all variables are intact
     corrupt: frozenset[int] = frozenset()  # the ranks whose training state is left with garbage in it
     changed: bool = False  # whether any replica was overwritten
 
 
-class Gap(NamedTuple):
+class ReplicaGap(NamedTuple):
     """How one rank's variables differ from another's."""
 
     source: int  # the other rank
@@ -44,11 +44,11 @@ def choose_source(candidates: Collection[int], damage: Damage, raised: Collectio
 
 def find_gap(
     rank: int, source_rank: int, now: Mapping[int, RankState], last: Mapping[int, Records], known: Evidence
-) -> Gap:
+) -> ReplicaGap:
     """Sort the parts in which a rank differs from its source by whether they should be equal."""
     own = now[rank].records
     source = now[source_rank].records
-    gap = Gap(source=source_rank, replicas={}, shared={}, unproven=set())
+    gap = ReplicaGap(source=source_rank, replicas={}, shared={}, unproven=set())
     for name in own.keys() & source.keys() - {s.SETTINGS}:
         if not (parts := evidence.changed_parts(own[name], source[name])):
             continue
@@ -86,35 +86,39 @@ class Comparison:
         self._raised = raised
         self._now: dict[int, RankState] = {}
 
-    def bring_in_step(self, namespace: Namespace, *, were_waiting: bool) -> Outcome:
+    def bring_in_step(self, namespace: Namespace, *, were_waiting: bool) -> ComparisonResult:
         """Copy the furthest rank's replicas to those that stopped earlier, where that is known to be right.
 
         `were_waiting` is whether the fault caught some rank in a collective.
         """
         damage = self._damage
         if corrupt := damage.beyond_copying & damage.garbage:
-            return Outcome([f"On {text.who(corrupt)}, an optimizer step ran on that garbage."], corrupt)
+            return ComparisonResult([f"On {text.who(corrupt)}, an optimizer step ran on that garbage."], corrupt)
         if damage.beyond_copying:
-            return Outcome([f"On {text.who(damage.beyond_copying)}, an optimizer step was left half done. {UNDO}"])
+            return ComparisonResult(
+                [f"On {text.who(damage.beyond_copying)}, an optimizer step was left half done. {UNDO}"]
+            )
         if damage.ahead_on_shards:
             ahead = text.who(damage.ahead_on_shards)
-            return Outcome([f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}"])
+            return ComparisonResult(
+                [f"Only {ahead} took the last optimizer step, so the shards no longer fit together. {UNDO}"]
+            )
         may_have_replicas = damage.trained or damage.has_ddp or self._snapshotter.evidence.knows_replicas()
         if len(damage.steps) < 2 or not may_have_replicas:
-            return Outcome([])
+            return ComparisonResult([])
         gaps = self._find_gaps()
         behind = {rank: gap for rank, gap in gaps.items() if _matters(gap)}
         # Unless they trained together, nothing says that the ranks ran the same steps and that one is merely ahead.
         trained_together = damage.trained and (damage.has_ddp or were_waiting)
         if not behind or not trained_together:
-            return Outcome(self._describe(gaps))
+            return ComparisonResult(self._describe(gaps))
         _log.debug("Bringing the replicas on ranks %s in step.", list(behind))
         lines = self._copy(behind, namespace)
         gaps = self._find_gaps()
         corrupt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank]))
-        return Outcome([*lines, *self._describe(gaps)], corrupt, changed=True)
+        return ComparisonResult([*lines, *self._describe(gaps)], corrupt, changed=True)
 
-    def _find_gaps(self) -> dict[int, Gap]:
+    def _find_gaps(self) -> dict[int, ReplicaGap]:
         """Survey the ranks, and compare each with its source: the best of the ranks with which it shares replicas."""
         self._now = restoring.survey(self._pool, self._ledger, self._damage.steps)
         last = self._snapshotter.timeline.last.records()
@@ -126,7 +130,7 @@ class Comparison:
                 gaps[rank] = find_gap(rank, source, self._now, last, self._snapshotter.evidence)
         return gaps
 
-    def _copy(self, behind: Mapping[int, Gap], namespace: Namespace) -> list[str]:
+    def _copy(self, behind: Mapping[int, ReplicaGap], namespace: Namespace) -> list[str]:
         """Overwrite these ranks' replicas with their sources'. Return the lines to show the user."""
         copied = {}
         problems = []
@@ -154,7 +158,7 @@ class Comparison:
                 lines.append(f"On {text.who(ranks)}, {text.names(names)} {verb} brought in step with rank {source}.")
         return [*lines, *problems]
 
-    def _order(self, own: RankState, source: RankState, gap: Gap) -> Order:
+    def _order(self, own: RankState, source: RankState, gap: ReplicaGap) -> RestoreOrder:
         updated = gap.replicas.keys() | gap.shared.keys()
         rewritten = restoring.with_holders(updated, own.records) - {s.SETTINGS}
         lent = restoring.with_needs(updated, source.records)
@@ -176,9 +180,9 @@ class Comparison:
         twins = dict(own.twins)
         for token in twins.keys() & {token for name in updated for token in source.records[name].twins}:
             twins[token] = replace(twins[token], edited=twins[token].edited or source.twins[token].edited)
-        return Order(request, slots, twins)
+        return RestoreOrder(request, slots, twins)
 
-    def _describe(self, gaps: Mapping[int, Gap]) -> list[str]:
+    def _describe(self, gaps: Mapping[int, ReplicaGap]) -> list[str]:
         """Tell the user of the differences that remain."""
         damage = self._damage
         lines = []
@@ -198,7 +202,7 @@ class Comparison:
         return lines
 
 
-def _matters(gap: Gap) -> bool:
+def _matters(gap: ReplicaGap) -> bool:
     """Whether the gap is a reason to copy. The random generators and the likes of `_` are only copied along."""
     return any(name.strip("_") and name != s.PROCESS for name in gap.replicas)
 

@@ -23,10 +23,10 @@ from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import folder as folders
 from . import graph, resizing, restoring, undo
-from .folder import Saved
+from .folder import SavedState
 from .points import RankState
 from .resizing import Fate
-from .restoring import Order, public
+from .restoring import RestoreOrder, public
 
 _IDENTITY = (graph.FRAME, ".__defaults__", ".__kwdefaults__", ".source")  # the parts that a new definition changes
 
@@ -112,7 +112,7 @@ class Loading:
             )
 
 
-def into_line(folder: str, saved: Saved) -> str:
+def into_line(folder: str, saved: SavedState) -> str:
     """Return the command that loads the folder's models and optimizers with `--into`."""
     names = {name for name, spread in saved.spreads.items() if spread.has_weights}
     if saved.state_dicts:
@@ -126,11 +126,11 @@ def _variable(expression: str) -> str:
     return expression.partition(".")[0].partition("[")[0]
 
 
-def fates(saved: Saved) -> dict[str, Fate]:
+def fates(saved: SavedState) -> dict[str, Fate]:
     return {name: resizing.fate(spread, len(saved.ranks)) for name, spread in saved.spreads.items()}
 
 
-def misfit(saved: Saved) -> str | None:
+def misfit(saved: SavedState) -> str | None:
     """Why the variables cannot go to another number of ranks."""
     if not (names := resizing.with_fate(fates(saved), Fate.MISFIT)):
         return None
@@ -140,16 +140,16 @@ def misfit(saved: Saved) -> str | None:
     )
 
 
-def pending(saved: Saved) -> str | None:
+def pending(saved: SavedState) -> str | None:
     if not (names := resizing.with_fate(fates(saved), Fate.PENDING)):
         return None
     return f"{text.names(names)} holds gradients that differ by rank, as after `no_sync`. Nothing was changed."
 
 
-class Variables(Loading):
+class LoadingVariables(Loading):
     """A plain load, or the second half of a resize."""
 
-    def __init__(self, folder: str, saved: Saved, size: int, links: Sequence[RankState] = ()) -> None:
+    def __init__(self, folder: str, saved: SavedState, size: int, links: Sequence[RankState] = ()) -> None:
         """`links` are the old ranks' states in a resize, which tell which of the values are this notebook's."""
         super().__init__(folder, saved.files, saved.groups, len(saved.ranks), size)
         self._saved = saved
@@ -207,7 +207,12 @@ class Variables(Loading):
         return [*notes, *self._account_for_size(ledger, now, namespace)]
 
     def _send(
-        self, pool: Pool, ledger: Ledger, orders: dict[int, Order], now: Mapping[int, RankState], namespace: Namespace
+        self,
+        pool: Pool,
+        ledger: Ledger,
+        orders: dict[int, RestoreOrder],
+        now: Mapping[int, RankState],
+        namespace: Namespace,
     ) -> dict[int, s.Restored]:
         with self.linked_files(pool) as parcels:
             for rank, order in orders.items():
@@ -243,7 +248,7 @@ class Variables(Loading):
                     records |= {need: others[need] for need in restoring.with_needs([name], others) - records.keys()}
         return records
 
-    def _order(self, rank: int, now: RankState, ledger: Ledger, namespace: Namespace) -> Order:
+    def _order(self, rank: int, now: RankState, ledger: Ledger, namespace: Namespace) -> RestoreOrder:
         records = self._records_for(rank)
         standing = {name for name in records.keys() & now.records.keys() if self._stands(name, records[name], now)}
         bound = {name for name in records.keys() - standing if self._reaches(name, rank)}
@@ -253,7 +258,7 @@ class Variables(Loading):
 
     def _order_of(
         self, rank: int, records: Mapping[str, s.Record], bound: set[str], standing: set[str], ledger: Ledger
-    ) -> Order:
+    ) -> RestoreOrder:
         """Make the order that assigns the `bound` variables. The rank's own values are used for the `standing` ones."""
         opened = restoring.with_needs(bound, records, but=standing) - standing
         self.refuse_other_python(self._saved.python, {name for name in opened if s.CODE in records[name].traits})
@@ -276,9 +281,9 @@ class Variables(Loading):
         variables = bound - {s.PROCESS, s.SETTINGS}
         if self._links:
             link = self._links[self._source_rank(rank)]
-            return Order(request, {name: link.slots[name] for name in variables}, link.twins)
+            return RestoreOrder(request, {name: link.slots[name] for name in variables}, link.twins)
         inert = {name for name in variables if records[name].traits & {s.ATOM, s.IMPORT}}
-        return Order(request, {name: Slot(Origin.OWN, ledger.now, name in inert) for name in variables})
+        return RestoreOrder(request, {name: Slot(Origin.OWN, ledger.now, name in inert) for name in variables})
 
     def _stands(self, name: str, record: s.Record, now: RankState) -> bool:
         """Whether the rank's present value is kept in place of the saved one."""
@@ -346,10 +351,10 @@ class Variables(Loading):
         ]
 
 
-class Into(Variables):
+class LoadingInto(LoadingVariables):
     """`load --into`. A variable that has no state dict, such as a step counter, gets its saved value."""
 
-    def __init__(self, folder: str, saved: Saved, size: int, targets: Sequence[str]) -> None:
+    def __init__(self, folder: str, saved: SavedState, size: int, targets: Sequence[str]) -> None:
         Loading.__init__(self, folder, saved.files, (), len(saved.ranks), size)
         self._saved = saved
         self._links = ()

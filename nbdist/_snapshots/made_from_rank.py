@@ -18,14 +18,14 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     cell: str
     source: str
 
 
 @dataclass
 class Found:
-    lines: dict[str, Line] = field(default_factory=dict)  # by variable or attribute, in the order in which they ran
+    lines: dict[str, SourceLine] = field(default_factory=dict)  # by variable or attribute, in the order of running
     looped: set[str] = field(default_factory=set)  # the variables that were last assigned inside a loop
 
 
@@ -34,7 +34,7 @@ def find(notebook: Iterable[str], cells: Iterable[tuple[str, str]], models: Coll
 
     `models` are the variables that hold weights. A resize keeps them, so what is computed from them is not out of date.
     """
-    flow = _Flow(models)
+    flow = _RankDependence(models)
     for python in notebook:
         with suppress(SyntaxError, ValueError):
             flow.block([node for node in ast.parse(python).body if isinstance(node, (*_FUNCTIONS, ast.ClassDef))], "")
@@ -43,7 +43,7 @@ def find(notebook: Iterable[str], cells: Iterable[tuple[str, str]], models: Coll
     return flow.found
 
 
-class _Flow:
+class _RankDependence:
     """Reads statements in the order in which they ran, and tracks which names depend on the rank."""
 
     def __init__(self, models: Collection[str], dependent: Iterable[str] = _SOURCES) -> None:
@@ -80,7 +80,7 @@ class _Flow:
             methods = [node for node in definition.body if isinstance(node, _FUNCTIONS)]
             return any(self._gives_dependent(method) for method in methods if method.name == "__init__")
         parameters = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
-        inner = _Flow((), self._dependent - parameters)
+        inner = _RankDependence((), self._dependent - parameters)
         inner.block(definition.body, "")
         return inner.returns_dependent or any(name.startswith("self.") for name in inner.found.lines)
 
@@ -90,14 +90,14 @@ class _Flow:
             name = ast.unparse(target)
             is_dependent = self._depends(own_value)
             if branch is not None and _is_setting(own_value):
-                self._set(name, is_dependent=True, line=Line(cell, ast.unparse(branch)))
+                self._set(name, is_dependent=True, line=SourceLine(cell, ast.unparse(branch)))
             elif is_dependent:
                 shown = node if own_value is value else ast.Assign([target], own_value, lineno=0)
-                self._set(name, is_dependent=True, line=Line(cell, ast.unparse(shown)))
+                self._set(name, is_dependent=True, line=SourceLine(cell, ast.unparse(shown)))
             elif not isinstance(node, ast.AugAssign) and not (name in self._models and name in _read_in(own_value)):
                 self._set(name, is_dependent=False)
 
-    def _set(self, name: str, *, is_dependent: bool, line: Line | None = None) -> None:
+    def _set(self, name: str, *, is_dependent: bool, line: SourceLine | None = None) -> None:
         self.found.looped.discard(name)
         self.found.lines.pop(name, None)
         self._dependent.discard(name)

@@ -15,7 +15,7 @@ from .._protocol import snapshots as s
 from .._serialize import memory
 from .._variables import parts
 from . import rank_state_dicts
-from .rank_sources import Reader
+from .rank_sources import ChunkReader
 from .rank_state_dicts import TENSOR, Local, ParameterNames
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Misfit(Exception):
 class Into:
     """Each `_plan` method only checks, and returns the function that makes the change."""
 
-    def __init__(self, namespace: dict[str, Any], models: list[Any], reader: Reader) -> None:
+    def __init__(self, namespace: dict[str, Any], models: list[Any], reader: ChunkReader) -> None:
         self._namespace = namespace
         self._names = ParameterNames(models)
         self._reader = reader

@@ -63,7 +63,7 @@ class _Loading:
         if index == ROOT and name in self.standing:
             return self.standing[name]
         if name not in self._objects:
-            self._objects[name] = _Unpickler(self, name).read()
+            self._objects[name] = _RecordUnpickler(self, name).read()
         return self._objects[name][index]
 
     def buffer(self, name: str, number: int) -> Buffer:
@@ -72,7 +72,7 @@ class _Loading:
         return self._buffers[name, number]
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, loading: _Loading, name: str) -> None:
         self.device = loading.context.device
         self.group = loading.context.group
@@ -120,18 +120,20 @@ class _Unpickler(pickle.Unpickler):
         return rank_memory.tensor_in(buffer, dtype, *view[2:])
 
 
-def tensor(reading: _Unpickler, view: tuple[Any, ...], dtype: torch.dtype, cls: type, requires_grad: bool) -> Any:
+def tensor(reading: _RecordUnpickler, view: tuple[Any, ...], dtype: torch.dtype, cls: type, requires_grad: bool) -> Any:
     bare = rank_memory.tensor_in(reading.region(*view[:2]), dtype, *view[2:])
     return bare.requires_grad_(requires_grad) if cls is torch.Tensor else torch_values.as_leaf(cls, bare, requires_grad)
 
 
-def dtensor(reading: _Unpickler, index: int, dtype: torch.dtype, whole: tuple[Any, ...], requires_grad: bool) -> Any:
+def dtensor(
+    reading: _RecordUnpickler, index: int, dtype: torch.dtype, whole: tuple[Any, ...], requires_grad: bool
+) -> Any:
     mesh, placements, shape, stride = whole
     local = reading.shard(index, dtype, whole)
     return rank_stored.with_local_part(local, mesh, placements, shape, stride).requires_grad_(requires_grad)
 
 
-def ndarray(reading: _Unpickler, place: tuple[Any, ...], dtype: Any, writeable: bool) -> Any:
+def ndarray(reading: _RecordUnpickler, place: tuple[Any, ...], dtype: Any, writeable: bool) -> Any:
     owner, number, offset, shape, strides = place
     array = rank_memory.array_in(reading.region(owner, number), dtype, offset, shape, strides)
     array.flags.writeable = writeable

@@ -12,7 +12,7 @@ from .._serialize import anatomy
 from .._serialize.anatomy import Anatomy
 from . import graph, unstorable
 from .graph import Graph, Node
-from .rank_sources import Reader
+from .rank_sources import ChunkReader
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 class Context:
     """What recipes ask of the process in which they are restored."""
 
-    def __init__(self, reader: Reader, families: Families, groups: Mapping[str, str], era: object) -> None:
+    def __init__(self, reader: ChunkReader, families: Families, groups: Mapping[str, str], era: object) -> None:
         """An `era` keeps the keys of DDP models from a folder apart from those that this world gave out."""
         self.reader = reader
         self.device = reader.device

@@ -19,14 +19,14 @@ from .._variables import parallel
 from .._variables.blocks import ATOMS
 from .._variables.tokens import TokenTable
 from . import graph, rank_process, rank_tensors, unstorable
-from .rank_survey import Survey
+from .rank_survey import ObjectSurvey
 
 _MOST_NODES = 5_000  # in a variable without weights, beyond which its parts are not told apart
 _APART = (torch.nn.Module, torch.nn.Parameter, type, FunctionType)
 _STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler)
 
 
-def add_state_dicts(survey: Survey) -> None:
+def add_state_dicts(survey: ObjectSurvey) -> None:
     """An object that holds something unstorable, such as a generator, may know how to make that again.
 
     Its `state_dict` is stored too. That is never asked of a model, or of what holds shards, where it can be a
@@ -45,7 +45,7 @@ def add_state_dicts(survey: Survey) -> None:
                 del survey.unstored[other]
 
 
-def _nearest_stateful(survey: Survey, path: str) -> str | None:
+def _nearest_stateful(survey: ObjectSurvey, path: str) -> str | None:
     while path in survey.objects:
         value = survey.objects[path]
         if issubclass(type(value), (torch.nn.Module, *_STEPPERS)):
@@ -60,7 +60,9 @@ def has_state_dict(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
-def of(survey: Survey, twins: TokenTable, families: Families, last: Mapping[str, s.Record]) -> dict[str, s.Record]:
+def of(
+    survey: ObjectSurvey, twins: TokenTable, families: Families, last: Mapping[str, s.Record]
+) -> dict[str, s.Record]:
     """`last` are the records of an earlier survey, whose digests still hold where the graph is the same."""
     roles = _Roles(survey, families)
     return {
@@ -70,7 +72,7 @@ def of(survey: Survey, twins: TokenTable, families: Families, last: Mapping[str,
 
 
 def _record(
-    survey: Survey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.Record | None
+    survey: ObjectSurvey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.Record | None
 ) -> s.Record:
     nodes = {path: survey.nodes[path] for path in paths}
     objects = {path: survey.objects[path] for path in paths if path in survey.objects}
@@ -147,7 +149,7 @@ def _traits(value: object) -> set[str]:
 class _Roles:
     """What training uses each object for, and which of them DDP keeps alike on several ranks."""
 
-    def __init__(self, survey: Survey, families: Families) -> None:
+    def __init__(self, survey: ObjectSurvey, families: Families) -> None:
         self._survey = survey
         self.ties: dict[str, dict[Part, tuple[Tie, tuple[int, ...]]]] = {}  # by variable
         self.uses: dict[Use, set[str]] = {use: set() for use in Use}
@@ -247,7 +249,7 @@ def _parameters(stepper: Any) -> list[Any]:
 class Lives:
     """Which living object each path of a survey led to. It keeps none of them alive."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: ObjectSurvey) -> None:
         self.addresses: dict[str, int] = {}
         self._references: dict[str, weakref.ref[Any]] = {}
         for path, value in survey.objects.items():

@@ -10,14 +10,14 @@ import torch
 from .._serialize import remaking
 from . import graph, rank_process
 from .rank_rebuilding import Context, Rebuilder
-from .rank_survey import Survey
+from .rank_survey import ObjectSurvey
 
 _log = logging.getLogger(__name__)
 
 _OWN_WAYS = ("__reduce__", "__reduce_ex__", "__setstate__", "__new__")
 
 
-def rehearse(survey: Survey, context: Context) -> None:
+def rehearse(survey: ObjectSurvey, context: Context) -> None:
     """An object that cannot be made again is stored as its bare attributes, or else gets a placeholder."""
     candidates = [path for path, value in survey.objects.items() if _has_own_way(value, survey.nodes[path])]
     if not candidates:

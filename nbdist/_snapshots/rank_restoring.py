@@ -17,7 +17,7 @@ from . import graph, pairing, rank_tensors, unstorable
 from .graph import Graph, Node
 from .rank_rebuilding import Context, Rebuilder
 from .rank_records import Lives
-from .rank_survey import Survey
+from .rank_survey import ObjectSurvey
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Restoration:
     def __init__(
         self,
         request: s.Restore,
-        living: Survey,
+        living: ObjectSurvey,
         surveyed: Mapping[str, s.Record],
         lives: Lives | None,
         context: Context,

@@ -33,8 +33,8 @@ from .rank_into import Into
 from .rank_process import Process
 from .rank_rebuilding import Context
 from .rank_restoring import Restoration
-from .rank_sources import Reader
-from .rank_survey import Survey
+from .rank_sources import ChunkReader
+from .rank_survey import ObjectSurvey
 
 _MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
@@ -63,10 +63,11 @@ class Snapshots:
         self._folder = folder
         self._store = os.path.join(folder, "snapshots")
         self._room = 0
-        self._survey: Survey | None = None
+        self._survey: ObjectSurvey | None = None
         self._records: dict[str, s.Record] = {}  # of the last survey of all variables
         self._is_large = False
-        self._replaced: list[Survey] = []  # what a Restore has taken out of the variables, until it is sure to stand
+        # What a Restore has taken out of the variables is kept alive, in case the restore has to be taken back.
+        self._replaced: list[ObjectSurvey] = []
         self._lives: dict[int, rank_records.Lives] = {}
         self._loaded_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 
@@ -85,7 +86,7 @@ class Snapshots:
             self._survey.close()
         self._survey = None
 
-    def _surveyed(self) -> Survey:
+    def _surveyed(self) -> ObjectSurvey:
         if self._survey is None:
             raise RuntimeError("another request came in between")
         return self._survey
@@ -105,7 +106,7 @@ class Snapshots:
         self._close_survey()
         self._is_large = False
         with collector.paused():
-            self._survey = survey = Survey(values, self._variables.twins, self._families, self._process.device)
+            self._survey = survey = ObjectSurvey(values, self._variables.twins, self._families, self._process.device)
             survey.on_growth = self._check_size
             survey.add({*request.names, *written, *of_process})
             if request.rehearse:
@@ -208,12 +209,12 @@ class Snapshots:
         self._variables.replace({}, (*request.bind, *request.unbind), release=request.release)
         gc.collect()
         standing = self._variables.by_age(request.standing)
-        living = Survey(standing, self._variables.twins, self._families, self._process.device)
+        living = ObjectSurvey(standing, self._variables.twins, self._families, self._process.device)
         self._replaced.append(living)
         living.add(standing)
         return self._restore(request, living)
 
-    def _restore(self, request: s.Restore, living: Survey) -> s.Restored:
+    def _restore(self, request: s.Restore, living: ObjectSurvey) -> s.Restored:
         context = self._context(request.sources, request.groups)
         lives = self._lives.get(request.survey or 0)
         with collector.paused():
@@ -246,10 +247,12 @@ class Snapshots:
 
     def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
         models = rank_state_dicts.models_in(self._surveyed())
-        return Into(self._namespace, models, Reader(request.sources, self._store, self._process.device)).load(request)
+        return Into(self._namespace, models, ChunkReader(request.sources, self._store, self._process.device)).load(
+            request
+        )
 
     def _context(self, sources: s.Sources, groups: dict[str, str]) -> Context:
-        reader = Reader(sources, self._store, self._process.device)
+        reader = ChunkReader(sources, self._store, self._process.device)
         return Context(reader, self._families, groups, sources.era)
 
     def _note_loaded_classes(self, values: dict[str, Any]) -> None:

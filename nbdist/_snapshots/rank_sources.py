@@ -12,7 +12,7 @@ from . import rank_memory, whole_tensors
 from .rank_memory import Buffer, Fill
 
 
-class Reader:
+class ChunkReader:
     def __init__(self, sources: s.Sources, store: str, device: torch.device) -> None:
         self.tensors = sources.tensors
         self._sources = sources

@@ -20,7 +20,7 @@ from .._protocol import snapshots as s
 from .._serialize import memory
 from . import graph, rank_process, rank_records, rank_tensors
 from .rank_memory import Buffer
-from .rank_survey import Survey
+from .rank_survey import ObjectSurvey
 
 _log = logging.getLogger(__name__)
 
@@ -141,12 +141,12 @@ def _cut_like(piece: FlatSlice | None, item: Any) -> Any:
     return Local.of_slice(piece, item)
 
 
-def models_in(survey: Survey) -> list[Any]:
+def models_in(survey: ObjectSurvey) -> list[Any]:
     """Return the survey's models, except for those that are only layers of another."""
     return [value for value in _outermost(survey).values() if issubclass(type(value), torch.nn.Module)]
 
 
-def _outermost(survey: Survey) -> dict[str, Any]:
+def _outermost(survey: ObjectSurvey) -> dict[str, Any]:
     """By expression, the variables that have a state dict, and the models and optimizers inside other variables."""
     found = {}
     for name in reversed(list(survey.values)):
@@ -160,7 +160,7 @@ def _outermost(survey: Survey) -> dict[str, Any]:
     return found
 
 
-def _is_outermost(survey: Survey, path: str) -> bool:
+def _is_outermost(survey: ObjectSurvey, path: str) -> bool:
     while (path := survey.parents[path]) in survey.objects:
         if issubclass(type(survey.objects[path]), _TRAINING_OBJECTS):
             return False
@@ -170,7 +170,7 @@ def _is_outermost(survey: Survey, path: str) -> bool:
 class Listing:
     """Gives each tensor of a survey a name: the one in a state dict if there is one, and else its path."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: ObjectSurvey) -> None:
         self.found = s.Tensors({}, {}, {}, {})
         self._survey = survey
         self._named: dict[object, str] = {}  # by memory and view

@@ -47,7 +47,7 @@ _LONGEST_PATH = 300
 _SETTABLE_AGAIN = ("builtins", "functools", "itertools", "_random", "_io", "numpy.random", "torch._C")
 
 
-class Survey:
+class ObjectSurvey:
     def __init__(self, values: dict[str, Any], twins: TokenTable, families: Families, device: torch.device) -> None:
         """`values` are all the variables, oldest first. Only those that are `add`ed, or that those hold, get nodes."""
         mapped_files.refresh()

@@ -9,7 +9,7 @@ from .._protocol import snapshots as s
 from .._protocol.snapshots import Part, Tie, Use
 from . import evidence, graph
 from .evidence import Records
-from .made_from_rank import Line
+from .made_from_rank import SourceLine
 from .points import chunks_of
 from .restoring import public, with_needs
 
@@ -141,7 +141,7 @@ def with_fate(fates: Mapping[str, Fate], wanted: Fate) -> set[str]:
 
 
 def notes(
-    fates: Mapping[str, Fate], own: Mapping[str, set[Part]], lines: Mapping[str, Line], old_size: int, size: int
+    fates: Mapping[str, Fate], own: Mapping[str, set[Part]], lines: Mapping[str, SourceLine], old_size: int, size: int
 ) -> list[str]:
     """What the user must know, and do, after a change of size."""
     found = []
@@ -159,7 +159,7 @@ def notes(
     return found
 
 
-def lines_to_rerun(lines: Mapping[str, Line], models: Collection[str]) -> list[str]:
+def lines_to_rerun(lines: Mapping[str, SourceLine], models: Collection[str]) -> list[str]:
     """Tell the user which lines to run again. To name only their cell would not do, as it may also make the model."""
     found = []
     if built := lines.keys() & models:
@@ -174,7 +174,7 @@ def lines_to_rerun(lines: Mapping[str, Line], models: Collection[str]) -> list[s
     return found
 
 
-def _quoted(lines: Iterable[Line]) -> list[str]:
+def _quoted(lines: Iterable[SourceLine]) -> list[str]:
     quoted = []
     for line in dict.fromkeys(lines):
         first, *rest = text.shorten(line.source, 600).splitlines()

@@ -18,7 +18,7 @@ from .points import RankState, survey_of
 
 
 @dataclass
-class Order:
+class RestoreOrder:
     """What one rank is to take in."""
 
     request: s.Restore
@@ -121,7 +121,9 @@ def exported(pool: Pool, rank: int, chunks: Mapping[int, int]) -> Iterator[s.Sou
         parcel.discard()
 
 
-def restore(pool: Pool, ledger: Ledger, orders: Mapping[int, Order], namespace: Namespace) -> dict[int, s.Restored]:
+def restore(
+    pool: Pool, ledger: Ledger, orders: Mapping[int, RestoreOrder], namespace: Namespace
+) -> dict[int, s.Restored]:
     """A rank that dies meanwhile is left out of the answer."""
     requests = {rank: _with_known_twins(order) for rank, order in orders.items()}
     outcomes = {}
@@ -135,7 +137,7 @@ def restore(pool: Pool, ledger: Ledger, orders: Mapping[int, Order], namespace: 
     return outcomes
 
 
-def _with_known_twins(order: Order) -> s.Restore:
+def _with_known_twins(order: RestoreOrder) -> s.Restore:
     """Return the order's request, without the twins that the order does not list, and what only the notebook needs."""
 
     def trimmed(records: Mapping[str, s.Record]) -> dict[str, s.Record]:
@@ -153,7 +155,7 @@ def _with_known_twins(order: Order) -> s.Restore:
     )
 
 
-def _enter(ledger: Ledger, rank: int, order: Order, outcome: s.Restored, namespace: Namespace) -> None:
+def _enter(ledger: Ledger, rank: int, order: RestoreOrder, outcome: s.Restored, namespace: Namespace) -> None:
     """Enter in the ledger what one rank has restored."""
     holdings = ledger.ranks[rank]
     for token in order.request.release:

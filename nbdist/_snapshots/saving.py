@@ -15,7 +15,7 @@ from .._variables import notebook_code
 from .._variables.ledger import Ledger
 from . import folder as folders
 from . import made_from_rank, resizing, restoring, tensor_file
-from .folder import Saved, Writer
+from .folder import FolderWriter, SavedState
 from .points import survey_of
 from .restoring import public
 
@@ -61,7 +61,7 @@ class Saving:
         self.looped = found.looped
         lines = {name: line for name, line in found.lines.items() if _variable_of(name) in written}
         own_parts = resizing.own_parts(ranks, copies)
-        self.saved = Saved(
+        self.saved = SavedState(
             ranks=ranks,
             copies=copies,
             groups=merge_groups(default, [manifest.groups for manifest in manifests.values()])[1:],
@@ -76,7 +76,7 @@ class Saving:
             earlier = folders.describe(folder)
         except BadOption:
             return
-        if isinstance(earlier, Saved):
+        if isinstance(earlier, SavedState):
             models = {name for name, spread in earlier.spreads.items() if spread.has_weights}
         else:
             models = earlier.models()
@@ -102,7 +102,7 @@ class Saving:
         tensors = [listings[rank] for rank in range(len(saved.ranks))]
         saved.dtensors = [own.dtensors for own in tensors]
         saved.state_dicts = [own.state_dicts for own in tensors]
-        writer = Writer(folder)
+        writer = FolderWriter(folder)
         try:
             os.makedirs(folder, exist_ok=True)
             tensor_file.write(self._pool, writer, [own.shards for own in tensors], saved)
@@ -119,7 +119,7 @@ class Saving:
             writer.abandon()
         return self._notes({name: reason for own in tensors for name, reason in own.failures.items()})
 
-    def _write_objects(self, rank: int, writer: Writer) -> None:
+    def _write_objects(self, rank: int, writer: FolderWriter) -> None:
         """Write those of a rank's bytes that the folder does not have yet."""
         saved = self.saved
         regions = [

@@ -17,7 +17,7 @@ import xxhash
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from . import restoring, whole_tensors
-from .folder import Derivation, HashedFile, Saved, Writer
+from .folder import Derivation, FolderWriter, HashedFile, SavedState
 
 _BATCH = 1 << 30  # bytes that lie in the temp folder at a time
 _DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
@@ -76,7 +76,7 @@ def _is_complete(shards: Mapping[int, s.Shard]) -> bool:
     return len(kinds) == 1 and held == math.prod(kinds.pop()[1])
 
 
-def write(pool: Pool, writer: Writer, ranks: Sequence[Mapping[str, s.Shard]], saved: Saved) -> None:
+def write(pool: Pool, writer: FolderWriter, ranks: Sequence[Mapping[str, s.Shard]], saved: SavedState) -> None:
     """Also enters in `saved` where the tensors are, and which regions they stand for."""
     wholes, saved.renamed = gather(ranks)
     if not wholes:
@@ -158,7 +158,7 @@ def _is_verbatim(whole: Whole) -> bool:
     return True
 
 
-def _derive_regions(path: str, ranks: Sequence[Mapping[str, s.Shard]], saved: Saved) -> None:
+def _derive_regions(path: str, ranks: Sequence[Mapping[str, s.Shard]], saved: SavedState) -> None:
     """A region counts as derived only if deriving it gives its very bytes."""
     with open(path, "rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -174,11 +174,11 @@ def _derive_regions(path: str, ranks: Sequence[Mapping[str, s.Shard]], saved: Sa
                 saved.derived[region.chunks] = derivation
 
 
-def has_region(saved: Saved, region: s.Region) -> bool:
+def has_region(saved: SavedState, region: s.Region) -> bool:
     return region.chunks in saved.derived or all(chunk in saved.places for chunk in region.chunks)
 
 
-def _gives(region: s.Region, derivation: Derivation, saved: Saved, data: memoryview) -> bool:
+def _gives(region: s.Region, derivation: Derivation, saved: SavedState, data: memoryview) -> bool:
     pieces = []
     for name, cutout in derivation:
         tensor = saved.tensors[name]

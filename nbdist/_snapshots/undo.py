@@ -14,13 +14,13 @@ from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import restoring
 from .points import Point, RankState, Step, chunks_of, distinct, listed
-from .restoring import Order, public
+from .restoring import RestoreOrder, public
 from .snapshotter import Snapshotter
 
 _log = logging.getLogger(__name__)
 
 
-class Moved(NamedTuple):
+class TimelineMove(NamedTuple):
     """The result of taking the ranks to another point."""
 
     steps: list[Step]  # those that were undone, or redone
@@ -31,7 +31,7 @@ class Incomplete(Exception):
     """Some rank could not restore what it was told to. Its argument says what and why."""
 
 
-def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, namespace: Namespace) -> Moved:
+def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, namespace: Namespace) -> TimelineMove:
     """Take all ranks back by `count` steps. The present is stored first, for `redo` and in case the undo fails."""
     if snapshotter.is_off:
         raise BadOption("snapshots are off, so there is nothing to go back to; see %distributed start --snapshots auto")
@@ -51,10 +51,10 @@ def undo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, count: int, names
     heading = f"The ranks are back at {point}." if point.inside else f"Undid {listed(steps)}."
     if not can_redo:
         lines.append("There was no room to keep what was undone, so `redo` cannot bring it back.")
-    return Moved(steps, [heading, *lines])
+    return TimelineMove(steps, [heading, *lines])
 
 
-def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namespace) -> Moved:
+def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namespace) -> TimelineMove:
     is_secured = snapshotter.secure()
     timeline = snapshotter.timeline
     if not timeline.undone or timeline.last.steps:
@@ -64,7 +64,7 @@ def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namesp
         lines = go_to(pool, ledger, snapshotter, timeline.undone[-1][-1], namespace)
     steps = timeline.go_forward()
     snapshotter.note_change()
-    return Moved(steps, [f"Redid {listed(steps)}.", *lines])
+    return TimelineMove(steps, [f"Redid {listed(steps)}.", *lines])
 
 
 def target(points: Sequence[Point], count: int, trouble: str | None = None) -> Point:
@@ -168,7 +168,7 @@ def _not_taken_back(point: Point, now: Mapping[int, RankState], outcomes: Mappin
     return [f"What cannot be stored stays as it was just now: {parts}."]
 
 
-def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Order:
+def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> RestoreOrder:
     """Make the order that takes one rank from `now` to `then`. What has not changed stays as it is."""
     stored = then.records
     changed = set()
@@ -211,14 +211,14 @@ def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Order:
         standing=frozenset(standing),
         release=frozenset(released),
     )
-    return Order(request, twins=then.twins)
+    return RestoreOrder(request, twins=then.twins)
 
 
 def _tokens_in(state: RankState, names: Iterable[str]) -> set[int]:
     return {token for name in names for token in state.records[name].twins}
 
 
-def _choose_slots(order: Order, then: RankState, now: RankState, ledger: Ledger) -> set[str]:
+def _choose_slots(order: RestoreOrder, then: RankState, now: RankState, ledger: Ledger) -> set[str]:
     """Put into the order what the ledger is to say of each name after the restore.
 
     Return the names under which a value of the rank's takes the place of the notebook's again.
