@@ -127,9 +127,7 @@ class Point:
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
     atoms: frozenset[str] = frozenset()  # all that was assigned since the last snapshot of every variable
-    whole_files: dict[str, frozenset[str]] = field(
-        default_factory=dict
-    )  # the files of that snapshot, if it is not this one
+    whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that snapshot's files, if it is another
 
     def has_variables_of(self, ranks: Mapping[int, RankState]) -> bool:
         return bool(self.ranks) and all(state.is_like(self.ranks[rank]) for rank, state in ranks.items())

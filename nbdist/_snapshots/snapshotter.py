@@ -128,7 +128,7 @@ class Snapshotter:
         self._last_activity = time.monotonic()
 
     def end_cell(self, bound: frozenset[str], read: frozenset[str], *, is_plain: bool, is_undoable: bool) -> None:
-        """A plain cell can have changed nothing but the names in `bound`, and gave those numbers or the like."""
+        """Note what a cell assigned and read. A plain one used only numbers and strings, and changed nothing else."""
         assert self._running is not None
         self.give_up()
         seconds = time.monotonic() - self._last_activity
