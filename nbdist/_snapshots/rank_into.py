@@ -1,5 +1,6 @@
 """`load --into`: puts saved state dicts into the objects that a rank has now. Each rank reads just its own shards."""
 
+import logging
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,8 +15,10 @@ from .._protocol import snapshots as s
 from .._serialize import memory
 from .._variables import parts
 from . import rank_state_dicts
-from .rank_sources import Reader
+from .rank_sources import ChunkReader
 from .rank_state_dicts import TENSOR, Local, ParameterNames
+
+_log = logging.getLogger(__name__)
 
 # Releases of torch add options to their optimizers. An optimizer that lacks one of these is of another kind.
 _TELLING_OPTIONS = {"betas", "momentum", "alpha", "rho"}
@@ -28,7 +31,7 @@ class Misfit(Exception):
 class Into:
     """Each `_plan` method only checks, and returns the function that makes the change."""
 
-    def __init__(self, namespace: dict[str, Any], models: list[Any], reader: Reader) -> None:
+    def __init__(self, namespace: dict[str, Any], models: list[Any], reader: ChunkReader) -> None:
         self._namespace = namespace
         self._names = ParameterNames(models)
         self._reader = reader
@@ -43,6 +46,7 @@ class Into:
             except Misfit as misfit:
                 self._outcome.failed[expression] = str(misfit)
             except Exception as error:
+                _log.debug("The state dict of %s could not be loaded.", expression, exc_info=True)
                 self._outcome.failed[expression] = text.shorten(text.summary(error), 200)
         return self._outcome
 

@@ -1,6 +1,7 @@
 """Unpickles the variables of a saved folder of version 1, whose pickles name `tensor`, `dtensor` and `ndarray` here."""
 
 import io
+import logging
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,10 @@ from .rank_memory import Buffer
 from .rank_rebuilding import Context
 from .version_1 import OTHER_PROCESS, Record
 
-READING, ROOT = 0, -1  # the persistent id of the reader, and the place of a record's own value in its memo
+_log = logging.getLogger(__name__)
+
+READING = 0  # the persistent id of the unpickler itself
+ROOT = -1  # stands for a record's own value, among the indexes of its memo
 
 
 def load(
@@ -32,6 +36,7 @@ def load(
         try:
             values[name] = loading.get(name)
         except Exception as error:
+            _log.debug("The variable %s could not be loaded.", name, exc_info=True)
             return {}, s.Restored({name: text.shorten(text.summary(error), 200)})
     states = _generators(loading.get(s.PROCESS))
     others = _generators(loading.get(OTHER_PROCESS)) if OTHER_PROCESS in request.records else states
@@ -58,7 +63,7 @@ class _Loading:
         if index == ROOT and name in self.standing:
             return self.standing[name]
         if name not in self._objects:
-            self._objects[name] = _Unpickler(self, name).read()
+            self._objects[name] = _RecordUnpickler(self, name).read()
         return self._objects[name][index]
 
     def buffer(self, name: str, number: int) -> Buffer:
@@ -67,7 +72,7 @@ class _Loading:
         return self._buffers[name, number]
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, loading: _Loading, name: str) -> None:
         self.device = loading.context.device
         self.group = loading.context.group
@@ -85,7 +90,11 @@ class _Unpickler(pickle.Unpickler):
         return made | {ROOT: value}
 
     def persistent_load(self, key: Any) -> Any:
-        return key if type(key) is str else self if key == READING else self._loading.get(*key)
+        if type(key) is str:
+            return key
+        if key == READING:
+            return self
+        return self._loading.get(*key)
 
     def region(self, owner: str, number: int) -> Buffer:
         return self._loading.buffer(owner or self._name, number)
@@ -111,18 +120,20 @@ class _Unpickler(pickle.Unpickler):
         return rank_memory.tensor_in(buffer, dtype, *view[2:])
 
 
-def tensor(reading: _Unpickler, view: tuple[Any, ...], dtype: torch.dtype, cls: type, requires_grad: bool) -> Any:
+def tensor(reading: _RecordUnpickler, view: tuple[Any, ...], dtype: torch.dtype, cls: type, requires_grad: bool) -> Any:
     bare = rank_memory.tensor_in(reading.region(*view[:2]), dtype, *view[2:])
     return bare.requires_grad_(requires_grad) if cls is torch.Tensor else torch_values.as_leaf(cls, bare, requires_grad)
 
 
-def dtensor(reading: _Unpickler, index: int, dtype: torch.dtype, whole: tuple[Any, ...], requires_grad: bool) -> Any:
+def dtensor(
+    reading: _RecordUnpickler, index: int, dtype: torch.dtype, whole: tuple[Any, ...], requires_grad: bool
+) -> Any:
     mesh, placements, shape, stride = whole
     local = reading.shard(index, dtype, whole)
     return rank_stored.with_local_part(local, mesh, placements, shape, stride).requires_grad_(requires_grad)
 
 
-def ndarray(reading: _Unpickler, place: tuple[Any, ...], dtype: Any, writeable: bool) -> Any:
+def ndarray(reading: _RecordUnpickler, place: tuple[Any, ...], dtype: Any, writeable: bool) -> Any:
     owner, number, offset, shape, strides = place
     array = rank_memory.array_in(reading.region(owner, number), dtype, offset, shape, strides)
     array.flags.writeable = writeable

@@ -3,12 +3,12 @@
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import torch
 
+from .._base import debug_log
 from .._compat import rank_models, rank_partitions, rank_stored, torch_values
 from .._faults import rank_families
 from .._faults.rank_families import Families
@@ -19,14 +19,14 @@ from .._variables import parallel
 from .._variables.blocks import ATOMS
 from .._variables.tokens import TokenTable
 from . import graph, rank_process, rank_tensors, unstorable
-from .rank_survey import Survey
+from .rank_survey import ObjectSurvey
 
 _MOST_NODES = 5_000  # in a variable without weights, beyond which its parts are not told apart
 _APART = (torch.nn.Module, torch.nn.Parameter, type, FunctionType)
 _STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler)
 
 
-def add_state_dicts(survey: Survey) -> None:
+def add_state_dicts(survey: ObjectSurvey) -> None:
     """An object that holds something unstorable, such as a generator, may know how to make that again.
 
     Its `state_dict` is stored too. That is never asked of a model, or of what holds shards, where it can be a
@@ -34,17 +34,18 @@ def add_state_dicts(survey: Survey) -> None:
     """
     holders = {survey.parents[path] for path in survey.unstored}
     holders |= {path for path, node in survey.nodes.items() if graph.OMITTED in node.parts}
-    for path in sorted({found for holder in holders if (found := _nearest_stateful(survey, holder))}):
+    stateful = {_nearest_stateful(survey, holder) for holder in holders}
+    for path in sorted(filter(None, stateful)):
         reached = graph.reachable(survey.nodes, [path])
         if any(rank_families.is_partitioned(survey.objects[other]) for other in reached):
             continue
-        with suppress(Exception), rank_process.generators_kept():
+        with debug_log.ignoring_errors("storing a state dict"), rank_process.generators_kept():
             survey.add_part(path, graph.STATE_DICT, survey.objects[path].state_dict())
             for other in reached & survey.unstored.keys():
                 del survey.unstored[other]
 
 
-def _nearest_stateful(survey: Survey, path: str) -> str | None:
+def _nearest_stateful(survey: ObjectSurvey, path: str) -> str | None:
     while path in survey.objects:
         value = survey.objects[path]
         if issubclass(type(value), (torch.nn.Module, *_STEPPERS)):
@@ -59,7 +60,9 @@ def has_state_dict(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
-def of(survey: Survey, twins: TokenTable, families: Families, last: Mapping[str, s.Record]) -> dict[str, s.Record]:
+def of(
+    survey: ObjectSurvey, twins: TokenTable, families: Families, last: Mapping[str, s.Record]
+) -> dict[str, s.Record]:
     """`last` are the records of an earlier survey, whose digests still hold where the graph is the same."""
     roles = _Roles(survey, families)
     return {
@@ -69,7 +72,7 @@ def of(survey: Survey, twins: TokenTable, families: Families, last: Mapping[str,
 
 
 def _record(
-    survey: Survey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.Record | None
+    survey: ObjectSurvey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.Record | None
 ) -> s.Record:
     nodes = {path: survey.nodes[path] for path in paths}
     objects = {path: survey.objects[path] for path in paths if path in survey.objects}
@@ -83,18 +86,23 @@ def _record(
     else:
         digests = dict(_digests(nodes))
     unstored = {path: reason for path, reason in survey.unstored.items() if path in nodes}
+    progress = 0
+    if unstored:
+        progress = hash(repr([unstorable.progress(objects[path]) for path in unstored]))
+    twin_paths = {token: path for path in _with_tokens(objects, twins) for token in twins.tokens(objects[path])}
+    kinds = {type(value) for value in objects.values()}
     return s.Record(
         graph=stored_graph,
         regions=regions,
         needs=frozenset(survey.needs[name]),
         traits=frozenset(survey.traits[name] | _traits(survey.values[name])),
-        twins={token: path for path in _with_tokens(objects, twins) for token in twins.tokens(objects[path])},
+        twins=twin_paths,
         unstored=unstored,
-        progress=hash(repr([unstorable.progress(objects[path]) for path in unstored])) if unstored else 0,
+        progress=progress,
         digests=digests,
         ties=roles.ties.get(name, {}),
         uses={use: marked for use, marked in uses.items() if marked},
-        reads=_read_when_restored({type(value) for value in objects.values()}),
+        reads=_read_when_restored(kinds),
     )
 
 
@@ -104,6 +112,7 @@ def _with_tokens(objects: Mapping[str, Any], twins: TokenTable) -> list[str]:
 
 
 def _read_when_restored(kinds: Iterable[type]) -> frozenset[str]:
+    """Return the global names that the methods of the user's classes read, where restoring an object runs any."""
     names: set[str] = set()
     for kind in kinds:
         own_classes = [cls for cls in kind.__mro__ if cls.__module__ == "__main__"]
@@ -140,7 +149,7 @@ def _traits(value: object) -> set[str]:
 class _Roles:
     """What training uses each object for, and which of them DDP keeps alike on several ranks."""
 
-    def __init__(self, survey: Survey, families: Families) -> None:
+    def __init__(self, survey: ObjectSurvey, families: Families) -> None:
         self._survey = survey
         self.ties: dict[str, dict[Part, tuple[Tie, tuple[int, ...]]]] = {}  # by variable
         self.uses: dict[Use, set[str]] = {use: set() for use in Use}
@@ -204,6 +213,7 @@ class _Roles:
                     self._tie(self._inside(graph.references([encoded])), Tie.FOLLOWS, members)
 
     def _note_stepper(self, path: str, stepper: Any) -> None:
+        """An optimizer, scheduler or scaler follows DDP if all its parameters are replicated on the same ranks."""
         inside = self._inside([path])
         if isinstance(stepper, torch.optim.Optimizer):
             self.uses[Use.WEIGHT].update(other for other in inside if self._survey.nodes[other].kind == graph.MEMORY)
@@ -211,11 +221,9 @@ class _Roles:
             groups = set(self._members.values())
         else:
             groups = {self._members.get(id(weight), ()) for weight in _parameters(stepper)}
-        if (
-            len(groups) != 1
-            or () in groups
-            or any(rank_families.is_partitioned(self._survey.objects[p]) for p in inside)
-        ):
+        if len(groups) != 1 or () in groups:
+            return
+        if any(rank_families.is_partitioned(self._survey.objects[other]) for other in inside):
             return
         is_torchs = type(torch_values.unwrap(stepper)).__module__.startswith("torch.")
         self._tie(inside, Tie.FOLLOWS if is_torchs else Tie.MAY_FOLLOW, groups.pop())
@@ -233,7 +241,7 @@ class _Roles:
 
 
 def _parameters(stepper: Any) -> list[Any]:
-    with suppress(Exception):  # a class of the user's may lack what torch's have
+    with debug_log.ignoring_errors("listing an optimizer's parameters"):  # a user's class may lack what torch's have
         return parallel.parameters(stepper)
     return []
 
@@ -241,7 +249,7 @@ def _parameters(stepper: Any) -> list[Any]:
 class Lives:
     """Which living object each path of a survey led to. It keeps none of them alive."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: ObjectSurvey) -> None:
         self.addresses: dict[str, int] = {}
         self._references: dict[str, weakref.ref[Any]] = {}
         for path, value in survey.objects.items():

@@ -33,12 +33,13 @@ from .rank_into import Into
 from .rank_process import Process
 from .rank_rebuilding import Context
 from .rank_restoring import Restoration
-from .rank_sources import Reader
-from .rank_survey import Survey
+from .rank_sources import ChunkReader
+from .rank_survey import ObjectSurvey
 
 _MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
-SMALL_BYTES, SMALL_OBJECTS = 32 << 20, 20_000
+SMALL_BYTES = 32 << 20
+SMALL_OBJECTS = 20_000
 # These go on from the last survey, or may have to take back what a Restore did.
 _NEED_THE_SURVEY = (s.Write, s.Export, s.ListTensors, s.Restore, s.LoadStateDicts, m.ToWidget)
 
@@ -62,10 +63,11 @@ class Snapshots:
         self._folder = folder
         self._store = os.path.join(folder, "snapshots")
         self._room = 0
-        self._survey: Survey | None = None
+        self._survey: ObjectSurvey | None = None
         self._records: dict[str, s.Record] = {}  # of the last survey of all variables
         self._is_large = False
-        self._replaced: list[Survey] = []  # what a Restore has taken out of the variables, until it is sure to stand
+        # What a Restore has taken out of the variables is kept alive, in case the restore has to be taken back.
+        self._replaced: list[ObjectSurvey] = []
         self._lives: dict[int, rank_records.Lives] = {}
         self._loaded_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 
@@ -84,7 +86,7 @@ class Snapshots:
             self._survey.close()
         self._survey = None
 
-    def _surveyed(self) -> Survey:
+    def _surveyed(self) -> ObjectSurvey:
         if self._survey is None:
             raise RuntimeError("another request came in between")
         return self._survey
@@ -104,7 +106,7 @@ class Snapshots:
         self._close_survey()
         self._is_large = False
         with collector.paused():
-            self._survey = survey = Survey(values, self._variables.twins, self._families, self._process.device)
+            self._survey = survey = ObjectSurvey(values, self._variables.twins, self._families, self._process.device)
             survey.on_growth = self._check_size
             survey.add({*request.names, *written, *of_process})
             if request.rehearse:
@@ -135,7 +137,10 @@ class Snapshots:
             self.announce(s.Large())
 
     def mark(self, caller: Caller, writer: Writer) -> None:
-        """The barrier turns a call that only some ranks make into a deadlock that the notebook can see."""
+        """Carry out `nbdist.snapshot()`: pause the cell, and answer the notebook's requests until it has a snapshot.
+
+        The all-reduce turns a call that only some ranks make into a deadlock that the notebook can see.
+        """
         handlers = dict([s.Survey.answered_by(self.survey), s.Write.answered_by(self.write)])
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
@@ -186,7 +191,10 @@ class Snapshots:
     # Restoring
 
     def restore(self, request: s.Restore) -> s.Restored:
-        """What is replaced goes only once its successor is there, unless the device cannot hold both."""
+        """Restore variables beside the present ones, so that a failure loses nothing.
+
+        If the device cannot hold both, free the present ones and try once more.
+        """
         living = self._surveyed()
         living.on_growth = lambda: None
         self._survey = None
@@ -201,12 +209,12 @@ class Snapshots:
         self._variables.replace({}, (*request.bind, *request.unbind), release=request.release)
         gc.collect()
         standing = self._variables.by_age(request.standing)
-        living = Survey(standing, self._variables.twins, self._families, self._process.device)
+        living = ObjectSurvey(standing, self._variables.twins, self._families, self._process.device)
         self._replaced.append(living)
         living.add(standing)
         return self._restore(request, living)
 
-    def _restore(self, request: s.Restore, living: Survey) -> s.Restored:
+    def _restore(self, request: s.Restore, living: ObjectSurvey) -> s.Restored:
         context = self._context(request.sources, request.groups)
         lives = self._lives.get(request.survey or 0)
         with collector.paused():
@@ -239,10 +247,12 @@ class Snapshots:
 
     def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
         models = rank_state_dicts.models_in(self._surveyed())
-        return Into(self._namespace, models, Reader(request.sources, self._store, self._process.device)).load(request)
+        return Into(self._namespace, models, ChunkReader(request.sources, self._store, self._process.device)).load(
+            request
+        )
 
     def _context(self, sources: s.Sources, groups: dict[str, str]) -> Context:
-        reader = Reader(sources, self._store, self._process.device)
+        reader = ChunkReader(sources, self._store, self._process.device)
         return Context(reader, self._families, groups, sources.era)
 
     def _note_loaded_classes(self, values: dict[str, Any]) -> None:

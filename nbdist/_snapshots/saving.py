@@ -1,5 +1,6 @@
 """Writes the ranks' state to a folder."""
 
+import logging
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -14,9 +15,11 @@ from .._variables import notebook_code
 from .._variables.ledger import Ledger
 from . import folder as folders
 from . import made_from_rank, resizing, restoring, tensor_file
-from .folder import Saved, Writer
+from .folder import FolderWriter, SavedState
 from .points import survey_of
 from .restoring import public
+
+_log = logging.getLogger(__name__)
 
 
 class Saving:
@@ -34,7 +37,8 @@ class Saving:
     ) -> None:
         """`cells` are those that have run on the ranks, each with its label.
 
-        `for_resize`, the notebook's values are left out, and the ranks' settings are kept. Those may hold secrets.
+        With `for_resize`, the notebook's values are left out, and the ranks' settings are kept. A user's folder never
+        gets the settings, since they may hold secrets.
         """
         self._pool = pool
         self._ledger = ledger
@@ -46,14 +50,18 @@ class Saving:
             for records in ranks:
                 del records[s.SETTINGS]
         names = {name for records in ranks for name in records}
-        written = {name for name in names if any(state.is_written(name) for state in self.states)}
+        written: set[str] = set()
+        for state in self.states:
+            written.update(filter(state.is_written, names))
         copies = frozenset(names - written - {s.PROCESS, s.SETTINGS})
-        self.models = {name for records in ranks for name in records if resizing.has_weights(name, records)}
+        self.models: set[str] = set()
+        for records in ranks:
+            self.models |= {name for name in records if resizing.has_weights(name, records)}
         found = made_from_rank.find(notebook_code.sources(), cells, self.models)
         self.looped = found.looped
         lines = {name: line for name, line in found.lines.items() if _variable_of(name) in written}
         own_parts = resizing.own_parts(ranks, copies)
-        self.saved = Saved(
+        self.saved = SavedState(
             ranks=ranks,
             copies=copies,
             groups=merge_groups(default, [manifest.groups for manifest in manifests.values()])[1:],
@@ -68,7 +76,7 @@ class Saving:
             earlier = folders.describe(folder)
         except BadOption:
             return
-        if isinstance(earlier, Saved):
+        if isinstance(earlier, SavedState):
             models = {name for name, spread in earlier.spreads.items() if spread.has_weights}
         else:
             models = earlier.models()
@@ -87,13 +95,14 @@ class Saving:
         )
 
     def write(self, folder: str) -> list[str]:
-        """Return what to tell the user."""
+        """Write the state, replacing what the folder held only once all is there. Return what to tell the user."""
         saved = self.saved
+        _log.debug("Saving %s ranks to %s.", len(saved.ranks), folder)
         listings = self._pool.ask_all(dict.fromkeys(range(len(saved.ranks)), s.ListTensors()))
         tensors = [listings[rank] for rank in range(len(saved.ranks))]
         saved.dtensors = [own.dtensors for own in tensors]
         saved.state_dicts = [own.state_dicts for own in tensors]
-        writer = Writer(folder)
+        writer = FolderWriter(folder)
         try:
             os.makedirs(folder, exist_ok=True)
             tensor_file.write(self._pool, writer, [own.shards for own in tensors], saved)
@@ -101,6 +110,7 @@ class Saving:
                 self._write_objects(rank, writer)
             saved.files = writer.files
             writer.commit(saved)
+            _log.debug("Saved %s tensors in %s files to %s.", len(saved.tensors), len(saved.files), folder)
         except OSError as error:
             raise TransferError(
                 f"cannot save to {folder}: {error.strerror}. What was there before is unchanged."
@@ -109,8 +119,8 @@ class Saving:
             writer.abandon()
         return self._notes({name: reason for own in tensors for name, reason in own.failures.items()})
 
-    def _write_objects(self, rank: int, writer: Writer) -> None:
-        """All of the rank's that the folder does not have yet."""
+    def _write_objects(self, rank: int, writer: FolderWriter) -> None:
+        """Write those of a rank's bytes that the folder does not have yet."""
         saved = self.saved
         regions = [
             region for record in saved.ranks[rank].values() for region in (record.graph, *record.regions.values())
