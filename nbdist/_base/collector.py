@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """While many objects are made that all live on. Its passes over them would take as long as making them."""
+    """Use this while making many objects that all live on. The collector's passes would take as long as the making."""
     enabled = gc.isenabled()
     gc.disable()
     try:

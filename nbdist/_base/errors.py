@@ -26,6 +26,7 @@ def interruption(message: str, rank: int | None = None) -> KeyboardInterrupt:
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
+    """List the error and those that led to it, latest first. The chain may be a cycle."""
     links: list[BaseException] = []
     while error is not None and not any(error is link for link in links):
         links.append(error)

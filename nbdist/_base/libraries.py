@@ -15,7 +15,7 @@ def is_installed(filename: str) -> bool:
 
 
 def own_modules() -> dict[str, ModuleType]:
-    """The user's Python files that are imported, by name. The script itself is not among them."""
+    """Return the user's Python files that are imported, by name. The script itself is not among them."""
     found = {}
     for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType or name.startswith("__") or vars(module).get("__name__") != name:

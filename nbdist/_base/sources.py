@@ -13,12 +13,12 @@ def cell_filename(serial: int) -> str:
 
 
 def first_serial() -> int:
-    """Saved state names cells and their classes by serial, so another kernel must not use the same ones."""
+    """Start at random. Saved state names cells and their classes by serial, so no two kernels may share any."""
     return int.from_bytes(os.urandom(5), "big")
 
 
 def label(filename: str) -> str | None:
-    """None for a file that is no cell."""
+    """Return what the notebook calls the cell with this file name, or None for a file that is no cell."""
     return _labels.get(filename) or ipython.cell_name(filename)
 
 

@@ -41,23 +41,28 @@ def is_hidden(filename: str) -> bool:
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
-    """Innermost first."""
+    """Yield the frame and its callers, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
-    """For `from_lines`, from what `walk` gives."""
-    return [(one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in frames][::-1]
+    """Copy the file, line and function of the frames that `walk` gives, outermost first, for `from_lines`.
+
+    Unlike that, it reads no file. So it never gives up the GIL, and is safe with another thread's frames.
+    """
+    return [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames][::-1]
 
 
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
-    shown = [(file, line or 0, name) for file, line, name in lines if not is_hidden(file)]
-    return tuple(
-        Frame(sources.label(file) or file, line, name, linecache.getline(file, line).strip(), is_users(file))
-        for file, line, name in shown
-    )
+    """Make a stack for the user: with the source of each line, and without the frames of nbdist and IPython."""
+    return tuple(_frame(file, line or 0, function) for file, line, function in lines if not is_hidden(file))
+
+
+def _frame(file: str, line: int, function: str) -> Frame:
+    source = linecache.getline(file, line).strip()
+    return Frame(file=sources.label(file) or file, line=line, function=function, source=source, users=is_users(file))
 
 
 def is_users(filename: str) -> bool:
@@ -66,17 +71,25 @@ def is_users(filename: str) -> bool:
 
 
 def where(stack: Stack) -> str:
-    """The innermost line of the user's own."""
-    frame = next((frame for frame in reversed(stack) if frame.users), stack[-1])
-    place = (
-        f"line {frame.line}" if frame.function == "<module>" and sum(one.users for one in stack) == 1 else _place(frame)
-    )
+    """Describe the innermost line of the user's own or, if there is none, the innermost of all."""
+    users_frames = [frame for frame in stack if frame.users]
+    frame = (users_frames or stack)[-1]
+    is_in_the_cell_itself = frame.function == "<module>" and len(users_frames) == 1
+    place = f"line {frame.line}" if is_in_the_cell_itself else _place(frame)
     return f"{place}:  {frame.source}" if frame.source else place
 
 
 def lines(stack: Stack) -> list[str]:
-    return [line for frame in stack for line in (f"  {_place(frame)}", f"    {frame.source}") if line.strip()]
+    """Lay a whole stack out as a traceback does."""
+    found = []
+    for frame in stack:
+        found.append(f"  {_place(frame)}")
+        if frame.source.strip():
+            found.append(f"    {frame.source}")
+    return found
 
 
 def _place(frame: Frame) -> str:
-    return f"{frame.file}, line {frame.line}" + ("" if frame.function == "<module>" else f", in {frame.function}")
+    if frame.function == "<module>":
+        return f"{frame.file}, line {frame.line}"
+    return f"{frame.file}, line {frame.line}, in {frame.function}"

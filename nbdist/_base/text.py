@@ -1,26 +1,36 @@
 """Phrases that messages and views share."""
 
+import logging
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import TypeVar
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Hashable)
 
 
 def spans(ranks: Iterable[int]) -> str:
     """[0, 2, 3, 4] gives "0, 2-4"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])]
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def who(ranks: Iterable[int]) -> str:
     """As in "rank 1" and "ranks 0, 2-4"."""
     listed = set(ranks)
-    return f"rank{'s' * (len(listed) != 1)} {spans(listed)}"
+    noun = "rank" if len(listed) == 1 else "ranks"
+    return f"{noun} {spans(listed)}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """As in "1 step" and "2,000 steps"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def alike(values: Mapping[int, T]) -> dict[T, list[int]]:
@@ -60,9 +70,11 @@ def shorten(text: str, limit: int) -> str:
 
 
 def summary(error: BaseException) -> str:
+    """As in "KeyError: 'x'"."""
     try:
         message = str(error)
     except Exception:
+        _log.debug("A %s could not be turned into text.", type(error).__name__, exc_info=True)
         message = "<str() failed>"
     return f"{type(error).__name__}: {encodable(message)}" if message else type(error).__name__
 
