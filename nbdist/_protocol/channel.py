@@ -23,12 +23,13 @@ class Peer(NamedTuple):
 
 def new_socket(context: zmq.Context[Any], kind: int) -> Any:
     socket = context.socket(kind)
-    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0  # Closing it does not wait for unsent messages.
+    socket.sndhwm = socket.rcvhwm = 0  # Its queues have no limit, at which it would block or drop messages.
     return socket
 
 
 def drain(source: Any) -> list[list[bytes]]:
-    """At most so many that a flood cannot keep the caller here."""
+    """Receive the messages that are waiting, up to a limit, so that a flood cannot keep the caller here."""
     messages: list[list[bytes]] = []
     with suppress(zmq.Again):
         while len(messages) < 256:
@@ -84,13 +85,19 @@ class Caller:
     """Lets the user's code ask the notebook something, while the main socket is otherwise unused."""
 
     def __init__(self, link: Link) -> None:
-        self._link, self._lock, self._numbers = link, threading.Lock(), count(1)
+        self._link = link
+        self._lock = threading.Lock()
+        self._numbers = count(1)
 
     def ask(self, question: Request[R], serve: Callable[[Any], object] | None = None) -> R:
-        """`serve` answers the notebook's requests meanwhile."""
+        """Wait for the notebook's answer. `serve` answers the notebook's own requests meanwhile."""
         with self._lock:
-            self._link.send(number := next(self._numbers), question)
-            while (reply := self._link.receive())[0] != number or isinstance(reply[1], Request):
-                if serve is not None and isinstance(reply[1], Request):  # or it answers an interrupted question
-                    self._link.send(reply[0], serve(reply[1]))
-        return cast(R, reply[1])
+            asked = next(self._numbers)
+            self._link.send(asked, question)
+            while True:
+                number, message = self._link.receive()
+                if isinstance(message, Request):
+                    if serve is not None:
+                        self._link.send(number, serve(message))
+                elif number == asked:  # Any other answers an earlier question, which was interrupted.
+                    return cast(R, message)

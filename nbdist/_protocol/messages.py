@@ -22,16 +22,20 @@ from .output import Comm
 from .spill import Parcel, Spill
 from .traffic import Activity, Call, Lane, Route, Traffic
 
-MAIN, CONTROL, LAUNCHER = "main", "control", "launcher"
+MAIN = "main"
+CONTROL = "control"
+LAUNCHER = "launcher"
 R = TypeVar("R", covariant=True)
 Handler = tuple[type, Callable[[Any], object]]
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 class Message:
+    """Each subclass becomes a dataclass."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        dataclass(eq=False, repr=False)(cls)  # making those methods would be a fifth of `%load_ext`
+        dataclass(eq=False, repr=False)(cls)  # Making those two methods would take a fifth of `%load_ext`'s time.
 
 
 class Request(Message, Generic[R]):
@@ -39,11 +43,13 @@ class Request(Message, Generic[R]):
 
     @classmethod
     def answered_by(cls, handler: Callable[[Self], R]) -> Handler:
-        """An entry for a table of handlers, whose types mypy has checked."""
+        """Make an entry for a table of handlers. Going through this lets mypy check the handler's types."""
         return cls, handler
 
 
 class Control(Request[R]):
+    """A request for the control thread."""
+
     role: ClassVar[str] = CONTROL
 
 
@@ -77,12 +83,16 @@ class Boot(Message):
 
 
 class Hello(Message):
+    """The first message on each of a rank's two sockets."""
+
     pid: int
     host: str
     gpu: str | None = None  # its PCI address
 
 
 class Failure(Message):
+    """An exception on a rank."""
+
     kind: str
     message: str
     traceback: str
@@ -127,6 +137,8 @@ class Trace(Request[Traced]):
 
 
 class Compared(Message):
+    """All of these are tokens."""
+
     changed: frozenset[int]
     reframed: frozenset[int]
     agreed: frozenset[int]  # changed, but to just what the notebook has
@@ -236,9 +248,9 @@ class Preamble(Message):
     contested: tuple[str, ...] = ()  # the notebook's value is newer, unless the cell assigns these
     aside: tuple[str, ...] = ()  # the cell may assign these, and does not read them
     watch: tuple[int, ...] = ()  # afterwards, say which of these objects were changed in place
-    quiet: int = 0  # the notebook's quiet spell
-    watch_again: bool = False  # and which of all those that were watched in that spell
-    holders: tuple[str, ...] = ()  # and which of the objects that the shipment replaced these still hold
+    quiet: int = 0  # numbers the period in which no code of the user's has run in the notebook
+    watch_again: bool = False  # also watch all objects that were watched earlier in that period
+    holders: tuple[str, ...] = ()  # afterwards, say which objects that the shipment replaced these variables still hold
 
 
 class Edits(Message):
@@ -249,6 +261,8 @@ class Edits(Message):
 
 
 class Writes(Message):
+    """What a cell did to the rank's variables."""
+
     bound: dict[str, str | None]  # with the import path of the new value, if it has one
     atoms: frozenset[str]  # those bound to a number, a string or the like
     deleted: tuple[str, ...]
@@ -280,8 +294,8 @@ class Run(Request[Finished | Broken]):
     task: Source | Invoke | Assign
     preamble: Preamble
     spill_threshold: int
-    keep: bool
-    check: bool
+    keep: bool  # Send the result back.
+    check: bool  # Announce each collective with an Intent.
     profile: tuple[int, ...]  # the ranks that profile this cell together
     names: tuple[str, ...] | None  # all that a cell's source reads or assigns
 
@@ -349,6 +363,8 @@ class Verdict(Message):
 
 
 class Intent(Request[Verdict]):
+    """Under `--check`, a rank asks this before each operation."""
+
     on: Lane | Route
     ordinal: int
     call: Call

@@ -6,6 +6,7 @@ text. A frame starts with the world's secret marker, and is small enough to be w
 """
 
 import codecs
+import logging
 import os
 import pickle
 import select
@@ -16,6 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .spill import Parcel, Spill
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,12 @@ class End:
 
 Event = Text | Display | Clear | Report | Comm | Callback | End
 
-_HEADER = struct.Struct("<cIH")  # 7 bytes: kind, writer, length
-_STDERR, _MORE, _LAST = b"e", b"m", b"l"
+# A frame is the marker, this header, and a body. The header has 7 bytes: the kind, the thread, and the body's length.
+_HEADER = struct.Struct("<cIH")
+# The kinds. An event's first frame has the capital letter, and so drops what an interrupt left of the one before.
+_STDERR = b"e"  # text on standard error
+_MORE = b"m"  # a piece of a pickled event
+_LAST = b"l"  # its last piece
 
 
 emit: Callable[[Event], None] | None = None  # set on a rank
@@ -87,10 +94,12 @@ class Writer:
         """The notebook cannot open a `remote` rank's files, so there even a large event goes down the pipe."""
         self._remote = remote
         # Private copies, in case the user's code redirects descriptors 1 and 2.
-        self._out, self._err = os.dup(1), os.dup(2)
-        self._marker, self.spill = marker, spill
-        self._stderr_start = marker + _HEADER.pack(_STDERR, 0, 0)[:-2]
-        self._room = select.PIPE_BUF - len(marker) - _HEADER.size
+        self._out = os.dup(1)
+        self._err = os.dup(2)
+        self._marker = marker
+        self.spill = spill
+        self._stderr_start = marker + _HEADER.pack(_STDERR, 0, 0)[:-2]  # all but the length, made once for speed
+        self._room = select.PIPE_BUF - len(marker) - _HEADER.size  # for a frame's body
 
     def stderr(self, data: bytes) -> None:
         if len(data) <= self._room:
@@ -105,14 +114,14 @@ class Writer:
             data = pickle.dumps(self.spill.pack([memoryview(data)]))
         for start in range(0, len(data), self._room):
             piece = data[start : start + self._room]
-            self._frame(self._out, _MORE if start + self._room < len(data) else _LAST, piece, first=not start)
+            kind = _MORE if start + self._room < len(data) else _LAST
+            self._frame(self._out, kind, piece, first=start == 0)
 
     def end(self, serial: int) -> None:
         for descriptor in (self._out, self._err):
             self._frame(descriptor, _LAST, pickle.dumps(End(serial)), first=True)
 
     def _frame(self, descriptor: int, kind: bytes, piece: bytes, first: bool = False) -> None:
-        # A capital letter starts an event, and so drops what an interrupt left of the one before.
         header = _HEADER.pack(kind.upper() if first else kind, threading.get_native_id() & 0xFFFFFFFF, len(piece))
         os.write(descriptor, self._marker + header + piece)
 
@@ -121,66 +130,94 @@ class Reader:
     """Turns the bytes of one pipe back into events."""
 
     def __init__(self, marker: bytes, stream: str) -> None:
-        self._marker, self._stream = marker, stream
-        self._held = b""
-        self._partial: dict[int, list[bytes]] = {}
+        self._marker = marker
+        self._stream = stream
+        self._held = b""  # the start of a frame whose rest has not come yet
+        self._partial: dict[int, list[bytes]] = {}  # the pieces so far of each thread's event
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
 
     def feed(self, data: bytes) -> list[Event]:
-        data, at, marker = self._held + data, 0, self._marker
-        found: list[tuple[str, list[bytes]] | Event] = []
+        """Return the events that these bytes complete. A read from the pipe may end anywhere, even inside a marker."""
+        data = self._held + data
+        marker = self._marker
+        found: list[tuple[str, list[bytes]] | Event] = []  # Text is its stream and its pieces, until it is decoded.
+        done = 0  # how many of the bytes have been dealt with
 
-        flood: list[bytes] | None = None  # frames of standard error that follow each other
-        flood_end = 0
-        # A flood on standard error is nothing but such frames, and is taken apart all at once.
-        frames = data.split(marker)[1:-1] if data.startswith(marker + _STDERR) else []
-        bodies = [
-            one[7:] for one in frames if len(one) > 7 and one[0] == _STDERR[0] and one[5] | one[6] << 8 == len(one) - 7
-        ]
-        if bodies and len(bodies) == len(frames):
-            found.append(("stderr", bodies))
-            at = data.rfind(marker)
-        while (start := data.find(marker, at)) >= 0:
-            if start > at:
-                found.append((self._stream, [data[at:start]]))
-            at, body = start, start + len(marker) + _HEADER.size
+        flood = self._stderr_flood(data)
+        if flood:
+            found.append(("stderr", flood))
+            done = data.rfind(marker)
+
+        stderr_run: list[bytes] = []  # Frames of standard error that follow each other make one event.
+        stderr_run_end = -1
+        while (start := data.find(marker, done)) >= 0:
+            if start > done:
+                found.append((self._stream, [data[done:start]]))
+            done = start
+            body = start + len(marker) + _HEADER.size
             if body > len(data):
                 break
-            kind, writer, length = _HEADER.unpack_from(data, body - _HEADER.size)
+            kind, thread, length = _HEADER.unpack_from(data, body - _HEADER.size)
             if body + length > len(data):
                 break
-            at = body + length
+            done = body + length
             if kind == _STDERR:
-                if flood is not None and start == flood_end:
-                    flood.append(data[body:at])
-                else:
-                    found.append(("stderr", flood := [data[body:at]]))
-                flood_end = at
+                if start != stderr_run_end:
+                    stderr_run = []
+                    found.append(("stderr", stderr_run))
+                stderr_run.append(data[body:done])
+                stderr_run_end = done
                 continue
             if kind.isupper():
-                self._partial[writer] = []
-            self._partial[writer].append(data[body:at])
+                self._partial[thread] = []
+            self._partial[thread].append(data[body:done])
             if kind.lower() == _LAST:
-                found.append(_load(b"".join(self._partial.pop(writer))))
-        else:
-            tail = next((n for n in range(len(marker) - 1, 0, -1) if data.endswith(marker[:n], at)), 0)
-            if at < len(data) - tail:
-                found.append((self._stream, [data[at : len(data) - tail]]))
-            at = len(data) - tail
-        self._held = data[at:]
-        return [
-            Text(item[0], self._decoders[item[0]].decode(b"".join(item[1]))) if isinstance(item, tuple) else item
-            for item in found
+                found.append(_load(b"".join(self._partial.pop(thread))))
+        else:  # No frame is left unfinished, so the rest is text.
+            text_end = len(data) - self._length_of_unfinished_marker(data, done)
+            if done < text_end:
+                found.append((self._stream, [data[done:text_end]]))
+            done = text_end
+        self._held = data[done:]
+        return [self._decode(*item) if isinstance(item, tuple) else item for item in found]
+
+    def _stderr_flood(self, data: bytes) -> list[bytes]:
+        """If the data is nothing but frames of standard error, return the bodies of all but the last.
+
+        That is how a flood of lines arrives, and one `split` takes it apart far more quickly than the loop in `feed`.
+        The last frame is left to that loop, since it may be unfinished.
+        """
+        if not data.startswith(self._marker + _STDERR):
+            return []
+        frames = data.split(self._marker)[1:-1]
+        # For speed, the header is read by hand: byte 0 is the kind, bytes 5 and 6 the length, and the body follows.
+        bodies = [
+            frame[7:]
+            for frame in frames
+            if len(frame) > 7 and frame[0] == _STDERR[0] and frame[5] | frame[6] << 8 == len(frame) - 7
         ]
+        return bodies if len(bodies) == len(frames) else []
+
+    def _length_of_unfinished_marker(self, data: bytes, start: int) -> int:
+        """Count the bytes at the end of `data[start:]` that may be the beginning of a marker."""
+        for length in range(len(self._marker) - 1, 0, -1):
+            if data.endswith(self._marker[:length], start):
+                return length
+        return 0
+
+    def _decode(self, stream: str, pieces: list[bytes]) -> Text:
+        return Text(stream, self._decoders[stream].decode(b"".join(pieces)))
 
 
 def _load(data: bytes) -> Event:
     try:
         event: Event | Parcel = pickle.loads(data)
-        if isinstance(parcel := event, Parcel):
+        if isinstance(event, Parcel):  # The event was large, and is in a file.
+            parcel = event
             event = pickle.loads(parcel.open()[0])
             parcel.discard()
     except Exception as error:
+        _log.debug("An output could not be read.", exc_info=True)
         return Text("stderr", f"[an output could not be read: {error}]\n")
     assert not isinstance(event, Parcel)
     return event

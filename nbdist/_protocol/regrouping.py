@@ -17,7 +17,7 @@ class HostStore(Request[int]):
 
 
 class Listen(Request[int]):
-    """Until the next Join, hold a free port open for other nodes to Reach, and answer with the port."""
+    """Until the next Join, hold a free port open for other nodes' TryConnect, and answer with the port."""
 
     host: str
 
@@ -44,28 +44,30 @@ class Join(Request[Joined]):
 
 
 class Inventory(Message):
+    """A rank's groups and models, and how far its training got in the cell that failed."""
+
     groups: tuple[GroupSpec, ...]
     names_used: int
     replicas: tuple[Replica, ...] = ()
-    fsdp_busy: bool = False
-    steps: int = 0  # that its optimizers took in the cell
-    split_steps: tuple[int, ...] = ()  # in the cell, of each optimizer whose state is split over the ranks
-    backward: bool = False  # the cell began a backward pass
-    torn: bool = False  # it ended inside an optimizer's step
-    stopped: bool = False  # it was stopped at the end of an iteration
-    cut_on_gpu: bool = False  # what it had queued behind a collective ran on garbage
-    unsound: bool = False  # and an optimizer's step was among that
-    broken: bool = False  # its device cannot be used any more
+    fsdp_busy: bool = False  # An FSDP model is in the middle of an iteration.
+    steps: int = 0  # the steps that all its optimizers took in the cell
+    split_steps: tuple[int, ...] = ()  # the steps of each optimizer whose state is split over the ranks
+    backward: bool = False  # The cell began a backward pass.
+    torn: bool = False  # The cell ended inside an optimizer's step.
+    stopped: bool = False  # The cell was stopped at the end of an iteration.
+    cut_on_gpu: bool = False  # What the cell had queued behind a cut collective ran on garbage.
+    unsound: bool = False  # An optimizer's step was among that.
+    broken: bool = False  # The device cannot be used any more.
 
 
 class Inspect(Request[Inventory]):
     serial: int = -1  # of the cell that failed
-    cut: bool = False
-    free_activations: bool = False
+    cut: bool = False  # The groups have been cut.
+    free_activations: bool = False  # The cell ran out of memory.
 
 
 class Buckets(Message):
-    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # now, and next
+    layouts: dict[Any, tuple[list[list[int]], list[list[int]]]]  # each model's current layout, and its next one
 
 
 class Plan(Request[Buckets]):

@@ -25,12 +25,14 @@ from .traffic import GroupSpec
 CHUNK = 8 << 20
 PROCESS = "<process>"  # the record that holds the random generators, and the names of the imported modules
 SETTINGS = "<settings>"  # the record that holds what the rank's own cells have changed of its process
-INCIDENTAL = "~"  # marks the entries of that which a library may have made, and which `undo` ignores
+INCIDENTAL = "~"  # marks the entries of SETTINGS that a library may have made, which `undo` ignores
 
 mark: Callable[[], None] | None = None  # on a rank, what `nbdist.snapshot` does
 
 # What a record may be marked with.
-DEFINITION, IMPORT, ATOM = "definition", "import", "atom"  # its value is one
+DEFINITION = "definition"  # its value is a function or a class
+IMPORT = "import"  # its value can be imported
+ATOM = "atom"  # its value is a number, a string or the like
 CODE = "code"  # it holds compiled Python, which only the same version can read
 FSDP = recipes.FSDP
 LAID_OUT = recipes.LAID_OUT
@@ -101,8 +103,8 @@ class Manifest(Message):
     records: dict[str, Record]  # oldest first
     groups: tuple[GroupSpec, ...]
     names_used: int
-    edited: frozenset[int]  # twins that it had not reported yet
-    written: frozenset[str]  # and names
+    edited: frozenset[int]  # the twins that the rank has changed, and has not reported yet
+    written: frozenset[str]  # the names that it has assigned, and has not reported yet
     store: str  # the same for ranks that share their files
     room: int  # the bytes that snapshots can safely take there
     is_large: bool
@@ -220,8 +222,8 @@ class Restore(Request[Restored]):
     sources: Sources
     unbind: tuple[str, ...] = ()
     order: tuple[str, ...] = ()  # of the variables, oldest first
-    # The number of the Survey that the records are from, if they are this rank's own past. Its very objects are
-    # refilled. Otherwise those are that stand in the same places now.
+    # If the records are this rank's own past, the number of the Survey that they are from. The very objects of that
+    # Survey are then refilled. Without it, the objects that now stand in the same places are.
     survey: int | None = None
     standing: frozenset[str] = frozenset()  # the rank's values of these names stay, and stand for their records
     borrowed: dict[str, Record] = field(default_factory=dict)  # another rank's

@@ -32,7 +32,7 @@ class Parcel:
     path: str | None = None
 
     def open(self) -> list[memoryview]:
-        """Writable buffers that belong to the caller alone, and outlive the file."""
+        """Return writable buffers that belong to the caller alone, and outlive the file."""
         if self.path is None:
             return [memoryview(bytearray(part)) for part in self.inline]
         return _split(_map(self.path), self.sizes)
@@ -57,7 +57,8 @@ class Spill:
         if total <= self.threshold:
             return Parcel(sizes, inline=tuple(map(bytes, buffers)))
         with suppress(OSError):
-            if (folder := self.place(total)) != self.folder:
+            folder = self.place(total)
+            if folder != self.folder:  # Should shared memory fail, the disk is tried next.
                 return Parcel(sizes, path=_write(folder, buffers))
         try:
             return Parcel(sizes, path=_write(self.folder, buffers))
@@ -65,6 +66,7 @@ class Spill:
             raise TransferError(no_room(text.size(total), self.folder, error)) from None
 
     def place(self, total: int) -> str:
+        """Choose the folder for a file of this many bytes."""
         if self.shared_memory is None:
             return self.folder
         # DataLoader workers die of a bus error when shared memory fills up, so half is left to them.
@@ -80,7 +82,8 @@ class Intake:
 
     def __init__(self, spill: Spill, total: int) -> None:
         self._path: str | None = None
-        self._written, self._rest = 0, bytearray()
+        self._written = 0
+        self._rest = bytearray()  # all that came after the first write that failed
         with suppress(OSError):
             descriptor, self._path = tempfile.mkstemp(dir=spill.place(total), prefix="copy-")
             os.close(descriptor)
@@ -98,8 +101,9 @@ class Intake:
         if not self._rest:
             return Parcel(sizes, path=self._path)
         if self._path is not None:
-            with suppress(OSError):  # its ranks have been ended, so nobody will open the parcel
-                self._rest[:0] = _map(self._path) if self._written else b""
+            if self._written:
+                with suppress(OSError):  # The file is gone only if its ranks are, so nobody will open the parcel.
+                    self._rest[:0] = _map(self._path)
             self.discard()
         return Parcel(sizes, inline=tuple(map(bytes, _split(memoryview(self._rest), sizes))))
 
@@ -109,7 +113,7 @@ class Intake:
 
 
 def no_room(what: str, folder: str, error: OSError) -> str:
-    """`folder` is one of a world's own."""
+    """Explain a failed write to `folder`, which is a world's own folder inside the temp folder."""
     return (
         f"cannot write {what} to the temp folder {os.path.dirname(folder)}: "
         f"{error.strerror}. Free some space there, or set TMPDIR before Python starts."
@@ -117,7 +121,7 @@ def no_room(what: str, folder: str, error: OSError) -> str:
 
 
 def lack_of_room(what: str, folder: str) -> str | None:
-    """For files that torch writes, which tells neither the cause nor the folder."""
+    """Try a write, and explain it if it fails. When torch's own write fails, it tells neither cause nor folder."""
     try:
         os.unlink(_write(folder, [memoryview(bytes(1 << 16))]))
     except OSError as error:
@@ -133,7 +137,8 @@ def remove_all(folders: Iterable[str], pattern: str = "spill-*") -> None:
 
 
 def _split(whole: memoryview, sizes: tuple[int, ...]) -> list[memoryview]:
-    parts, offset = [], 0
+    parts = []
+    offset = 0
     for size in sizes:
         parts.append(whole[offset : offset + size])
         offset += size + -size % ALIGNMENT

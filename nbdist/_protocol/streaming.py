@@ -13,7 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from .spill import Intake, Parcel, Spill
 
-CHUNK, WINDOW = 256 << 10, 8 << 20
+CHUNK = 256 << 10
+WINDOW = 8 << 20  # the bytes that may be on their way without a receipt
 
 
 class _Chunk(NamedTuple):
@@ -23,6 +24,8 @@ class _Chunk(NamedTuple):
 
 
 class _Forget(NamedTuple):
+    """No later message names this file. Unless its copy is to be discarded, that now belongs to the receiver."""
+
     path: str
     discard: bool
 
@@ -38,24 +41,30 @@ class _Abandoned(NamedTuple):
 class MessageStream:
     def __init__(self, post: Callable[[bytes], object], spill: Callable[[], Spill], *, lends: bool) -> None:
         """If it `lends`, a copy serves many messages and lasts as long as its original. Otherwise files move."""
-        self._post, self._spill, self._lends = post, spill, lends
-        self._queue: deque[Iterator[bytes]] = deque()
-        self._lent: set[str] = set()
-        self._intakes: dict[str, Intake] = {}
-        self._in_flight = self._unreceipted = 0
+        self._post = post
+        self._spill = spill
+        self._lends = lends
+        self._queue: deque[Iterator[bytes]] = deque()  # what waits for room in the window, each as its frames
+        self._lent: set[str] = set()  # our files of which the other side has a copy
+        self._intakes: dict[str, Intake] = {}  # our copies, by the path of the original
+        self._in_flight = 0  # bytes sent, for which no receipt has come
+        self._unreceipted = 0  # bytes received, for which no receipt has gone
 
     @property
     def congested(self) -> bool:
         return self._in_flight >= WINDOW
 
     def send_now(self, message: object) -> None:
-        """Ahead of whatever waits. The message must name no file."""
+        """Send ahead of whatever waits. The message must name no file."""
         self._send(pickle.dumps(message, 5))
 
     def send(self, message: object) -> None:
         self.recall()
-        (pickler := _Pickler(frame := io.BytesIO())).dump(message)
+        frame = io.BytesIO()
+        pickler = _FileListingPickler(frame)
+        pickler.dump(message)
         fresh = [path for path in dict.fromkeys(pickler.files) if path not in self._lent]
+        # The files are opened now, since they may be unlinked before their turn comes.
         self._queue += [_chunks(path, open(path, "rb")) for path in fresh]  # noqa: SIM115
         self._queue.append(iter([frame.getvalue()]))
         for path in fresh:
@@ -80,36 +89,43 @@ class MessageStream:
         self.send_now(_Abandoned())
 
     def receive(self, frame: bytes) -> Any:
-        """The message in a frame, or None if that was the stream's own business."""
-        unpickler: Any = _Unpickler(io.BytesIO(frame))
-        unpickler.intakes = self._intakes
-        message = unpickler.load()
+        """Return the message in a frame, or None if that was the stream's own business."""
+        message = _CopyNamingUnpickler(frame, self._intakes).load()
         if isinstance(message, _Receipt):
             self._in_flight -= message.size
-            return self._pump()
-        self._unreceipted += len(frame)
-        if self._unreceipted >= WINDOW // 8:
-            self._post(pickle.dumps(_Receipt(self._unreceipted)))
-            self._unreceipted = 0
+            self._pump()
+            return None
+        self._acknowledge(len(frame))
         if isinstance(message, _Chunk):
             if message.path not in self._intakes:
                 self._intakes[message.path] = Intake(self._spill(), message.total)
-            return self._intakes[message.path].add(message.data)
-        if isinstance(message, _Forget):
+            self._intakes[message.path].add(message.data)
+        elif isinstance(message, _Forget):
             intake = self._intakes.pop(message.path)
-            return intake.discard() if message.discard else None
-        if isinstance(message, _Abandoned):
+            if message.discard:
+                intake.discard()
+        elif isinstance(message, _Abandoned):
             while self._intakes:
-                self._intakes.popitem()[1].discard()
-            return None
-        return message
+                _, intake = self._intakes.popitem()
+                intake.discard()
+        else:
+            return message
+        return None
+
+    def _acknowledge(self, size: int) -> None:
+        self._unreceipted += size
+        if self._unreceipted >= WINDOW // 8:
+            self._post(pickle.dumps(_Receipt(self._unreceipted)))
+            self._unreceipted = 0
 
     def _enqueue(self, message: object) -> None:
         self._queue.append(iter([pickle.dumps(message)]))
 
     def _pump(self) -> None:
+        """Send as much of the queue as the window has room for."""
         while self._queue and not self.congested:
-            if (frame := next(self._queue[0], None)) is None:
+            frame = next(self._queue[0], None)
+            if frame is None:
                 self._queue.popleft()
             else:
                 self._send(frame)
@@ -126,7 +142,9 @@ def _chunks(path: str, file: BinaryIO) -> Iterator[bytes]:
             yield pickle.dumps(_Chunk(path, total, data), 5)
 
 
-class _Pickler(pickle.Pickler):
+class _FileListingPickler(pickle.Pickler):
+    """Lists the spill files that a message names."""
+
     def __init__(self, frame: BinaryIO) -> None:
         super().__init__(frame, 5)
         self.files: list[str] = []
@@ -138,8 +156,13 @@ class _Pickler(pickle.Pickler):
         return value.path, value.sizes
 
 
-class _Unpickler(pickle.Unpickler):
-    intakes: dict[str, Intake]
+class _CopyNamingUnpickler(pickle.Unpickler):
+    """Has a message name the copies of its spill files on this machine."""
+
+    def __init__(self, frame: bytes, intakes: dict[str, Intake]) -> None:
+        super().__init__(io.BytesIO(frame))
+        self._intakes = intakes
 
     def persistent_load(self, name: tuple[str, tuple[int, ...]]) -> Parcel:
-        return self.intakes[name[0]].parcel(name[1])
+        path, sizes = name
+        return self._intakes[path].parcel(sizes)

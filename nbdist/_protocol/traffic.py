@@ -32,19 +32,26 @@ class Call(NamedTuple):
         return self.name != other.name or any(theirs.get(key, value) != value for key, value in self.details)
 
     def __str__(self) -> str:
-        return (
-            f"{self.name}({', '.join(f'{key}={value}' for key, value in self.details)})" if self.details else self.name
-        )
+        if not self.details:
+            return self.name
+        details = ", ".join(f"{key}={value}" for key, value in self.details)
+        return f"{self.name}({details})"
 
 
 class Mismatch(NamedTuple):
     """Operations that should be one and the same. None stands for a rank that issued none."""
 
     calls: Mapping[int, Call | None]
-    ran: bool = True
+    ran: bool = True  # It is false if `--check` refused them.
+
+    @property
+    def calls_made(self) -> dict[int, Call]:
+        return {rank: call for rank, call in self.calls.items() if call is not None}
 
 
 class Route(NamedTuple):
+    """The sends from one rank to another under one tag. The n-th of them pairs with the n-th receive."""
+
     group: str
     members: tuple[int, ...]
     source: int | None  # None receives from any member
@@ -63,18 +70,22 @@ class Wait(NamedTuple):
 
 @dataclass(frozen=True)
 class Traffic:
+    """How many operations a rank has issued on each lane and route."""
+
     issued: dict[Lane, int] = field(default_factory=dict)
-    recent: dict[Lane, dict[int, Call]] = field(default_factory=dict)  # by ordinal
+    recent: dict[Lane, dict[int, Call]] = field(default_factory=dict)  # the latest collectives, by ordinal
     sent: dict[Route, int] = field(default_factory=dict)  # since the tally began
     received: dict[Route, int] = field(default_factory=dict)
-    names_used: int = 0
-    tally: int = 0  # sends and receives are counted from nothing again whenever all have been matched
+    names_used: int = 0  # torch's count of the groups made so far, by which it names the next
+    tally: int = 0  # Sends and receives are counted from zero again whenever all are matched. This numbers the counts.
     threads: tuple[Wait | None, ...] = ()  # what the user's other threads wait for; None is one that may yet act
     background: bool = False  # another thread uses torch.distributed, so counts may still move
 
 
 @dataclass(frozen=True)
 class Activity:
+    """A rank's answer to a probe: what its main thread is doing at this moment."""
+
     request: int  # the last one that the main thread took up
     stack: Stack
     traffic: Traffic
