@@ -12,9 +12,9 @@ from .._protocol.messages import Prompt
 class Job:
     sink: progress.Sink = lambda rank, event: None
     label: str = "other work"
-    started: bool = False  # its turn has come
+    started: bool = False  # Its turn has come.
     interrupts: int = 0
-    begun: threading.Event = field(default_factory=threading.Event)  # the ranks have all that they need
+    begun: threading.Event = field(default_factory=threading.Event)  # set once the ranks have all that they need
     prompts: list[tuple[int, int, Prompt]] = field(default_factory=list)  # rank, number and prompt
     over: set[int] = field(default_factory=set)  # the ranks that have finished or died
 
@@ -23,7 +23,10 @@ class Job:
             self.sink(None, progress.Note(text))
 
     def set_state(self, rank: int, phase: progress.Phase, detail: str = "", memory: int | None = None) -> None:
-        (self.over.discard if phase in ("running", "waiting") else self.over.add)(rank)
+        if phase in ("running", "waiting"):
+            self.over.discard(rank)
+        else:
+            self.over.add(rank)
         self.sink(rank, progress.State(phase, detail, memory))
 
     def interrupt(self) -> None:
@@ -33,5 +36,6 @@ class Job:
         self.interrupts = 0
 
     def check(self) -> None:
+        """Raise KeyboardInterrupt if the user has interrupted. Call it only where stopping costs nothing."""
         if self.interrupts:
             raise interruption("stopped between cells. All variables are intact.")

@@ -1,5 +1,6 @@
 """A world's processes and the channel to them. One thread uses it, and `poll` is the only place that blocks."""
 
+import logging
 import math
 import signal
 import time
@@ -21,7 +22,10 @@ from .job import Job
 from .logs import Logs
 from .process import RankProcess
 
+_log = logging.getLogger(__name__)
+
 M = TypeVar("M", bound=m.Message)
+_DOUBLE_TAP = 1.0  # seconds after an interrupt in which another one kills nothing
 
 
 class Died(Exception):
@@ -58,12 +62,15 @@ class Owner(Protocol):
 
 class Pool:
     def __init__(self, launcher: Launcher, size: int, owner: Owner) -> None:
-        self.launcher, self._owner = launcher, owner
-        self.logs, self.marker = Logs(launcher.folder, size), output.new_marker()
+        self.launcher = launcher
+        self._owner = owner
+        self.logs = Logs(launcher.folder, size)
+        self.marker = output.new_marker()
         self._processes: dict[int, RankProcess] = {}
         self.processes: Mapping[int, RankProcess] = self._processes
         self.down: frozenset[int] = frozenset()  # dead and reported, but not yet replaced
-        self._numbers, self._closing = count(1), False
+        self._numbers = count(1)  # A message with the number 0 expects no reply.
+        self._closing = False
         self._news: deque[News] = deque()
         self._pending: dict[int, Pending[Any]] = {}
         self._listeners: dict[type, Callable[[int, int, Any], None]] = {}
@@ -76,13 +83,14 @@ class Pool:
     def start(self, boot: m.Boot) -> None:
         readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
         self._processes[boot.rank] = RankProcess(boot.life, readers)
-        self._pending = {number: one for number, one in self._pending.items() if one.rank != boot.rank}
+        self._pending = {number: pending for number, pending in self._pending.items() if pending.rank != boot.rank}
         self.down -= {boot.rank}
         self.launcher.start(boot)
 
     def dead(self, ranks: Iterable[int] | None = None) -> list[int]:
-        """Among these ranks, or else among those that are not known to be down."""
-        ranks = [rank for rank in self.processes if rank not in self.down] if ranks is None else ranks
+        """Return the dead among these ranks or, by default, those whose death has not been dealt with yet."""
+        if ranks is None:
+            ranks = [rank for rank in self.processes if rank not in self.down]
         return [rank for rank in ranks if self.processes[rank].died is not None]
 
     def alive(self) -> list[int]:
@@ -93,9 +101,11 @@ class Pool:
 
     def occupied(self) -> bool:
         """Whether some rank's main thread still owes an answer."""
-        return any(one.role == m.MAIN for one in self._unanswered(self._pending.values()))
+        return any(pending.role == m.MAIN for pending in self._unanswered(self._pending.values()))
 
     def kill(self, rank: int, why: str) -> None:
+        """`why` completes "rank 1 was killed ...". The first reason given stands."""
+        _log.debug("Rank %s is killed %s.", rank, why)
         self._processes[rank].killed = self._processes[rank].killed or why
         self.launcher.signal(rank, signal.SIGKILL)
 
@@ -113,10 +123,11 @@ class Pool:
         self._listeners[kind] = hear
 
     def tell(self, rank: int, request: m.Request[Any]) -> None:
-        """For a request whose reply is of no interest."""
+        """Send a request whose reply is of no interest."""
         self._post(rank, request.role, 0, request)
 
     def reply(self, rank: int, number: int, answer: m.Verdict | m.Answer) -> None:
+        """Answer a question that a rank has asked."""
         self._post(rank, m.MAIN, number, answer)
 
     def send(self, rank: int, request: m.Request[R]) -> Pending[R]:
@@ -126,15 +137,17 @@ class Pool:
         return pending
 
     def forget(self, pending: Pending[Any]) -> None:
-        """Its reply is of no interest any more."""
+        """Drop the reply to this request when it comes."""
         self._pending.pop(pending.number, None)
 
     def _post(self, rank: int, role: str, number: int, message: m.Message) -> None:
+        _log.debug("Sending %s #%s to rank %s.", type(message).__name__, number, rank)
         self.launcher.send(Peer(rank, self.processes[rank].life, role), number, message)
 
     def poll(self, timeout: float | None) -> None:
+        """Wait for news from the ranks, or for the owner to be woken, and deal with all that has come."""
         self._news += self.launcher.poll(0 if self._news else timeout, [self._owner.wakeup.descriptor])
-        while self._news:  # should one raise, the others wait for the next poll
+        while self._news:  # Should one item raise, the others wait for the next poll.
             self._take(self._news.popleft())
         if not self._closing:
             self._owner.between_polls()
@@ -148,7 +161,8 @@ class Pool:
             for event in self._processes[news.rank].take(news):
                 try:
                     self._show(news.rank, event)
-                except Exception as error:  # the user's code made the event, and it can hold anything
+                except Exception as error:  # The user's code made the event, and it can hold anything.
+                    _log.debug("An event of rank %s could not be shown.", news.rank, exc_info=True)
                     self.job.note(f"Some output of rank {news.rank} could not be shown ({text.summary(error)}).")
             if self._processes[news.rank].died is not None:
                 self._owner.widgets.switch_off(news.rank)
@@ -160,36 +174,43 @@ class Pool:
             self.job.sink(rank, event)
 
     def _receive(self, peer: Peer, number: int, message: object) -> None:
+        _log.debug("Received %s #%s from rank %s.", type(message).__name__, number, peer.rank)
         process = self._processes.get(peer.rank)
-        if process is None or peer.life != process.life:
+        if process is None or peer.life != process.life:  # The sender has been replaced since.
             return
         if isinstance(message, m.Hello):
-            process.pid, process.host, process.gpu = message.pid, message.host, message.gpu
+            process.pid = message.pid
+            process.host = message.host
+            process.gpu = message.gpu
             process.connected.add(peer.role)
         elif isinstance(message, m.Request | m.Listeners | m.Edits):
             self._listeners[type(message)](peer.rank, number, message)
-        elif (pending := self._pending.pop(number, None)) is not None:
+        elif number in self._pending:
+            pending = self._pending.pop(number)
             pending.reply = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message
         elif isinstance(message, m.Failed):
             message.parcel.discard()
 
     def failure(self, rank: int, failed: m.Failed) -> m.Failure:
-        """With its time on our clock."""
+        """Unpack a rank's failure, and put its time on our clock."""
         failure: m.Failure = pickling.take(failed.parcel)
         return replace(failure, time=failure.time - self.launcher.skew(rank))
 
     def wait(self, done: Callable[[], object], seconds: float = math.inf, period: float = 1) -> bool:
         """Poll until `done`, which is called after any news and at least once a period, and may raise."""
         deadline = time.monotonic() + seconds
-        while not (finished := done()) and (left := deadline - time.monotonic()) > 0:
+        while not done():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
             self.poll(min(left, period))
-        return bool(finished)
+        return True
 
     def wait_for_nodes(self) -> None:
         self.launcher.gather(self.job.check, partial(self.poll, 1), self.job.note)
 
     def _unanswered(self, sent: Iterable[Pending[R]]) -> list[Pending[R]]:
-        return [one for one in sent if one.reply is None and not self.dead([one.rank])]
+        return [pending for pending in sent if pending.reply is None and not self.dead([pending.rank])]
 
     def ask(
         self, requests: Mapping[int, m.Request[R]], tick: Callable[[list[int], bool], None] = lambda *_: None
@@ -200,29 +221,38 @@ class Pool:
         now and then, with those ranks and whether any other has failed or died.
         """
         sent = [self.send(rank, request) for rank, request in requests.items()]
-        seen, asked_at = self.job.interrupts, None
+        interrupts_seen = self.job.interrupts
+        interrupted_at: float | None = None
+
+        def pass_on_interrupt(late: list[Pending[R]]) -> None:
+            nonlocal interrupted_at
+            if interrupted_at is None:
+                for pending in late:
+                    self.tell(pending.rank, m.Interrupt(pending.number))
+                interrupted_at = time.monotonic()
+            elif time.monotonic() - interrupted_at > _DOUBLE_TAP:
+                for pending in late:
+                    self.kill(pending.rank, "on a second interrupt")
 
         def done() -> bool:
-            nonlocal seen, asked_at
-            if not (late := self._unanswered(sent)):
+            nonlocal interrupts_seen
+            late = self._unanswered(sent)
+            if not late:
                 return True
-            if self.job.interrupts > seen:
-                for one in late:
-                    if asked_at is None:
-                        self.tell(one.rank, m.Interrupt(one.number))
-                    elif time.monotonic() - asked_at > 1:
-                        self.kill(one.rank, "on a second interrupt")
-                seen, asked_at = self.job.interrupts, asked_at or time.monotonic()
-            failed = any(isinstance(one.reply, m.Failure) for one in sent) or bool(self.dead(requests))
-            tick([one.rank for one in late], failed)
+            if self.job.interrupts > interrupts_seen:
+                pass_on_interrupt(late)
+                interrupts_seen = self.job.interrupts
+            some_raised = any(isinstance(pending.reply, m.Failure) for pending in sent)
+            tick([pending.rank for pending in late], some_raised or bool(self.dead(requests)))
             return False
 
         self.wait(done, period=0.1)
-        return {one.rank: one.reply for one in sent if one.reply is not None}
+        return _replies(sent)
 
     def ask_all(self, requests: Mapping[int, m.Request[R]]) -> dict[int, R]:
-        """`ask`, for requests that fail only if they are interrupted or a rank dies."""
-        if len(answers := self.ask(requests)) < len(requests):
+        """Like `ask`, for requests that fail only if they are interrupted or a rank dies. Any failure raises."""
+        answers = self.ask(requests)
+        if len(answers) < len(requests):
             raise Died
         for rank, answer in answers.items():
             if isinstance(answer, m.Failure):
@@ -234,7 +264,7 @@ class Pool:
         """Ask the control threads. A rank that holds the GIL is left out of the answer."""
         sent = [self.send(rank, request) for rank, request in requests.items()]
         self.wait(lambda: not self._unanswered(sent), seconds)
-        return successes({one.rank: one.reply for one in sent if one.reply is not None})
+        return successes(_replies(sent))
 
     def consult_all(self, request: m.Request[R], seconds: float) -> dict[int, R]:
         return self.consult(dict.fromkeys(self.alive(), request), seconds)
@@ -254,6 +284,10 @@ class Pool:
         for rank in self.alive():
             self.kill(rank, why)
         self.wait(lambda: not self.alive(), seconds)
+
+
+def _replies(sent: Iterable[Pending[R]]) -> dict[int, R | m.Failure]:
+    return {pending.rank: pending.reply for pending in sent if pending.reply is not None}
 
 
 def successes(answers: Mapping[int, R | m.Failure]) -> dict[int, R]:

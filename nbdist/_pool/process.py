@@ -9,6 +9,7 @@ from .._protocol import messages as m
 from .._protocol import output
 
 _TAIL = 4000  # characters of output kept for the report of a crash
+_STACK_DUMP_LIMIT = 100_000
 
 
 @dataclass
@@ -38,23 +39,30 @@ class RankProcess:
         return all(self.ended.get(stream) == serial for stream in self.readers)
 
     def take(self, news: Wrote | Exited) -> list[output.Event]:
-        """Return what is new to show."""
-        events: list[output.Event] = []
+        """Take in what the launcher has seen of the process. Return what is new to show."""
         if isinstance(news, Exited):
-            self.died, self.code, self.loss = time.time(), news.code, news.loss
-        elif news.stream not in self.readers:
-            self.stack_dump = (self.stack_dump + news.data.decode(errors="replace"))[-100_000:]
-        else:
-            for event in self.readers[news.stream].feed(news.data):
-                if isinstance(event, output.End):
-                    self.ended[news.stream] = event.serial
-                    continue
-                if isinstance(event, output.Text):
-                    held = self.held.get(event.stream, "")
-                    shown, self.held[event.stream] = torch_text.without_greeting(held + event.text)
-                    if not shown:
-                        continue
-                    event = output.Text(event.stream, shown)
-                    self.tail = (self.tail + event.text[-_TAIL:])[-_TAIL:]
+            self.died = time.time()
+            self.code = news.code
+            self.loss = news.loss
+            return []
+        if news.stream not in self.readers:  # It is the third pipe, which faulthandler writes to.
+            self.stack_dump = (self.stack_dump + news.data.decode(errors="replace"))[-_STACK_DUMP_LIMIT:]
+            return []
+        events: list[output.Event] = []
+        for event in self.readers[news.stream].feed(news.data):
+            if isinstance(event, output.End):
+                self.ended[news.stream] = event.serial
+            elif isinstance(event, output.Text):
+                shown = self._take_text(event)
+                if shown:
+                    events.append(output.Text(event.stream, shown))
+            else:
                 events.append(event)
         return events
+
+    def _take_text(self, event: output.Text) -> str:
+        """Return the part that can be shown now, which is all but gloo's greeting and what may be the start of one."""
+        held = self.held.get(event.stream, "")
+        shown, self.held[event.stream] = torch_text.without_greeting(held + event.text)
+        self.tail = (self.tail + shown[-_TAIL:])[-_TAIL:]
+        return shown

@@ -22,10 +22,13 @@ _lives = count(1)  # one sequence for all pools, since a cluster may still deliv
 
 class Startup:
     def __init__(self, pool: Pool, where: Placement, options: Options) -> None:
-        self._pool, self.placement, self.options = pool, where, options
+        self._pool = pool
+        self.placement = where
+        self.options = options
         self.seats: dict[int, Seat] = {}
-        self._run_id, self._port = uuid.uuid4().hex, _free_port()
-        self._states: dict[int, ProcessState] = {}
+        self._run_id = uuid.uuid4().hex
+        self._port = _free_port()
+        self._states: dict[int, ProcessState] = {}  # what each rank was last told to follow
 
     def adjust(self, options: Options) -> None:
         self.options = options
@@ -36,49 +39,80 @@ class Startup:
         return placement.threads(self.options, seat.where.size, seat.cpus, environ)
 
     def spill(self) -> Spill:
-        launcher, threshold = self._pool.launcher, self.options.spill_threshold
-        # Only a file is streamed, and sent once for all ranks of a node.
-        return Spill(launcher.folder, launcher.shared_memory, min(threshold, WINDOW) if launcher.remote else threshold)
+        launcher = self._pool.launcher
+        threshold = self.options.spill_threshold
+        if launcher.remote:  # Only a file is streamed, and sent once for all ranks of a node.
+            threshold = min(threshold, WINDOW)
+        return Spill(launcher.folder, launcher.shared_memory, threshold)
 
     def _states_of(self, ranks: Iterable[int]) -> dict[int, ProcessState]:
-        options, firsts = self.options, {rank: self.seats[rank].node.ranks[0] for rank in ranks}
-        timeout, remote = options.collective_timeout, self._pool.launcher.remote
+        """Capture the notebook's process state for these ranks, once for each node."""
+        options = self.options
+        remote = self._pool.launcher.remote
+        first_on_node = {rank: self.seats[rank].node.ranks[0] for rank in ranks}
         by_node = {
-            n: process_state.capture(options.env, self.threads(n), timeout, remote) for n in set(firsts.values())
+            first: process_state.capture(options.env, self.threads(first), options.collective_timeout, remote)
+            for first in set(first_on_node.values())
         }
-        return {rank: by_node[first] for rank, first in firsts.items()}
+        return {rank: by_node[first] for rank, first in first_on_node.items()}
 
     def default_group(self) -> GroupSpec:
         members = tuple(range(self.placement.size))
         return GroupSpec("0", members, self.placement.torch_backend, self.options.collective_timeout)
 
     def launch(self, ranks: list[int]) -> None:
-        pool, first = self._pool, not self.seats
-        if first or pool.launcher.remote:  # a node may have come back as another machine
-            nodes = pool.launcher.nodes()
-            for node in nodes if first else ():
+        """Start a process for each of these ranks, without waiting for it."""
+        launcher = self._pool.launcher
+        if not self.seats:
+            nodes = launcher.nodes()
+            for node in nodes:
                 placement.check_memory(len(node.ranks), node.memory, node.forks)
             self.placement, self.seats = placement.seat(self.placement, self.options, nodes)
-        if first and (crowded := [seat.where for seat in self.seats.values() if seat.where.shares_gpus]):
-            then = "NCCL goes through sockets here, which is for learning and testing, and not for speed"
-            then = then if self.placement.backend == "nccl" else "gloo is used. For NCCL, add `--backend nccl`"
-            pool.job.note(f"{crowded[0].reason}. {then}.")
+            self._say_if_gpus_are_shared()
+        elif launcher.remote:  # A node may have come back as another machine.
+            self.placement, self.seats = placement.seat(self.placement, self.options, launcher.nodes())
         self._states |= self._states_of(ranks)
         for rank in ranks:
-            seat, where = self.seats[rank], self.placement
-            environ = placement.environment(where, seat, self._run_id, self._port) | self.options.env
-            setting = (where.backend, where.numa, environ, self._states[rank], self.spill(), pool.launcher.remote)
-            pool.start(m.Boot(rank, where.size, next(_lives), pool.marker, seat.device, *setting))
+            self._pool.start(self._boot(rank))
+
+    def _say_if_gpus_are_shared(self) -> None:
+        crowded = [seat.where for seat in self.seats.values() if seat.where.shares_gpus]
+        if not crowded:
+            return
+        if self.placement.backend == "nccl":
+            then = "NCCL goes through sockets here, which is for learning and testing, and not for speed"
+        else:
+            then = "gloo is used. For NCCL, add `--backend nccl`"
+        self._pool.job.note(f"{crowded[0].reason}. {then}.")
+
+    def _boot(self, rank: int) -> m.Boot:
+        seat = self.seats[rank]
+        environ = placement.environment(self.placement, seat, self._run_id, self._port) | self.options.env
+        return m.Boot(
+            rank=rank,
+            world_size=self.placement.size,
+            life=next(_lives),
+            marker=self._pool.marker,
+            device=seat.device,
+            backend=self.placement.backend,
+            numa=self.placement.numa,
+            environ=environ,
+            state=self._states[rank],
+            spill=self.spill(),
+            remote=self._pool.launcher.remote,
+        )
 
     def follow(self, ranks: tuple[int, ...], settings: dict[str, bytes]) -> None:
+        """Send the notebook's process state and `settings` to those of these ranks that do not have them yet."""
         wanted = {rank: state._replace(settings=settings) for rank, state in self._states_of(ranks).items()}
-        if behind := {rank: now for rank, now in wanted.items() if self._states[rank] != now}:
-            self._pool.ask_all({rank: m.Follow(now) for rank, now in behind.items()})
+        behind = {rank: state for rank, state in wanted.items() if self._states[rank] != state}
+        if behind:
+            self._pool.ask_all({rank: m.Follow(state) for rank, state in behind.items()})
             self._states |= behind
 
 
 def _free_port() -> int:
-    """For MASTER_PORT. Nothing of ours listens on it, but a library may."""
+    """Choose a MASTER_PORT. Nothing of ours listens on it, but a library may."""
     with suppress(OSError), socket.socket() as probe:
         probe.bind((network.LOOPBACK, 0))
         return int(probe.getsockname()[1])
