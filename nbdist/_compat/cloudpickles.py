@@ -15,13 +15,20 @@ class ClassRecipe(NamedTuple):
 
 
 def class_recipe(cls: type, reduced: Any, tracked: bool = True) -> ClassRecipe | None:
-    """None for a class that it pickles by name. One that is `tracked` has an id that differs in each process."""
+    """Take apart what cloudpickle has `reduced` a class to. Return None for a class that it pickles by name.
+
+    cloudpickle gives a class an id that differs in each process. Unless `tracked`, that is left out.
+    """
     if reduced is NotImplemented or len(reduced) != 6:
         return None
     make, arguments, state, _, _, fill = reduced
-    if "__slots__" in vars(cls) and not issubclass(cls, Enum | tuple):  # or instances get a dict instead
-        arguments = (*arguments[:3], arguments[3] | {"__slots__": vars(cls)["__slots__"]}, *arguments[4:])
-    return ClassRecipe(make, arguments if tracked else (*arguments[:-2], None, None), state, fill)
+    if "__slots__" in vars(cls) and not issubclass(cls, Enum | tuple):
+        # Slots must be in the namespace from which the class is made. Otherwise its instances get a dict instead.
+        namespace = arguments[3] | {"__slots__": vars(cls)["__slots__"]}
+        arguments = (*arguments[:3], namespace, *arguments[4:])
+    if not tracked:
+        arguments = (*arguments[:-2], None, None)
+    return ClassRecipe(make, arguments, state, fill)
 
 
 def reducer_for(kind: type) -> Any:

@@ -5,7 +5,7 @@ import io
 import tokenize
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import IPython
 from IPython.core import async_helpers, completer
@@ -30,8 +30,9 @@ def _reloader() -> Any:
 
 
 def autoreload() -> Autoreload | None:
-    """None if it is off."""
-    if (reloader := _reloader()) is None or not reloader.enabled:
+    """Return the settings of `%autoreload`, or None if it is off."""
+    reloader = _reloader()
+    if reloader is None or not reloader.enabled:
         return None
     return Autoreload(reloader.check_all, tuple(reloader.modules), tuple(reloader.skip_modules))
 
@@ -40,41 +41,48 @@ def set_autoreload(wanted: Autoreload | None) -> None:
     shell: Any = get_ipython()
     if _reloader() is None:
         shell.run_line_magic("load_ext", "autoreload")
-    (reloader := _reloader()).enabled = wanted is not None
+    reloader = _reloader()
+    reloader.enabled = wanted is not None
     if wanted is not None:
         reloader.check_all = wanted.everything
-        reloader.modules, reloader.skip_modules = (dict.fromkeys(names, True) for names in wanted[1:])
+        reloader.modules = dict.fromkeys(wanted.chosen, True)
+        reloader.skip_modules = dict.fromkeys(wanted.skipped, True)
 
 
 def cell_name(filename: str) -> str | None:
-    """What tracebacks call the file of an ordinary cell."""
+    """Return what tracebacks call the file of an ordinary cell."""
     shell: Any = get_ipython()
-    if hasattr(compiler := getattr(shell, "compile", None), "format_code_name"):
-        return " ".join(shell.compile.format_code_name(filename) or ()) or None
-    named = getattr(compiler, "_nbdist_numbers", {})
-    return f"Cell In[{named[filename]}]" if filename in named else None
+    compiler = getattr(shell, "compile", None)
+    if hasattr(compiler, "format_code_name"):
+        words = shell.compile.format_code_name(filename) or ()
+        return " ".join(words) or None
+    numbers = getattr(compiler, "_nbdist_numbers", {})
+    return f"Cell In[{numbers[filename]}]" if filename in numbers else None
 
 
 def number_cells(shell: Any) -> None:
-    """IPython 7 forgets which cell a file name stands for."""
-    if hasattr(compiler := shell.compile, "format_code_name") or hasattr(compiler, "_nbdist_numbers"):
+    """Note for `cell_name` which cell each file name stands for, which IPython 7 forgets."""
+    compiler = shell.compile
+    if hasattr(compiler, "format_code_name") or hasattr(compiler, "_nbdist_numbers"):
         return
-    compiler._nbdist_numbers, remember = {}, compiler.cache
+    compiler._nbdist_numbers = {}
+    original = compiler.cache
 
     def cache_and_number(code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
-        compiler._nbdist_numbers[name := remember(code, number, *args, **kwargs)] = number
+        name = original(code, number, *args, **kwargs)
+        compiler._nbdist_numbers[name] = number
         return name
 
     compiler.cache = cache_and_number
 
 
 def running_cell_name(shell: Any) -> str:
-    """In IPython 9, `execution_count` has already moved on."""
+    """The number comes from the history, since in IPython 9 `execution_count` has already moved on."""
     return f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"
 
 
 def failed_cells(shell: Any) -> set[int]:
-    """Their numbers. IPython 8 keeps none."""
+    """Return the numbers of the cells that raised. IPython 8 keeps none."""
     return set(getattr(shell.history_manager, "exceptions", ()))
 
 
@@ -84,13 +92,15 @@ def event_loop() -> Any:
 
 @cache
 def _own_loop() -> Any:
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     return loop
 
 
 def ends_with_semicolon(python: str) -> bool:
     tokens = tokenize.generate_tokens(io.StringIO(python).readline)
-    return [token.string for token in tokens if token.type not in _UNSEEN][-1:] == [";"]
+    visible = [token.string for token in tokens if token.type not in _UNSEEN]
+    return visible[-1:] == [";"]
 
 
 def add_completer(shell: Any, complete: Callable[[str, str], tuple[str, list[str]]]) -> Callable[[], None]:
@@ -101,23 +111,31 @@ def add_completer(shell: Any, complete: Callable[[str, str], tuple[str, list[str
 
     def match(context: Any) -> Any:
         fragment, found = complete(context.full_text, context.text_until_cursor)
-        matches = {"completions": list(map(completer.SimpleCompletion, found))}
-        return matches | ({"matched_fragment": fragment} if found else {})
+        matches: dict[str, Any] = {"completions": list(map(completer.SimpleCompletion, found))}
+        if found:
+            matches["matched_fragment"] = fragment
+        return matches
 
-    shell.Completer.custom_matchers.append(matcher := completer.context_matcher(identifier="nbdist")(match))
+    matcher = completer.context_matcher(identifier="nbdist")(match)
+    shell.Completer.custom_matchers.append(matcher)
     return partial(shell.Completer.custom_matchers.remove, matcher)
 
 
 def _complete_too(usual: Any, complete: Callable[[str, str], tuple[str, list[str]]], **where: Any) -> Any:
+    """Put our completions before the usual ones, in an IPython that has no API for that."""
     word, matches, origins, jedi = usual(**where)
     cell = where.get("full_text") or where.get("line_buffer") or ""
-    fragment, found = complete(cell, cell.split("\n")[where["cursor_line"] or 0][: where["cursor_pos"]])
+    line = cell.split("\n")[where["cursor_line"] or 0]
+    fragment, found = complete(cell, line[: where["cursor_pos"]])
     ours = [word.removesuffix(fragment) + name for name in found]
     return word, [*ours, *matches], [*["nbdist"] * len(ours), *origins], jedi
 
 
 def cell_publisher() -> Callable[[str, dict[str, Any]], object] | None:
-    """Sends a message for the cell that runs now, from any thread and at any time. None if its output is captured."""
+    """Return a function that sends a message for the cell that runs now, from any thread and at any later time.
+
+    Return None if that cell's output is captured.
+    """
     publisher = getattr(get_ipython(), "display_pub", None)
     if publisher is None or getattr(publisher, "session", None) is None:
         return None
@@ -125,6 +143,10 @@ def cell_publisher() -> Callable[[str, dict[str, Any]], object] | None:
 
 
 def running_cell_id(shell: Any) -> str | None:
-    """The front end's name for the cell, which outlasts an edit."""
-    metadata = (getattr(shell, "parent_header", None) or {}).get("metadata") or {}
-    return metadata.get("cellId") or (metadata.get("colab") or {}).get("cell_id") or None
+    """Return the front end's name for the cell, which outlasts an edit."""
+    request = getattr(shell, "parent_header", None) or {}
+    metadata = request.get("metadata") or {}
+    if metadata.get("cellId"):
+        return cast(str, metadata["cellId"])
+    colab = metadata.get("colab") or {}
+    return colab.get("cell_id") or None

@@ -18,19 +18,25 @@ _LOCK = type(threading.RLock())
 
 @for_instances_of("builtins.module")
 def _module_like(module: Any, homeward: bool) -> Recipe | None:
-    return None if type(module) is ModuleType else (pkgutil.resolve_name, (module.__name__,))
+    """An instance of a subclass of module, such as a lazy one, travels by name as a plain module does."""
+    if type(module) is ModuleType:
+        return None
+    return pkgutil.resolve_name, (module.__name__,)
 
 
 @for_instances_of("_io._IOBase")
 def _standard_stream(stream: Any, homeward: bool) -> Recipe | None:
-    names = [name for name in ("stdout", "stderr") if any(stream is getattr(sys, one) for one in (name, f"__{name}__"))]
-    return (getattr, (sys, names[0])) if names else None
+    for name in ("stdout", "stderr"):
+        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    return None
 
 
 @for_instances_of("builtins.function")
 def _dispatching(function: Any, homeward: bool) -> Recipe | None:
-    notebooks = is_dispatcher(function) and function.__module__ == "__main__"
-    return (_dispatcher, (tuple(function.registry.items()),)) if notebooks else None
+    if is_dispatcher(function) and function.__module__ == "__main__":
+        return _dispatcher, (tuple(function.registry.items()),)
+    return None
 
 
 def is_dispatcher(value: Any) -> bool:
@@ -52,9 +58,11 @@ def member_state(member: Any) -> dict[str, Any]:
 
 
 def members_states(cls: type) -> tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]:
-    """What an enum's `__init__` or `__new__` gave its members, which its pickle leaves out."""
-    members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
-    return tuple((name, tuple(state.items())) for name, member in members if (state := member_state(member)))
+    """Return what an enum's `__init__` or `__new__` gave its members, which its pickle leaves out."""
+    if not issubclass(cls, enum.Enum):
+        return ()
+    states = {name: member_state(member) for name, member in cls.__members__.items()}
+    return tuple((name, tuple(state.items())) for name, state in states.items() if state)
 
 
 def set_members_states(cls: Any, states: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]) -> None:
@@ -67,7 +75,7 @@ def set_members_states(cls: Any, states: tuple[tuple[str, tuple[tuple[str, Any],
 
 @for_instances_of("logging.Handler", "rich.console.Console")
 def _with_locks(owner: Any, homeward: bool) -> Recipe:
-    """A file is opened again at the first record, to append."""
+    """The copy gets new locks. A handler's file is opened again at the first record, to append."""
     state = {name: _Fresh.of(item) for name, item in vars(owner).items()}
     if "baseFilename" in state:
         state |= {"stream": None, "mode": "a"}
@@ -91,6 +99,7 @@ class _Fresh(tuple[Any, ...]):
 
 @for_instances_of("loguru._logger.Core")
 def _loguru(core: Any, homeward: bool) -> Recipe | None:
+    """loguru has one global logger, so the notebook's state is written into the rank's own."""
     if homeward or core is not sys.modules["loguru"].logger._core:
         return None
     return in_place(pkgutil.resolve_name, ("loguru:logger._core",), core.__getstate__(), type(core).__setstate__)
@@ -113,7 +122,7 @@ def _tokenizer(tokenizer: Any, homeward: bool) -> Recipe | None:
     return in_place(object.__new__, (type(tokenizer),), state, set_attributes)
 
 
-# What noted that it is the only process
+# Objects that noted, when the notebook made them, that theirs is the only process
 
 
 @for_instances_of("transformers.training_args.TrainingArguments")
@@ -126,7 +135,7 @@ def _set_arguments(arguments: Any, state: dict[str, Any]) -> None:
     found = {name: item for name, item in vars(arguments).items() if name in _FOUND_AT_SETUP}
     set_attributes(arguments, {"distributed_state": None} | found | state)
     if importlib.import_module("torch.distributed").is_initialized():
-        _ = arguments.device  # which finds the process group
+        _ = arguments.device  # Reading this makes the arguments find the process group.
 
 
 @for_instances_of(

@@ -27,5 +27,5 @@ def _find(known: str, home: str, name: str) -> Any:
 
 
 def stored_name(module: str) -> str:
-    """What the fingerprints in a sweep's records call a module."""
+    """Return what the fingerprints in a sweep's records call a module."""
     return module.replace("nbdist._serialize.", "nbdist._wire.")

@@ -17,18 +17,28 @@ def run_exit_handlers() -> None:
 
 
 def identities(items: list[Any]) -> int:
-    """A hash of which objects a list holds, read off its array of pointers without touching them."""
+    """Hash which objects a list holds. For speed, this reads CPython's array of pointers, and touches no item."""
+    if not items:
+        return xxhash.xxh3_128_intdigest(b"")
+    # In a list object, the address of that array comes after the object's header and the length.
     start = ctypes.c_void_p.from_address(id(items) + object.__basicsize__ + _WORD).value or 0
-    return xxhash.xxh3_128_intdigest((ctypes.c_char * (len(items) * _WORD)).from_address(start) if items else b"")
+    pointers = (ctypes.c_char * (len(items) * _WORD)).from_address(start)
+    return xxhash.xxh3_128_intdigest(pointers)
 
 
 def marshalled(code: CodeType) -> bytes:
-    """Equal for equal code. Later formats show what else refers to its parts, but Python 3.14 needs them."""
-    return marshal.dumps(code, 2) if sys.version_info < (3, 14) else marshal.dumps(marshal.loads(marshal.dumps(code)))
+    """Return bytes that are equal for equal code.
+
+    marshal's formats after 2 show what else refers to the code's parts. Python 3.14 needs a later format, so there a
+    fresh copy is marshalled, to which nothing else refers.
+    """
+    if sys.version_info < (3, 14):
+        return marshal.dumps(code, 2)
+    return marshal.dumps(marshal.loads(marshal.dumps(code)))
 
 
 def connections() -> list[Any]:
-    """This process's internet sockets."""
+    """List this process's internet sockets."""
     import psutil
 
     process: Any = psutil.Process()

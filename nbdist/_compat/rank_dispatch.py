@@ -1,4 +1,8 @@
-"""Sees every collective before it runs, those that C++ issues for DDP and DTensor included."""
+"""Sees every collective before it runs, those that C++ issues for DDP and DTensor included.
+
+Wrapping torch.distributed's Python functions would miss those. But all pass through torch's dispatcher, so a kernel is
+registered there for each operator. It hands the operation through the *layers*, and then on to the real backend.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -33,6 +37,7 @@ _OPERATIONS = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
+# The operations in which all parties must pass the same number of elements.
 _EVEN = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv"}
 _DISPATCH = Capability(
     lambda: (
@@ -69,7 +74,8 @@ _libraries: list[Any] = []  # a registration lasts as long as its library
 def add(layer: Layer) -> None:
     _DISPATCH.require()
     if not _layers:
-        _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+        library = torch.library.Library("c10d", "IMPL")
+        _libraries.append(library)
         for name, public in _OPERATIONS.items():
             kernel = _kernel(getattr(torch.ops.c10d, name).default, public)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
@@ -110,7 +116,7 @@ def wait(work: Any) -> None:
 
 
 def finished(operation: Operation) -> Any:
-    """A work whose future holds the operation's own results."""
+    """Make a finished work, whose future holds the operation's own results."""
     future: Any = torch.futures.Future()
     results = next(iter(operation.arguments.values()))
     future.set_result([results] if isinstance(results, torch.Tensor) else results)
@@ -119,13 +125,22 @@ def finished(operation: Operation) -> Any:
 
 
 def _tensors(given: dict[str, Any], *prefixes: str) -> list[Any]:
-    found = [value for key, value in given.items() if key.startswith(prefixes)]
-    while any(isinstance(item, list) for item in found):
-        found = [inner for item in found for inner in (item if isinstance(item, list) else [item])]
-    return [item for item in found if hasattr(item, "numel")]
+    """List the tensors in the arguments whose names start with one of the prefixes."""
+    return _tensors_in([value for key, value in given.items() if key.startswith(prefixes)])
+
+
+def _tensors_in(values: list[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, list):
+            found += _tensors_in(value)
+        elif hasattr(value, "numel"):
+            found.append(value)
+    return found
 
 
 def details(name: str, given: dict[str, Any], members: tuple[int, ...]) -> tuple[tuple[str, str], ...]:
+    """Return the facts about a call on which all members must agree."""
     details: dict[str, object] = {}
     tensors = _tensors(given, "output") if name == "scatter" else _tensors(given, "tensors", "input")
     if name.startswith("all_gather"):
@@ -151,12 +166,15 @@ def sizes(name: str, given: dict[str, Any], members: tuple[int, ...]) -> dict[in
             return [tensor.numel() for tensor in tensors]
         splits = given.get(f"{side}_split_sizes")
         row = math.prod(tensors[0].shape[1:])
-        return [split * row for split in splits] if splits else [tensors[0].numel() // len(members)] * len(members)
+        if splits:
+            return [split * row for split in splits]
+        return [tensors[0].numel() // len(members)] * len(members)
 
     if name == "all_to_all":
-        outgoing, incoming = shares("input"), shares("output")
+        outgoing = shares("input")
     elif name == "all_gather":
-        outgoing, incoming = [_tensors(given, "input")[0].numel()] * len(members), shares("output")
+        outgoing = [_tensors(given, "input")[0].numel()] * len(members)
     else:
         return {}
+    incoming = shares("output")
     return dict(zip(members, zip(outgoing, incoming, strict=False), strict=False))

@@ -17,7 +17,7 @@ _RESETTING = Capability(
 
 
 def hooks(device: str, cell: Callable[[], int]) -> dict[str, Callable[[Any], None]]:
-    """What to call with each module once it is imported. `cell` gives the serial of the running cell."""
+    """Return what to call with each module once it is imported. `cell` gives the serial of the running cell."""
     if device == "cpu":
         # Without the first, Accelerate runs undistributed and says nothing. Its own "cpu:0" breaks torch.load.
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
@@ -32,8 +32,9 @@ def _count_ranks(module: Any) -> None:
 
 
 def _mend_accelerate(module: Any, device: str, cell: Callable[[], int]) -> None:
-    partial_init, state_init = module.PartialState.__init__, module.AcceleratorState.__init__
-    configured_in = 0
+    partial_init = module.PartialState.__init__
+    state_init = module.AcceleratorState.__init__
+    configured_in = 0  # the serial of the last cell that made an Accelerator
 
     @wraps(partial_init)
     def partial_state(self: Any, cpu: bool = False, **kwargs: Any) -> None:
@@ -49,4 +50,5 @@ def _mend_accelerate(module: Any, device: str, cell: Callable[[], int]) -> None:
             module.AcceleratorState._reset_state()
         state_init(self, *args, **kwargs)
 
-    module.PartialState.__init__, module.AcceleratorState.__init__ = partial_state, accelerator_state
+    module.PartialState.__init__ = partial_state
+    module.AcceleratorState.__init__ = accelerator_state

@@ -32,9 +32,11 @@ def _guarded(original: Any) -> Any:
 
 
 def settle() -> None:
-    """Wait for every result, once the groups have been cut."""
-    if (kind := getattr(sys.modules.get(MODULE), "AsyncCollectiveTensor", None)) is not None:
-        for result in gc.get_referrers(kind):
+    """Wait for every result, once the groups have been cut. That marks those whose collective did not finish."""
+    kind = getattr(sys.modules.get(MODULE), "AsyncCollectiveTensor", None)
+    if kind is None:
+        return
+    for result in gc.get_referrers(kind):  # Every instance refers to its class.
+        if type(result) is kind:
             with suppress(RuntimeError):
-                if type(result) is kind:
-                    result.trigger_wait()
+                result.trigger_wait()

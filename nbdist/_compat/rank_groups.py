@@ -68,7 +68,7 @@ def on_creation(around: Callable[[str, list[int], str, Any], AbstractContextMana
 
 @_TRACKING.otherwise(dict)
 def by_name() -> dict[str, Any]:
-    """The live groups of which this rank is a member."""
+    """Return the live groups of which this rank is a member."""
     return {name: group for group, name in list(c10d._world.pg_names.items())}
 
 
@@ -107,6 +107,7 @@ def set_timeout(group: Any, seconds: float) -> None:
 
 @_COUNTING.otherwise(dict)
 def backends(group: Any) -> dict[str, Any]:
+    """Return the group's gloo and NCCL backends, by name."""
     found = {}
     for device in group._device_types:
         with suppress(RuntimeError):
@@ -141,7 +142,7 @@ def new_group(members: Sequence[int], timeout: timedelta | None, backend: str) -
 
 
 def replace_function(original: Callable[..., Any], ours: Callable[..., Any]) -> None:
-    """In each of torch.distributed's modules that has imported it."""
+    """Put ours in the place of one of torch.distributed's functions, in each of its modules that has imported it."""
     for namespace in distributed_namespaces(len(sys.modules)):
         if namespace.get(original.__name__) is original:
             namespace[original.__name__] = wraps(original)(ours)
@@ -149,7 +150,10 @@ def replace_function(original: Callable[..., Any], ours: Callable[..., Any]) -> 
 
 @lru_cache(maxsize=1)
 def distributed_namespaces(_modules: int) -> list[dict[str, Any]]:
-    """Worth calling before a fork, in which a walk over all modules would copy their pages."""
+    """List the globals of torch.distributed's modules. Pass the number of all modules, which is the cache's key.
+
+    Call it before a fork too. In the child, a walk over all modules would copy their pages.
+    """
     found = [module for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
     return [getattr(module, "__dict__", {}) for module in found]
 
@@ -180,7 +184,7 @@ def _frames() -> Any:
 
 
 def roots(frames: Iterable[FrameType]) -> dict[str, int | None]:
-    """By name, the root within its group of each collective that these frames are in."""
+    """Return, by name, the root within its group of each collective that these frames are in."""
     own = [frame for frame in frames if frame.f_code.co_filename == c10d.__file__]
     return {frame.f_code.co_name: getattr(frame.f_locals.get("opts"), "rootRank", None) for frame in own}
 
@@ -197,7 +201,8 @@ class WorkThen(Work):  # type: ignore[misc, valid-type]
 
     def __init__(self, work: Any, then: Callable[[], None]) -> None:
         super().__init__()
-        self._work, self._then = work, then
+        self._work = work
+        self._then = then
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
         done = self._work.wait(*args, **kwargs)
@@ -209,6 +214,6 @@ class WorkThen(Work):  # type: ignore[misc, valid-type]
 
 
 def import_compiler() -> None:
-    """Any optimizer or DDP model imports it, which takes as long as importing torch."""
-    with suppress(ImportError, AttributeError):  # it only saves time, as does skipping this log line at exit
+    """Import torch's compiler before a fork. Any optimizer or DDP model needs it, and it takes as long as torch."""
+    with suppress(ImportError, AttributeError):  # This only saves time, as does skipping its log line at exit.
         atexit.unregister(importlib.import_module("torch._dynamo.utils").dump_compile_times)

@@ -5,6 +5,7 @@ first made under, and by skipping what it had given. For that, each iterator not
 """
 
 import copy
+import logging
 import pickle
 import random
 from collections.abc import Callable, Iterator
@@ -21,8 +22,12 @@ from torch.utils.data import IterableDataset, dataloader
 from .capabilities import Capability
 from .recipes import Recipe, in_place
 
+_log = logging.getLogger(__name__)
+
 _Base: Any = getattr(dataloader, "_BaseDataLoaderIter", None)
-_ORIGIN, _PENDING = "_nbdist_origin", "_nbdist_pending"
+# The attributes that we give an iterator.
+_ORIGIN = "_nbdist_origin"  # how it began
+_PENDING = "_nbdist_pending"  # the stored state from which it will be made again at its first use
 _TRACKING = Capability(
     lambda: (_Base._reset, _Base._next_index, _Base.__next__), "snapshots leave out iterators over a DataLoader"
 )
@@ -49,8 +54,11 @@ class _Origin:
 
 @_TRACKING.otherwise()
 def track(digest: Callable[[Any], int]) -> None:
-    """`digest` hashes a batch."""
-    begin, reset, next_index, next_batch = _Base.__init__, _Base._reset, _Base._next_index, _Base.__next__
+    """Have every iterator note how it began, and how far it has got. `digest` hashes a batch."""
+    begin = _Base.__init__
+    reset = _Base._reset
+    next_index = _Base._next_index
+    next_batch = _Base.__next__
 
     @wraps(begin)
     def tracked_begin(self: Any, loader: Any) -> None:
@@ -83,8 +91,10 @@ def track(digest: Callable[[Any], int]) -> None:
     def tracked_next_batch(self: Any) -> Any:
         batch = next_batch(self)
         if self._num_yielded == 1 and isinstance(self._dataset, IterableDataset):
-            with suppress(Exception):  # a batch that cannot be pickled goes unchecked
+            try:
                 vars(self)[_ORIGIN].first = digest(batch)
+            except Exception:
+                _log.debug("A first batch could not be hashed, and goes unchecked.", exc_info=True)
         return batch
 
     _Base.__getattr__ = _resume_for
@@ -95,14 +105,14 @@ def track(digest: Callable[[Any], int]) -> None:
 
 
 def _deciders(loader: Any) -> list[dict[str, Any]]:
-    """The attributes of the objects that decide the order of the batches."""
+    """Return the attributes of the objects that decide the order of the batches."""
     inner_sampler = getattr(loader.batch_sampler, "__dict__", {}).get("sampler")
     holders = (loader, loader.sampler, loader.batch_sampler, inner_sampler, loader.dataset)
     return [getattr(holder, "__dict__", {}) for holder in holders]
 
 
 def _randomness(loader: Any) -> bytes:
-    """The process's generators, with the generators and the numbers (an epoch, a seed) that the deciders hold."""
+    """Capture the process's generators, and the generators and numbers (an epoch, a seed) that the deciders hold."""
     own = []
     for attributes in _deciders(loader):
         numbers = {name: item for name, item in attributes.items() if type(item) is int}
@@ -229,7 +239,8 @@ def _skip(iterator: Any, state: dict[str, Any]) -> bool:
     """Bring a new iterator to the stored place. Return whether it went past the first batch to get there."""
     dataset = iterator._dataset
     is_iterable = isinstance(dataset, IterableDataset)
-    if not iterator._num_workers and is_iterable and ("inner" in state or hasattr(dataset, "load_state_dict")):
+    keeps_its_own_place = is_iterable and ("inner" in state or hasattr(dataset, "load_state_dict"))
+    if not iterator._num_workers and keeps_its_own_place:
         # The dataset, or its own iterator, has been restored to its place already.
         iterator._dataset_fetcher.dataset_iter = state.get("inner", iterator._dataset_fetcher.dataset_iter)
         vars(iterator)[_ORIGIN].drawn = state["drawn"]
@@ -256,5 +267,5 @@ def _length(iterator: Any) -> int | None:
 
 
 def has_not_begun(value: Any) -> bool:
-    """To ask such a stateful loader for its state would start an iterator, and draw random numbers."""
+    """Whether it is a loader with no iterator. Asking that for its state would start one, and draw random numbers."""
     return isinstance(value, dataloader.DataLoader) and value._iterator is None

@@ -11,12 +11,11 @@ _BOOKKEEPING = re.compile(r"epoch|total_flos|num_input_tokens_seen|.*_(runtime|p
 
 
 def hooks(hear: Hear) -> dict[str, Callable[[Any], None]]:
-    """What to call with each module once it is imported."""
-    connector = "{}.trainer.connectors.logger_connector.logger_connector"
-    lightning = {
-        connector.format(name): partial(_lightning, hear) for name in ("lightning.pytorch", "pytorch_lightning")
-    }
-    return {"transformers.trainer_callback": partial(_trainer, hear), **lightning}
+    """Return what to call with each module once it is imported."""
+    found: dict[str, Callable[[Any], None]] = {"transformers.trainer_callback": partial(_trainer, hear)}
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        found[f"{package}.trainer.connectors.logger_connector.logger_connector"] = partial(_lightning, hear)
+    return found
 
 
 def _trainer(hear: Hear, module: Any) -> None:
@@ -34,7 +33,9 @@ def _lightning(hear: Hear, module: Any) -> None:
 
 
 def _listen(owner: Any, method: str, read: Callable[..., tuple[Mapping[str, Any], int]], hear: Hear) -> None:
-    if (original := getattr(owner, method, None)) is None:
+    """Wrap a logging method. `read` gets the same arguments, and picks out the values and the step."""
+    original = getattr(owner, method, None)
+    if original is None:
         return
 
     @wraps(original)
@@ -43,7 +44,8 @@ def _listen(owner: Any, method: str, read: Callable[..., tuple[Mapping[str, Any]
         numbers: dict[str, float] = {}
         for name, value in values.items():
             with suppress(TypeError, ValueError, RuntimeError):
-                numbers |= {} if _BOOKKEEPING.fullmatch(name) else {name: float(value)}
+                if not _BOOKKEEPING.fullmatch(name):
+                    numbers[name] = float(value)
         if numbers:
             hear(numbers | {"step": step})
         return original(*args, **kwargs)

@@ -45,6 +45,7 @@ _BACKWARD = Capability(
 
 @_BACKWARD.otherwise()
 def before_backward(note: Callable[[], None]) -> None:
+    """Call `note` before each backward pass that adds to gradients, which `torch.autograd.grad` does not."""
     autograd: Any = torch.autograd
     original = autograd._engine_run_backward
 
@@ -63,21 +64,31 @@ def before_backward(note: Callable[[], None]) -> None:
 
 
 def free_saved_tensors(tensors: Iterable[Any]) -> None:
-    """Those that the graphs behind these tensors keep for a backward pass."""
-    pending, seen = [], set()
+    """Free the activations that the graphs behind these tensors keep for a backward pass."""
+    pending = []
     for tensor in tensors:
         with suppress(RuntimeError):
             pending.append(tensor.grad_fn)
+    seen = set()
     while pending:
-        if (node := pending.pop()) is None or node in seen:
+        node = pending.pop()
+        if node is None or node in seen:
             continue
         seen.add(node)
         pending += [earlier for earlier, _ in node.next_functions]
-        for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
-            with suppress(RuntimeError):  # it has been freed, or is not kept here
-                for one in saved if isinstance(saved := getattr(node, name), tuple) else [saved]:
-                    with suppress(RuntimeError, AttributeError):
-                        one.register_hooks(lambda _: None, _refuse_backward)
+        for name in dir(type(node)):
+            if name.startswith("_raw_saved_"):
+                with suppress(RuntimeError):  # It has been freed, or is not kept here.
+                    _free_saved(getattr(node, name))
+
+
+def _free_saved(saved: Any) -> None:
+    """torch has no call for this. But it replaces a saved tensor by whatever a hook packs it into, here nothing."""
+    if not isinstance(saved, tuple):
+        saved = (saved,)
+    for tensor in saved:
+        with suppress(RuntimeError, AttributeError):
+            tensor.register_hooks(lambda _: None, _refuse_backward)
 
 
 def _refuse_backward(_: None) -> Any:
@@ -85,7 +96,7 @@ def _refuse_backward(_: None) -> Any:
 
 
 def reset_scaler(scaler: Any) -> None:
-    """It remembers whose gradients it has unscaled in this step."""
+    """Have a GradScaler forget whose gradients it has unscaled in this step."""
     vars(scaler).get("_per_optimizer_states", {}).clear()
 
 
@@ -114,7 +125,7 @@ def ignored_parameters(ddp: Any) -> set[str]:
 
 
 def buckets(ddp: Any) -> tuple[list[list[int]], list[list[int]]]:
-    """The gradient buckets in use, and those that a next iteration would use. This spoils the reducer.
+    """Return the gradient buckets in use, and those that a next iteration would use. The reducer must then be renewed.
 
     Their layout decides the order of additions, and so the last bits of the gradients.
     """
@@ -143,7 +154,8 @@ def next_layout(ddp: Any) -> list[list[int]]:
     """Like the second of `buckets`, but from when each gradient was ready, which leaves the reducer whole."""
     parameters, sparse = _parameter_lister(ddp)()
     times = ddp.reducer.get_backward_stats()
-    if ddp._has_rebuilt_buckets or ddp.find_unused_parameters or len(times) != len(parameters) or not all(times):
+    all_were_timed = len(times) == len(parameters) and all(times)
+    if ddp._has_rebuilt_buckets or ddp.find_unused_parameters or not all_were_timed:
         return _layout(ddp)
     order = sorted(range(len(times)), key=times.__getitem__)
     first_cap = getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", FIRST_BUCKET_BYTES)
@@ -153,6 +165,7 @@ def next_layout(ddp: Any) -> list[list[int]]:
 
 
 def _layout(ddp: Any) -> list[list[int]]:
+    """Return the indices of the parameters in each bucket, or nothing if that cannot be told."""
     parameters, sparse = _parameter_lister(ddp)()
     if any(sparse):  # the reducer cannot list a sparse bucket that has had no gradient yet
         return []
@@ -183,7 +196,8 @@ def renew_reducer(ddp: Any, layout: list[list[int]]) -> None:
         ddp._update_process_group(ddp.process_group)
         return
     ddp.reducer._remove_autograd_hooks()
-    builtin, ddp.reducer, ddp.logger = builtin_hook(ddp), None, None  # the new buckets take the old ones' room
+    builtin = builtin_hook(ddp)
+    ddp.reducer = ddp.logger = None  # This frees the old buckets, so that the new ones can take their room.
     make_reducer(ddp, layout, builtin)
 
 
@@ -193,7 +207,7 @@ def builtin_hook(ddp: Any) -> str:
 
 
 def synced_buffers(ddp: Any) -> list[Any]:
-    """Those that each forward pass overwrites with rank 0's."""
+    """List the buffers that each forward pass overwrites with rank 0's."""
     if not ddp.broadcast_buffers:
         return []
     return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
@@ -204,8 +218,13 @@ def hook_states(ddp: Any) -> list[Any]:
 
 
 def make_reducer(ddp: Any, layout: list[list[int]], builtin: str) -> None:
+    """Give the model a new reducer with these buckets, and register its communication hooks again.
+
+    DDP takes no layout as an argument, so the function with which it works one out is swapped for the length of a call.
+    """
     parameters, sparse = _parameter_lister(ddp)()
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
     package: Any = dist
     assign = package._compute_bucket_assignment_by_size
     if layout:
@@ -237,24 +256,24 @@ def fsdp_roots() -> list[Any]:
 
 
 def fsdp_gathered() -> list[tuple[Any, Any]]:
-    """The whole parameters that FSDP2 puts in a module while it runs, each with its shard."""
-    return [(one._unsharded_param, one.sharded_param) for one in _fsdp_parameters() if hasattr(one, "_unsharded_param")]
+    """List the whole parameters that FSDP2 puts in a module while it runs, each with its shard."""
+    gathered = [parameter for parameter in _fsdp_parameters() if hasattr(parameter, "_unsharded_param")]
+    return [(parameter._unsharded_param, parameter.sharded_param) for parameter in gathered]
 
 
 def fsdp_gradient_places() -> list[tuple[Any, Any, str]]:
-    """Each shard, with an object and an attribute in which its gradient may be accumulating."""
+    """List each shard, with an object and an attribute in which its gradient may be accumulating."""
     found = [(shard, whole, "grad") for whole, shard in fsdp_gathered()]
-    for one in _fsdp_parameters():
-        found += [
-            (one.sharded_param, one.sharded_param, "grad"),
-            (one.sharded_param, one, "unsharded_accumulated_grad"),
-        ]
+    for parameter in _fsdp_parameters():
+        shard = parameter.sharded_param
+        found.append((shard, shard, "grad"))
+        found.append((shard, parameter, "unsharded_accumulated_grad"))
     return found
 
 
 def _fsdp_parameters() -> list[Any]:
     groups = [group for module in _fsdp_modules() for group in fsdp_parameter_groups(module._get_fsdp_state())]
-    return [one for group in groups for one in group.fsdp_params]
+    return [parameter for group in groups for parameter in group.fsdp_params]
 
 
 def fsdp_busy(root: Any) -> bool:
@@ -278,10 +297,10 @@ def hooks_numbered() -> int:
 
 
 def number_hooks_from(number: int) -> None:
-    """Or a new hook could take the number, and so the place, of a restored one."""
+    """Give new hooks at least this number. Otherwise one could take the number, and so the place, of a restored one."""
     torch.utils.hooks.RemovableHandle.next_id = max(number, hooks_numbered())
 
 
 def number_hooks_apart() -> None:
-    """Or a hook of the rank's could take the number, and so the place, of one that came from the notebook."""
+    """Give the rank's hooks numbers far above the notebook's. Otherwise one could take the place of one from there."""
     torch.utils.hooks.RemovableHandle.next_id += 1 << 40

@@ -34,7 +34,7 @@ def plain_name(name: str) -> str:
 
 
 def flat_slices(model: Any) -> list[FlatSlice]:
-    """A tied parameter comes once for each of its names."""
+    """List the original parameters in a model's flat ones. A tied parameter comes once for each of its names."""
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     found = []
     prefixes = {id(module): prefix for prefix, module in model.named_modules()}
@@ -56,9 +56,8 @@ def flat_slices(model: Any) -> list[FlatSlice]:
             found.append(FlatSlice(name_of(info), tuple(flat._shapes[index]), flat, original, *span))
             primaries[id(info.module), info.param_name] = found[-1]
         for info in flat._shared_param_infos:
-            found.append(
-                primaries[id(info.prim_module), info.prim_param_name]._replace(name=name_of(info), is_alias=True)
-            )
+            primary = primaries[id(info.prim_module), info.prim_param_name]
+            found.append(primary._replace(name=name_of(info), is_alias=True))
     return found
 
 
@@ -69,7 +68,7 @@ def is_flat(tensor: Any) -> bool:
 
 def flat_shard(flat: Any) -> Any:
     """This rank's shard, also while the flat parameter is gathered."""
-    return getattr(flat, "_local_shard", flat.data)  # which the first forward pass sets
+    return getattr(flat, "_local_shard", flat.data)  # The first forward pass sets `_local_shard`.
 
 
 def track_fsdp1(module: Any) -> None:
@@ -93,9 +92,13 @@ def fsdp1_roots() -> list[Any]:
 
 
 def fsdp1_parameters() -> list[Any]:
-    """The flat ones, and the original ones inside them if an optimizer sees those."""
+    """List the flat parameters, and the original ones inside them if an optimizer sees those."""
     flats = [wrapper._handle.flat_param for wrapper in list(_fsdp1_wrappers) if wrapper._handle is not None]
-    return [weight for flat in flats for weight in (flat, *(flat._params or ()))]
+    found = []
+    for flat in flats:
+        found.append(flat)
+        found += flat._params or ()
+    return found
 
 
 def is_fsdp1_part(value: Any) -> bool:

@@ -46,6 +46,7 @@ class Reading(Protocol):
 
 
 def _attributes(value: Any, drop: Iterable[str] = (), **changed: Any) -> Recipe:
+    """Make a recipe from the object's attributes, without those in `drop`, and with other values for the `changed`."""
     state = {name: changed.get(name, item) for name, item in vars(value).items() if name not in drop}
     return in_place(object.__new__, (type(value),), state, set_attributes)
 
@@ -75,13 +76,19 @@ def _refer_weakly(target: Any) -> Any:
 def _decorated(function: Any, _: Writing) -> Recipe | None:
     """The function under a library's decorator, such as `fully_shard`'s, which is a key in its tables."""
     wrapper = getattr(sys.modules.get(function.__module__), "__dict__", {}).get(function.__qualname__)
-    wraps = function.__module__ != "__main__" and type(wrapper) is FunctionType
-    return (getattr, (wrapper, "__wrapped__")) if wraps and vars(wrapper).get("__wrapped__") is function else None
+    if function.__module__ == "__main__" or type(wrapper) is not FunctionType:
+        return None
+    if vars(wrapper).get("__wrapped__") is not function:
+        return None
+    return getattr, (wrapper, "__wrapped__")
 
 
 @_BOOK.for_instances_of("torch.device")
 def _device(device: Any, writing: Writing) -> Recipe | None:
-    return (getattr, (writing, "device")) if device == writing.device and device.type != "cpu" else None
+    """The rank's own GPU is restored as that of whichever rank reads it."""
+    if device == writing.device and device.type != "cpu":
+        return getattr, (writing, "device")
+    return None
 
 
 @_BOOK.for_instances_of("torch.utils.data.dataloader._BaseDataLoaderIter")
@@ -181,11 +188,14 @@ def _world_mesh(reading: Reading, group: Any, on_cpu: bool, names: tuple[str, ..
     return DeviceMesh.from_group(group, "cpu" if on_cpu else reading.device.type, mesh_dim_names=names)
 
 
-def _finish_mesh(mesh: Any) -> None:
-    groups = [one for one in getattr(mesh, "_dim_group_names", ()) if not isinstance(one, str)]
-    if groups:
-        mesh._dim_group_names = [group.group_name for group in groups]
-        for owner in filter(None, (mesh, getattr(mesh, "_root_mesh", None))):
+def _finish_mesh(mesh: Any, _: Reading) -> None:
+    """The recipe has put the groups in the place of their names, since they may have other names here."""
+    groups = [group for group in getattr(mesh, "_dim_group_names", ()) if not isinstance(group, str)]
+    if not groups:
+        return
+    mesh._dim_group_names = [group.group_name for group in groups]
+    for owner in (mesh, getattr(mesh, "_root_mesh", None)):
+        if owner:
             vars(owner).get("_pg_registry", {}).update(zip(mesh._dim_group_names, groups, strict=True))
 
 
@@ -210,6 +220,7 @@ def with_local_part(local: Any, mesh: Any, placements: Any, shape: tuple[int, ..
 
 @_BOOK.for_instances_of("torch.nn.parallel.distributed.DistributedDataParallel")
 def _ddp(ddp: Any, writing: Writing) -> Recipe:
+    """The reducer cannot be pickled. A tuple stands in its place, from which `_finish_ddp` makes a new one."""
     layout = tuple(map(tuple, rank_models.next_layout(ddp)))
     reducer = (layout, rank_models.builtin_hook(ddp), writing.key_of(ddp), bool(ddp.device_ids))
     state = {name: item for name, item in vars(ddp).items() if name != "logger"}
@@ -246,11 +257,12 @@ def _adapt_ddp(ddp: Any) -> None:
             own["_bucket_config"] = config_class(**dict(config))
     own.setdefault("bucket_bytes_cap_list", [])
     own.setdefault("batched_grad_copy", False)
-    old_name, new_name = "broadcast_buffers", "forward_sync_buffers"
-    if not hasattr(type(ddp), old_name):
-        old_name, new_name = new_name, old_name
-    if old_name in own:
-        own[new_name] = own.pop(old_name)
+    # A torch that has renamed this attribute keeps the old name as a property of the class.
+    if hasattr(type(ddp), "broadcast_buffers"):
+        if "broadcast_buffers" in own:
+            own["forward_sync_buffers"] = own.pop("broadcast_buffers")
+    elif "forward_sync_buffers" in own:
+        own["broadcast_buffers"] = own.pop("forward_sync_buffers")
 
 
 def _finish_ddp(ddp: Any, reading: Reading) -> None:
@@ -261,7 +273,8 @@ def _finish_ddp(ddp: Any, reading: Reading) -> None:
     ddp.device = next(ddp.module.parameters()).device
     ddp.device_type = ddp.device.type
     if has_device and ddp.device_type != "cpu":
-        ddp.device_ids, ddp.output_device = [ddp.device.index], ddp.device.index
+        ddp.device_ids = [ddp.device.index]
+        ddp.output_device = ddp.device.index
     reading.adopt(ddp, key)
     rank_models.make_reducer(ddp, list(map(list, layout)), builtin_hook)
 
@@ -313,7 +326,7 @@ def _fsdp_module(module: Any, writing: Writing) -> Recipe:
     return in_place(make, arguments, {stable.get(name, name): item for name, item in state.items()}, setter)
 
 
-def _finish_fsdp_module(module: Any) -> None:
+def _finish_fsdp_module(module: Any, _: Reading) -> None:
     contract = importlib.import_module("torch.distributed._composable.contract")
     for key in _KEYS:
         vars(module)[getattr(contract, key)] = vars(module).pop(key)
@@ -344,6 +357,7 @@ def _fsdp_mesh(info: Any, _: Writing) -> Recipe:
     f"{_FSDP}._fsdp_param.FSDPParam",
 )
 def _fsdp_part(part: Any, _: Writing) -> Recipe:
+    """Store it as it is between iterations. What depends on the number of ranks is left to `_finish_fsdp_parameter`."""
     states = sys.modules[f"{_FSDP}._fsdp_param_group"]
     idle: dict[str, Any] = {name: None for name in vars(part) if name.endswith("_event")}
     idle |= dict.fromkeys(("_all_gather_result", "_all_reduce_state", "iter_forward_root", "_sharded_param_data"))
@@ -351,7 +365,8 @@ def _fsdp_part(part: Any, _: Writing) -> Recipe:
     idle |= dict.fromkeys(("sharded_size", "contiguous_sharded_stride", "padded_sharded_param_size"))
     idle |= dict.fromkeys(("sharded_state", "_sharded_state"), states.ShardedState.SHARDED)
     idle |= {"_training_state": states.TrainingState.IDLE, "_post_forward_indices": [], "all_gather_outputs": []}
-    if (gradient := getattr(vars(part).get("_unsharded_param"), "grad", None)) is not None:
+    gradient = getattr(vars(part).get("_unsharded_param"), "grad", None)
+    if gradient is not None:
         idle[UNREDUCED_GRADIENT] = gradient
     if _is_resharded_to_the_same_mesh(part):
         idle |= dict.fromkeys(("sharded_post_forward_size", "contiguous_sharded_post_forward_stride"))
@@ -363,30 +378,43 @@ def _is_resharded_to_the_same_mesh(part: Any) -> bool:
     return info is not None and info is part.mesh_info
 
 
-def _finish_fsdp_parameter(part: Any) -> None:
+def _finish_fsdp_parameter(part: Any, _: Reading) -> None:
     """FSDP2 gathers a buffer that is as long as the first rank's shard, of which the parameter is a view."""
-    local, dim = part.sharded_param._local_tensor, part.fsdp_placement.dim
+    local = part.sharded_param._local_tensor
+    dim = part.fsdp_placement.dim
     padded = list(part._orig_size)
-    padded[dim] = -(-padded[dim] // getattr(part.mesh_info, "shard_mesh_size", 1))
-    part.sharded_size, part.padded_sharded_param_size = local.size(), torch.Size(padded)
+    shards = getattr(part.mesh_info, "shard_mesh_size", 1)
+    padded[dim] = (padded[dim] + shards - 1) // shards
+    part.sharded_size = local.size()
+    part.padded_sharded_param_size = torch.Size(padded)
     part.contiguous_sharded_stride = torch.empty(local.size(), device="meta").stride()
     if _is_resharded_to_the_same_mesh(part):
         part.sharded_post_forward_size = part.sharded_size
         part.contiguous_sharded_post_forward_stride = part.contiguous_sharded_stride
     count = part.padded_sharded_param_size.numel()
     if local.storage_offset() or local.untyped_storage().nbytes() != count * local.itemsize:
-        local = part.sharded_param._local_tensor = local.new_zeros(padded).narrow(dim, 0, local.size(dim)).copy_(local)
+        buffer = local.new_zeros(padded)
+        local = buffer.narrow(dim, 0, local.size(dim)).copy_(local)
+        part.sharded_param._local_tensor = local
     part._sharded_param_data = local.as_strided((count,), (1,))
     part._setattr_on_modules(part.sharded_param)  # a living module may still have the gathered parameter
 
 
+def _finish_fsdp_mesh_info(info: Any, _: Reading) -> None:
+    info.__post_init__()  # It works out the sizes and the ranks that `_fsdp_mesh` left out.
+
+
+def _finish_fsdp1(wrapper: Any, _: Reading) -> None:
+    rank_partitions.note_fsdp1(wrapper)
+
+
 # By the name of torch's class, in the order in which they are due.
-_FINISHERS: dict[str, Callable[[Any, Reading], object]] = {
-    "DeviceMesh": lambda mesh, _: _finish_mesh(mesh),
-    "DataParallelMeshInfo": lambda info, _: info.__post_init__(),
-    "FSDPParam": lambda part, _: _finish_fsdp_parameter(part),
-    "FSDPModule": lambda module, _: _finish_fsdp_module(module),
-    "FullyShardedDataParallel": lambda wrapper, _: rank_partitions.note_fsdp1(wrapper),
+_FINISHERS: dict[str, Callable[[Any, Reading], None]] = {
+    "DeviceMesh": _finish_mesh,
+    "DataParallelMeshInfo": _finish_fsdp_mesh_info,
+    "FSDPParam": _finish_fsdp_parameter,
+    "FSDPModule": _finish_fsdp_module,
+    "FullyShardedDataParallel": _finish_fsdp1,
     "DistributedDataParallel": _finish_ddp,
 }
 

@@ -10,7 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 Recipe = tuple[Any, ...]
-Writer = Callable[[Any, Any], Recipe | None]  # from the object, and the occasion
+# It gets the object and the occasion, which each Book defines for itself. None passes the object on to the next writer.
+Writer = Callable[[Any, Any], Recipe | None]
 
 # What a recipe may mark a stored variable with.
 FSDP = "fsdp"  # it holds FSDP's private state, which only the same release of torch can read
@@ -23,12 +24,14 @@ class MadeForOneProcess(pickle.PicklingError):
 
 
 class Book:
+    """A table of the functions that write recipes, by the class of object that each is for."""
+
     def __init__(self) -> None:
         self._writers: dict[str, list[Writer]] = {}
         self._by_type: WeakKeyDictionary[type, list[Writer]] = WeakKeyDictionary()
 
     def for_instances_of(self, *classes: str) -> Callable[[Writer], Writer]:
-        """The classes are named, so that nothing has to be imported."""
+        """Register the decorated writer. The classes are named, so that nothing has to be imported."""
 
         def register(writer: Writer) -> Writer:
             for name in classes:
@@ -38,23 +41,30 @@ class Book:
         return register
 
     def writers(self, kind: type) -> list[Writer]:
-        if (found := self._by_type.get(kind)) is None:
+        """List the writers for this class, those for its most specific base first."""
+        found = self._by_type.get(kind)
+        if found is None:
             names = [f"{cls.__module__}.{cls.__qualname__}" for cls in kind.__mro__]
             found = self._by_type[kind] = [writer for name in names for writer in self._writers.get(name, ())]
         return found
 
     def of(self, value: object, occasion: Any = False) -> Recipe | None:
         for writer in self.writers(type(value)):
-            if (recipe := writer(value, occasion)) is not None:
+            recipe = writer(value, occasion)
+            if recipe is not None:
                 return recipe
         return None
 
 
-_TRAVEL = Book()  # its writers are told whether the object goes to the notebook
-for_instances_of, writers, of = _TRAVEL.for_instances_of, _TRAVEL.writers, _TRAVEL.of
+# For values that travel between the notebook and a rank. The occasion is `homeward`: whether they go to the notebook.
+_TRAVEL = Book()
+for_instances_of = _TRAVEL.for_instances_of
+writers = _TRAVEL.writers
+of = _TRAVEL.of
 
 
 def in_place(make: Callable[..., Any], arguments: tuple[Any, ...], state: dict[str, Any], setter: Any) -> Recipe:
+    """Make a recipe that calls `make(*arguments)`, and then `setter(made, state)`."""
     return make, arguments, state, None, None, setter
 
 
@@ -64,4 +74,6 @@ def set_attributes(target: Any, state: dict[str, Any]) -> None:
 
 
 def closed_over(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+    """Return the value of one of a closure's free variables."""
+    index = function.__code__.co_freevars.index(name)
+    return function.__closure__[index].cell_contents

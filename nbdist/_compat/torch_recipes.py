@@ -20,16 +20,18 @@ def _torch() -> Any:
 
 
 def _compile_options(context: Any) -> tuple[tuple[str, Any], ...]:
+    """Recover the arguments of `torch.compile` from the wrappers that it has put around the backend."""
     backend = context.callback
     while not (hasattr(backend, "compiler_name") and hasattr(backend, "dynamic")):
         backend = getattr(backend, "_torchdynamo_orig_backend", None) or backend._torchdynamo_orig_callable
     options = {"fullgraph": bool(getattr(context, "fullgraph", False)), "dynamic": backend.dynamic}
-    if not hasattr(backend, "compiler_fn"):
-        return tuple((options | {"options": backend.config or None}).items())
-    named = backend.compiler_name in _torch().compiler.list_backends(())
-    return tuple(
-        (options | {"backend": backend.compiler_name if named else backend.compiler_fn} | backend.kwargs).items()
-    )
+    if hasattr(backend, "compiler_fn"):
+        is_registered = backend.compiler_name in _torch().compiler.list_backends(())
+        options["backend"] = backend.compiler_name if is_registered else backend.compiler_fn
+        options |= backend.kwargs
+    else:  # It is Inductor, the default.
+        options["options"] = backend.config or None
+    return tuple(options.items())
 
 
 def _compile(inner: Any, options: tuple[tuple[str, Any], ...]) -> Any:
@@ -73,18 +75,22 @@ def _compiled_module(module: Any, homeward: bool) -> Recipe:
 @for_instances_of("torch.jit.ScriptFunction", "torch.jit.torch.jit.ScriptFunction", "torch.jit._script.ScriptModule")
 def _scripted(script: Any, homeward: bool) -> Recipe:
     """Its tensors go beside it, so that they stay the ones that an optimizer holds."""
-    if script not in _scripts:  # each saving differs
-        _torch().jit.save(script, buffer := io.BytesIO())
+    if script not in _scripts:  # Each saving gives other bytes, which would look like a change.
+        buffer = io.BytesIO()
+        _torch().jit.save(script, buffer)
         _scripts[script] = buffer.getvalue()
     state: dict[str, Any] = {}
-    for path, module in script.named_modules() if hasattr(script, "named_modules") else ():
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        state |= {f"{path}.{name}": item for name, item in (*own, ("training", getattr(module, "training", True)))}
+    if hasattr(script, "named_modules"):  # A scripted function has none.
+        for path, module in script.named_modules():
+            tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            state |= {f"{path}.{name}": tensor for name, tensor in tensors}
+            state[f"{path}.training"] = getattr(module, "training", True)
     return in_place(_load_script, (_scripts[script],), state, _set_script)
 
 
 def _load_script(saved: bytes) -> Any:
-    _scripts[script := _torch().jit.load(io.BytesIO(saved), "cpu")] = saved
+    script = _torch().jit.load(io.BytesIO(saved), "cpu")
+    _scripts[script] = saved
     return script
 
 
@@ -97,19 +103,26 @@ def _set_script(script: Any, state: dict[str, Any]) -> None:
 
 @for_instances_of("torch.nn.modules.module.Module")
 def _module(module: Any, homeward: bool) -> Recipe | None:
-    own, kind = vars(module), type(module)
+    """For a module that is parametrized, compiled in place, or on its way home after Accelerate prepared it.
+
+    torch refuses to pickle the first, and forgets the compilation of the second. The third would take along a
+    `forward` that belongs to the rank.
+    """
+    own = vars(module)
+    kind = type(module)
     parametrized = bool(own.get("_modules", {}).get("parametrizations")) and kind.__name__.startswith("Parametrized")
-    compiled, prepared = (
-        own.get("_compiled_call_impl"),
-        homeward and own.keys() & {"_is_accelerate_prepared", "_original_forward"},
-    )
+    compiled = own.get("_compiled_call_impl")
+    prepared = homeward and ("_is_accelerate_prepared" in own or "_original_forward" in own)
     if not (parametrized or compiled or prepared):
         return None
-    kind = kind.__bases__[0] if parametrized else kind
+    if parametrized:  # torch has put a class of its own making over the user's.
+        kind = kind.__bases__[0]
     state = dict(cast(Any, kind).__getstate__(module))
     if prepared:
-        added = {"_is_accelerate_prepared", *(("forward", "_original_forward") if "_original_forward" in state else ())}
-        state = {name: item for name, item in state.items() if name not in added}
+        state.pop("_is_accelerate_prepared", None)
+        if "_original_forward" in state:
+            del state["_original_forward"]
+            state.pop("forward", None)
     state["_parametrized"] = tuple(module.parametrizations) if parametrized else ()
     state["_compiled_call_impl"] = compiled and _compile_options(closed_over(compiled, "self"))
     return in_place(object.__new__, (kind,), state, _set_module)
@@ -120,7 +133,8 @@ def _set_module(module: Any, state: dict[str, Any]) -> None:
     if type(module).__name__.startswith("Parametrized"):
         module.__class__ = type(module).__bases__[0]
     vars(module).clear()
-    if names := state.pop("_parametrized"):
+    names = state.pop("_parametrized")
+    if names:
         parametrize._inject_new_class(module)
         for name in names:
             parametrize._inject_property(module, name)
@@ -155,14 +169,18 @@ def _optimizer(optimizer: Any, homeward: bool) -> Recipe | None:
     for name, item in vars(optimizer).items():
         if name == "step" and hasattr(item, "_wrapped_by_lr_sched"):
             state[name] = _CountedStep(optimizer)
-        elif not (name.startswith(("_zero_grad_profile", "_warned")) or (type(item) is OrderedDict and not item)):
+            continue
+        is_bookkeeping = name.startswith(("_zero_grad_profile", "_warned"))
+        is_empty_hook_table = type(item) is OrderedDict and not item
+        if not is_bookkeeping and not is_empty_hook_table:
             state[name] = item
     return copyreg.__newobj__, (type(optimizer),), state  # type: ignore[attr-defined]
 
 
 @for_instances_of("torch._library.custom_ops.CustomOpDef")
 def _custom_op(op: Any, homeward: bool) -> Recipe:
-    kernels = tuple((device, closed_over(inspect.unwrap(one), "fn")) for device, one in op._backend_fns.items())
+    """The other process defines the operator anew, with all that has been registered for it."""
+    kernels = tuple((device, closed_over(inspect.unwrap(kernel), "fn")) for device, kernel in op._backend_fns.items())
     rules = (op._abstract_fn, op._backward_fn, op._setup_context_fn, op._vmap_fn, tuple(op._torch_dispatch_fns.items()))
     casts = tuple((device, dtype) for device, dtype in getattr(op, "_autocast_dtype", {}).items() if dtype)
     return _define_op, ((op._namespace, op._name, op._schema, op._init_fn), kernels, casts, *rules)
@@ -186,7 +204,7 @@ def _define_op(head: Any, kernels: Any, casts: Any, fake: Any, backward: Any, se
 
 
 def custom_ops() -> list[tuple[Any, Any]]:
-    """Each with its function."""
+    """List the operators of `torch.library.custom_op`, each with its function."""
     known = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
     return [(op, op._init_fn) for op in list(known.values())]
 

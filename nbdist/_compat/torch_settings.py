@@ -19,24 +19,35 @@ def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], obj
 
 @cache
 def accessors() -> Accessors:
-    """In the order in which to write them: an old TF32 flag also sets the new ones, which may then differ from it."""
+    """Return them by name, in the order in which they must be written."""
     torch: Any = importlib.import_module("torch")
+
+    def get_device() -> Any:
+        return torch.get_default_device().type
+
+    def set_device(kind: str) -> None:
+        torch.set_default_device(None if kind == "cpu" else kind)
+
+    def get_anomaly() -> Any:
+        return torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+    def set_anomaly(value: tuple[bool, bool]) -> None:
+        torch.set_anomaly_enabled(*value)
+
     determinism = torch.are_deterministic_algorithms_enabled, torch.is_deterministic_algorithms_warn_only_enabled
+
+    def get_determinism() -> Any:
+        return tuple(read() for read in determinism)
+
+    def set_determinism(value: tuple[bool, bool]) -> None:
+        torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+
     found: Accessors = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "device": (
-            lambda: torch.get_default_device().type,
-            lambda kind: torch.set_default_device(None if kind == "cpu" else kind),
-        ),
+        "device": (get_device, set_device),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
-        "anomaly": (
-            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
-            lambda value: torch.set_anomaly_enabled(*value),
-        ),
-        "deterministic": (
-            lambda: tuple(read() for read in determinism),
-            lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
-        ),
+        "anomaly": (get_anomaly, set_anomaly),
+        "deterministic": (get_determinism, set_determinism),
         "fill": _flag(torch.utils.deterministic, "fill_uninitialized_memory"),
         "warn": (torch.is_warn_always_enabled, torch.set_warn_always),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -44,18 +55,31 @@ def accessors() -> Accessors:
     printing = getattr(getattr(torch, "_tensor_str", None), "PRINT_OPTS", None)
     found |= {f"print.{name}": _flag(printing, name) for name in getattr(printing, "__annotations__", ())}
     flags = {f"{path}.{name}": _flag(owner, name) for path, owner, name in _backend_flags(torch.backends)}
-    found |= dict(sorted(flags.items(), key=lambda item: (item[0].endswith("fp32_precision"), item[0].count("."))))
-    cuda, mha = torch.backends.cuda, torch.backends.mha
-    for name in (name.removesuffix("_enabled") for name in dir(cuda) if name.endswith("_sdp_enabled")):
-        found[name] = (getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}"))
-    found |= {name: (getattr(cuda, name),) * 2 for name in ("preferred_linalg_library", "preferred_blas_library")}
+    found |= {name: flags[name] for name in sorted(flags, key=_writing_order)}
+    cuda = torch.backends.cuda
+    mha = torch.backends.mha
+    for getter in dir(cuda):
+        if getter.endswith("_sdp_enabled"):
+            name = getter.removesuffix("_enabled")
+            found[name] = (getattr(cuda, getter), getattr(cuda, f"enable_{name}"))
+    for name in ("preferred_linalg_library", "preferred_blas_library"):
+        get_or_set = getattr(cuda, name)
+        found[name] = (get_or_set, get_or_set)
     found["sdp reduction"] = (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp)
     found["fastpath"] = (mha.get_fastpath_enabled, mha.set_fastpath_enabled)
     return found
 
 
+def _writing_order(flag: str) -> tuple[bool, int]:
+    """An old TF32 flag also sets the new `fp32_precision` ones, and a general flag those below it. So those go last."""
+    return flag.endswith("fp32_precision"), flag.count(".")
+
+
 def _backend_flags(backends: Any) -> Iterator[tuple[str, Any, str]]:
-    """Most are properties of a module's class. Those that one object serves by `__getattr__` cannot be listed."""
+    """Yield the path of each flag's owner, the owner, and the flag's name.
+
+    Most flags are properties of a module's class. Those of `matmul` are served by `__getattr__`, and cannot be listed.
+    """
     yield from (("torch.backends.cuda.matmul", backends.cuda.matmul, name) for name in _MATMUL)
     for path, module in list(sys.modules.items()):
         if path.startswith("torch.backends") and path.count(".") <= 3:
@@ -68,18 +92,21 @@ def _backend_flags(backends: Any) -> Iterator[tuple[str, Any, str]]:
 
 
 def overrides(config: Any) -> dict[str, Any]:
-    """What the user has set in a compiler's config. Some versions of torch keep that for each thread."""
+    """Return what the user has set in a compiler's config."""
     unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
     found = {}
     for name, entry in config._config.items():
         value = entry.user_override
-        if (
-            value := value.get() if type(value).__name__ == "ContextVar" else value
-        ) is not unset and value != entry.default:
+        if type(value).__name__ == "ContextVar":  # Some versions of torch keep it for each thread.
+            value = value.get()
+        if value is not unset and value != entry.default:
             found[name] = value
     return found
 
 
 def set_override(config: Any, name: str, *value: object) -> None:
-    """With no value, the default is back."""
-    setattr(config, name, *value or [config._config[name].default])
+    """Set an entry of a compiler's config. With no value, put its default back."""
+    if value:
+        setattr(config, name, *value)
+    else:
+        setattr(config, name, config._config[name].default)

@@ -4,6 +4,7 @@ import re
 
 _GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number .*\n")
 _UNFINISHED_GREETING = re.compile(r"\[Gloo\] Rank [\w .:]*\Z")
+_COMPILERS_GLOBAL = re.compile(r"__import_|__.*_\d|___")
 # How gloo, NCCL and the stores report that another rank is gone.
 _GROUP_ERRORS = (
     "gloo/transport",
@@ -23,9 +24,13 @@ def is_group_error(message: str) -> bool:
 
 
 def without_greeting(output: str) -> tuple[str, str]:
-    """torch 2.10's gloo prints a line, in pieces, for each group. Return the rest, and what may be the start of one."""
+    """Drop the line that torch 2.10's gloo prints, in pieces, for each group.
+
+    Return what can be shown, and the end that must be held back because it may be the start of such a line.
+    """
     output = _GREETING.sub("", output)
-    start = found.start() if (found := _UNFINISHED_GREETING.search(output)) else len(output)
+    unfinished = _UNFINISHED_GREETING.search(output)
+    start = unfinished.start() if unfinished else len(output)
     return output[:start], output[start:]
 
 
@@ -60,6 +65,3 @@ def is_in_pipeline(traceback: str) -> bool:
 def is_compilers_global(name: str) -> bool:
     """torch.compile keeps the likes of `__compiled_fn_1` in a function's globals, and fails if they come or go."""
     return name.startswith("__") and _COMPILERS_GLOBAL.match(name) is not None
-
-
-_COMPILERS_GLOBAL = re.compile(r"__import_|__.*_\d|___")

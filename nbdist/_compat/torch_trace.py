@@ -9,5 +9,6 @@ _NAME = re.compile(r"""("cat": "\w+",\s*"name": )"(.*)"(?=,\s*"pid": )""")
 
 def parse(written: str) -> dict[str, Any]:
     """The profiler does not escape the names that users give to `record_function`."""
-    trace: dict[str, Any] = json.loads(_NAME.sub(lambda found: found[1] + json.dumps(found[2]), written), strict=False)
+    escaped = _NAME.sub(lambda found: found[1] + json.dumps(found[2]), written)
+    trace: dict[str, Any] = json.loads(escaped, strict=False)
     return trace

@@ -17,32 +17,44 @@ def _is(value: object, module: str, name: str) -> bool:
 
 
 def is_plain_tensor(tensor: Any) -> bool:
-    torch, kind = sys.modules["torch"], type(tensor)
-    ordinary = kind is torch.Tensor or kind is torch.nn.Parameter
-    if not ordinary and (
-        kind.__reduce_ex__ not in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
-        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
+    """Whether its strided memory is all there is to it. A subclass with its own pickling or dispatch may hold more."""
+    torch = sys.modules["torch"]
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        if kind.__reduce_ex__ not in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__):
+            return False
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return False
+    if tensor.layout is not torch.strided:
         return False
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def version(tensor: Any) -> int:
-    """Where torch keeps no count of a tensor's changes, it differs each time."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", time.monotonic_ns())
+    """Return torch's count of a tensor's changes. Should torch drop that, the number differs each time."""
+    if tensor.is_inference():
+        return 0
+    return getattr(tensor, "_version", time.monotonic_ns())
 
 
 def attributes(tensor: Any) -> tuple[tuple[str, Any], ...]:
-    """Without the mark that running compiled code leaves, which is no change."""
+    """Return its Python attributes, without the mark that running compiled code leaves, which is no change."""
     return tuple([pair for pair in vars(tensor).items() if pair[0] != "_dynamo_static_input_type"])
 
 
 def extras(tensor: Any, grad: bool = True) -> tuple[tuple[str, Any], ...]:
-    """The gradient and the tables of hooks that it has. A hook's handle holds that very table."""
+    """Return the gradient and the tables of hooks that it has. A hook's handle holds that very table."""
     if not tensor.requires_grad:
         return ()
-    names = ("_backward_hooks", "_post_accumulate_grad_hooks", *(["grad"] if grad and tensor.is_leaf else []))
-    return tuple([(name, item) for name in names if (item := getattr(tensor, name)) is not None])
+    names = ["_backward_hooks", "_post_accumulate_grad_hooks"]
+    if grad and tensor.is_leaf:
+        names.append("grad")
+    found = []
+    for name in names:
+        item = getattr(tensor, name)
+        if item is not None:
+            found.append((name, item))
+    return tuple(found)
 
 
 def set_extras(tensor: Any, given: tuple[tuple[str, Any], ...]) -> None:
@@ -56,12 +68,12 @@ def as_leaf(cls: type, tensor: Any, requires_grad: bool) -> Any:
 
 
 def coo_parts(tensor: Any) -> tuple[Any, ...]:
-    """The public accessors refuse an uncoalesced tensor."""
+    """Return a sparse tensor's indices and values. The public accessors refuse an uncoalesced one."""
     return tensor._indices(), tensor._values()
 
 
 def unwrap(value: Any) -> Any:
-    """What DDP, torch.compile, Accelerate or an asynchronous collective wraps; anything else as it is."""
+    """Return what DDP, torch.compile, Accelerate or an asynchronous collective wraps, and anything else as it is."""
     if _is(value, "torch.nn.parallel.distributed", "DistributedDataParallel"):
         return value.module
     if _is(value, "torch._dynamo.eval_frame", "OptimizedModule"):
@@ -120,6 +132,7 @@ def all_of(shape: Sequence[int]) -> Held:
 
 
 def _stretches(indices: Any) -> Stretches:
+    """Split indices into runs of consecutive ones."""
     gaps = (indices.diff() != 1).nonzero().flatten() + 1
     runs = indices.tensor_split(gaps.tolist())
     return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
@@ -129,9 +142,13 @@ def unsharded_module(value: Any) -> tuple[type, dict[str, Any]] | None:
     """The class and state that a module would have without FSDP2 and tensor parallelism, if it has either."""
     if "torch.distributed.tensor" not in sys.modules or not _is(value, "torch.nn", "Module"):
         return None
-    cls, own = type(value), vars(value)
-    tables = {name: table for name, table in own.items() if "hooks" in name and type(table) is OrderedDict}
-    hooks = {key for table in tables.values() for key, hook in table.items() if _is_parallel_hook(hook)}
+    cls = type(value)
+    own = vars(value)
+    named_for_hooks = [name for name in own if "hooks" in name]
+    tables = {name: own[name] for name in named_for_hooks if type(own[name]) is OrderedDict}
+    hooks = set()
+    for table in tables.values():
+        hooks |= {key for key, hook in table.items() if _is_parallel_hook(hook)}
     extras = {name for name in own if name.startswith(("__composable_api", "_fsdp_", "_is_fsdp_"))}
     if not hooks and not extras:
         return None
@@ -150,7 +167,11 @@ def _is_parallel_hook(hook: Any) -> bool:
 
 
 def fsdp_parameter_groups(state: Any) -> list[Any]:
-    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+    """A newer torch has a list of them for each module, and an older one at most one."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups:
+        return list(groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def shards_of_gathered(model: Any) -> dict[int, Any]:

@@ -15,7 +15,7 @@ FIELDS = (*FLAGS, *VARIABLES, "rdzv_timeout")
 
 
 def torch_version() -> str:
-    """Without importing torch, and without its build: a notebook on a login node may have the CPU one."""
+    """Read it without importing torch. The build is left out, since a login node may have the one for CPUs."""
     try:
         return metadata.version("torch").partition("+")[0]
     except metadata.PackageNotFoundError:
@@ -23,5 +23,7 @@ def torch_version() -> str:
 
 
 def first_torch_with(field: str) -> str | None:
-    """None if this torch has it."""
-    return "2.12" if field == "shutdown_timeout" and torch_version().startswith(("2.10.", "2.11.")) else None
+    """Return the release that brought in a field of LaunchConfig, or None if this torch has the field."""
+    if field == "shutdown_timeout" and torch_version().startswith(("2.10.", "2.11.")):
+        return "2.12"
+    return None
