@@ -10,20 +10,22 @@ from .deadlocks import Need
 
 @dataclass
 class CellRecord:
-    ranks: tuple[int, ...]
+    """`Watch` fills it in, and the repair and the error are worked out from it. Its times are from `time.time`."""
+
+    ranks: tuple[int, ...]  # those that ran the cell
     finished: dict[int, m.Finished] = field(default_factory=dict)
     failures: dict[int, m.Failure] = field(default_factory=dict)
-    cut: dict[int, float] = field(default_factory=dict)  # when each rank was cut off or refused
-    stuck: dict[int, Need] = field(default_factory=dict)
-    stuck_over: frozenset[int] = frozenset()  # the ranks that were not running by then
-    stacks: dict[int, Stack] = field(default_factory=dict)  # when stuck, interrupted or out of time
-    last_seen: dict[int, Stack] = field(default_factory=dict)
+    cut: dict[int, float] = field(default_factory=dict)  # when each rank was cut off
+    stuck: dict[int, Need] = field(default_factory=dict)  # the ranks of the first deadlock, and whom they waited for
+    stuck_over: frozenset[int] = frozenset()  # the ranks that were not running at that time
+    stacks: dict[int, Stack] = field(default_factory=dict)  # where ranks were when stuck, interrupted or out of time
+    last_seen: dict[int, Stack] = field(default_factory=dict)  # where ranks were at their last probe
     mismatch: Mismatch | None = None
-    stopped: float | None = None
+    stopped: float | None = None  # when an interrupt, the timeout or an intrusion began to stop the cell
     timed_out: bool = False
-    overdue: bool = False  # an operation on the GPU outlasted the collective timeout
+    overdue: bool = False  # An operation on the GPU outlasted the collective timeout.
     intrusion: str | None = None  # another's process on our GPUs, if that is why the cell was stopped
-    severed: bool = False  # some group's connections are gone
+    severed: bool = False  # Some group is of no use any more, so all must be made again.
 
     def discard(self) -> None:
         """Remove the files of the results and profiles that nobody took."""
@@ -38,4 +40,6 @@ class CellRecord:
         failure = self.failures[rank]
         if failure.from_group or failure.time >= self.cut.get(rank, float("inf")):
             return False
-        return self.stopped is None or not (failure.interrupted or failure.time >= self.stopped)
+        if self.stopped is None:
+            return True
+        return not failure.interrupted and failure.time < self.stopped

@@ -1,15 +1,21 @@
-"""Tells from a rank's last two answers whether it waits. A rank that waits for its GPU spins, under its own frame."""
+"""Tells from a rank's last two answers to a probe whether it waits or works."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .._protocol.traffic import Activity, Wait
 
-IDLE = 0.2  # of a core
-_STOP_AFTER, _STOP_MATCHED_AFTER = 0.5, 5.0  # seconds; what all ranks have issued is likely to be only slow
+IDLE = 0.2  # A rank that uses less than this share of a core is taken to do nothing.
+# The seconds for which a GPU's operation may go on after an interrupt.
+_STOP_AFTER = 0.5
+_STOP_MATCHED_AFTER = 5.0  # What all ranks have issued is likely to be only slow.
 
 
 def load(before: Activity | None, now: Activity) -> float:
-    return 1.0 if before is None else (now.cpu - before.cpu) / (now.clock - before.clock)
+    """Return the share of a core that the rank has used between two answers. After only one, it counts as busy."""
+    if before is None:
+        return 1.0
+    return (now.cpu - before.cpu) / (now.clock - before.clock)
 
 
 def on_gpu(pending: Iterable[Wait]) -> bool:
@@ -17,35 +23,54 @@ def on_gpu(pending: Iterable[Wait]) -> bool:
 
 
 def is_waiting(before: Activity | None, now: Activity) -> bool:
-    if not now.pending or now.blocked:
-        return bool(now.pending)
+    """Whether the rank waits for one of its unfinished operations.
+
+    To have such an operation is not enough, since it may be asynchronous. And most waits are in native code, where
+    they cannot be seen. So there are two more signs: a rank that waits for gloo sits in torch and uses no CPU, and a
+    rank that waits for its GPU spins at full load without getting anywhere.
+    """
+    if not now.pending:
+        return False
+    if now.blocked:
+        return True
     if load(before, now) < IDLE:
         return now.in_torch
-    return before is not None and on_gpu(now.pending) and _look(before) == _look(now)
+    return before is not None and on_gpu(now.pending) and _signs_of_progress(before) == _signs_of_progress(now)
 
 
-def _look(activity: Activity) -> object:
+def _signs_of_progress(activity: Activity) -> object:
     return activity.stack, activity.pending, activity.traffic.issued, activity.traffic.sent, activity.traffic.received
 
 
+class _TimedWait(NamedTuple):
+    wait: Wait
+    since: float
+
+
 class GpuWaits:
-    """NCCL heeds neither an interrupt nor, as we must set it up, its timeout."""
+    """Times each rank's oldest unfinished NCCL operation.
+
+    NCCL heeds neither an interrupt nor, as we must set it up, its timeout. So the notebook keeps the time for it.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._since: dict[int, tuple[Wait, float]] = {}
+        self._oldest: dict[int, _TimedWait] = {}
 
     def note(self, rank: int, pending: Iterable[Wait], now: float) -> None:
-        if (oldest := next((wait for wait in pending if wait.on_gpu), None)) is None:
-            self._since.pop(rank, None)
-        elif rank not in self._since or self._since[rank][0] != oldest:
-            self._since[rank] = oldest, now
+        oldest = next((wait for wait in pending if wait.on_gpu), None)
+        if oldest is None:
+            self._oldest.pop(rank, None)
+        elif rank not in self._oldest or self._oldest[rank].wait != oldest:
+            self._oldest[rank] = _TimedWait(oldest, since=now)
 
     def waits(self, ranks: Iterable[int]) -> dict[int, Wait]:
-        return {rank: self._since[rank][0] for rank in ranks if rank in self._since}
+        return {rank: self._oldest[rank].wait for rank in ranks if rank in self._oldest}
 
     def is_overdue(self, rank: int, now: float) -> bool:
-        return now - self._since[rank][1] > self._timeout
+        return now - self._oldest[rank].since > self._timeout
 
     def outlasts_stop(self, rank: int, now: float, stopped_for: float, matched: bool) -> bool:
-        return min(stopped_for, now - self._since[rank][1]) > (_STOP_MATCHED_AFTER if matched else _STOP_AFTER)
+        """Whether the operation has gone on for too long after an interrupt. It is `matched` if all have issued it."""
+        patience = _STOP_MATCHED_AFTER if matched else _STOP_AFTER
+        return min(stopped_for, now - self._oldest[rank].since) > patience
