@@ -27,7 +27,7 @@ _GLOO_SIZES = (
 
 
 def dumped_stacks(pool: Pool, ranks: list[int]) -> dict[int, Stack]:
-    """Where ranks are whose control threads cannot answer, because native code holds the GIL."""
+    """Find out where ranks are whose control threads cannot answer, because native code holds the GIL."""
     for rank in ranks:
         pool.dump_stack(rank)
     pool.wait(lambda: all(_is_whole(pool.processes[rank].stack_dump) for rank in ranks), 0.3)
@@ -40,7 +40,8 @@ def _is_whole(stack_dump: str) -> bool:
 
 
 def _parse_stack(stack_dump: str) -> Stack:
-    frames = _FRAME.findall(stack_dump.rpartition("(most recent call first):")[2])
+    main_thread = stack_dump.rpartition("(most recent call first):")[2]
+    frames = _FRAME.findall(main_thread)
     return stacks.from_lines((file, int(line), function) for file, line, function in reversed(frames))
 
 
@@ -53,11 +54,14 @@ def headline(rank: int, process: RankProcess) -> str:
         return f"rank {rank} vanished, with the process that supervised it"
     if process.code >= 0:
         return f"rank {rank} exited with code {process.code}"
-    names = {-one.value: one.name for one in signal.Signals}
-    return f"rank {rank} was killed by {names.get(process.code, f'signal {-process.code}')}"
+    number = -process.code
+    names = {known.value: known.name for known in signal.Signals}
+    name = names.get(number, f"signal {number}")
+    return f"rank {rank} was killed by {name}"
 
 
 def details(process: RankProcess, last_seen: Stack | None) -> list[str]:
+    """Return the lines under the headline: the likely cause, where the rank was, and what it printed last."""
     lines: list[str] = []
     if process.loss:
         return lines
@@ -68,7 +72,8 @@ def details(process: RankProcess, last_seen: Stack | None) -> list[str]:
             lines.append("Its code, or a library, ended the process directly, as os._exit does.")
         elif cause := _CAUSES.get(-process.code):  # type: ignore[call-overload]
             lines.append(cause)
-    if stack := _parse_stack(process.stack_dump):
+    stack = _parse_stack(process.stack_dump)
+    if stack:
         lines.append(f"  at {stacks.where(stack)}")
     elif last_seen:
         lines.append(f"  last seen at {stacks.where(last_seen)}")
@@ -77,4 +82,6 @@ def details(process: RankProcess, last_seen: Stack | None) -> list[str]:
 
 def last_output(process: RankProcess, count: int) -> list[str]:
     tail = "\n".join(process.tail.strip().splitlines()[-count:])
-    return ["Its last output:", textwrap.indent(tail, "  ")] if tail else []
+    if not tail:
+        return []
+    return ["Its last output:", textwrap.indent(tail, "  ")]

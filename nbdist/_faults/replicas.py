@@ -9,6 +9,7 @@ from .._protocol import regrouping as r
 from .._protocol.traffic import Replica
 
 UNDO = "To go back to before this cell, run `%distributed undo`."
+BucketLayout = list[list[int]]  # the indices of the parameters in each of DDP's gradient buckets
 
 
 class Ask(Protocol):
@@ -16,6 +17,7 @@ class Ask(Protocol):
 
 
 def _models(inventories: Mapping[int, r.Inventory]) -> dict[Any, dict[int, Replica]]:
+    """Return each DDP model's replicas, by the model's key and then by rank."""
     models: dict[Any, dict[int, Replica]] = {}
     for rank, inventory in inventories.items():
         for replica in inventory.replicas:
@@ -24,59 +26,106 @@ def _models(inventories: Mapping[int, r.Inventory]) -> dict[Any, dict[int, Repli
 
 
 def reset(inventories: Mapping[int, r.Inventory], ask: Ask, rebuilt: bool, serial: int = -1) -> list[str]:
-    """After the cell with this serial has failed. Return what to tell the user."""
-    models, ended = _models(inventories), inventories.values()
-    renewed = frozenset(key for key, replicas in models.items() if rebuilt or _is_mid_iteration(replicas.values()))
-    plans = ask(inventories, r.Plan(renewed)).values() if renewed else ()
-    layouts = {key: choose_buckets([plan.layouts[key] for plan in plans if key in plan.layouts]) for key in renewed}
-    fsdp = rebuilt or any(one.fsdp_busy for one in ended)
-    clean = all(one.stopped for one in ended if one.backward or one.stopped)
-    rewound = ask(inventories, r.Reset(layouts, fsdp, -1 if clean else serial)) if renewed or fsdp or not clean else {}
-    if clean and any(one.stopped for one in ended):
+    """Reset the models after the cell with this serial has failed. Return the lines to show the user.
+
+    A fault leaves each rank's DDP and FSDP wrappers at another point of an iteration, from which their next
+    collectives would not match. If the groups were `rebuilt`, all wrappers need a reset, and otherwise only those.
+    """
+    ended = inventories.values()
+    models = _models(inventories)
+    if rebuilt:
+        to_renew = frozenset(models)
+    else:
+        to_renew = frozenset(key for key, replicas in models.items() if _is_mid_iteration(replicas.values()))
+    layouts = _agree_on_buckets(to_renew, inventories, ask)
+    fsdp = rebuilt or any(inventory.fsdp_busy for inventory in ended)
+    has_unfinished_step = any(inventory.backward and not inventory.stopped for inventory in ended)
+    cleared = False
+    if to_renew or fsdp or has_unfinished_step:
+        request = r.Reset(layouts=layouts, fsdp=fsdp, rewind=serial if has_unfinished_step else -1)
+        cleared = any(ask(inventories, request).values())
+    if not has_unfinished_step and any(inventory.stopped for inventory in ended):
         return ["The ranks stopped after the same optimizer step."]
-    return ["The gradients of the unfinished step were cleared."] * any(rewound.values())
+    if cleared:
+        return ["The gradients of the unfinished step were cleared."]
+    return []
 
 
 def _is_mid_iteration(replicas: Iterable[Replica]) -> bool:
-    phases = {(one.mid_backward, one.syncs_buffers) for one in replicas}
+    phases = {(replica.mid_backward, replica.syncs_buffers) for replica in replicas}
     return len(phases) > 1 or any(mid_backward for mid_backward, _ in phases)
 
 
-def choose_buckets(layouts: list[tuple[list[list[int]], list[list[int]]]]) -> list[list[int]]:
-    """DDP changes its buckets once all ranks have finished an iteration, which shows in their all being ready to."""
+def _agree_on_buckets(keys: frozenset[Any], ranks: Iterable[int], ask: Ask) -> dict[Any, BucketLayout]:
+    """Choose one layout for each of these models, which all its replicas' new reducers must have."""
+    if not keys:
+        return {}
+    plans = ask(ranks, r.Plan(keys)).values()
+    agreed = {}
+    for key in keys:
+        agreed[key] = choose_buckets([plan.layouts[key] for plan in plans if key in plan.layouts])
+    return agreed
+
+
+def choose_buckets(layouts: list[tuple[BucketLayout, BucketLayout]]) -> BucketLayout:
+    """Choose from each rank's current layout and the one that it would use next.
+
+    DDP changes its buckets once all ranks have finished an iteration, which shows in their all being ready to.
+    """
     if not layouts:
         return []
-    return layouts[0][1] if all(upcoming == layouts[0][1] for _, upcoming in layouts) else layouts[0][0]
+    current, upcoming = layouts[0]
+    if all(theirs == upcoming for _, theirs in layouts):
+        return upcoming
+    return current
 
 
 class Damage(NamedTuple):
     """How far each rank's training got in a cell that failed."""
 
-    trained: bool  # some rank began a backward pass, or took a step
+    trained: bool  # Some rank began a backward pass, or took a step.
     has_ddp: bool
-    stopped_together: bool  # at the end of the same iteration
+    stopped_together: bool  # All stopped at the end of the same iteration.
     steps: dict[int, int]
-    unsound: frozenset[int]  # their step was left half done, or ran on garbage
-    garbage: frozenset[int]  # the latter
+    unsound: frozenset[int]  # the ranks whose step was left half done, or ran on garbage
+    garbage: frozenset[int]  # those among them whose step ran on garbage
     beyond_copying: frozenset[int]  # the unsound ones whose state no other rank has a replica of
     ahead_on_shards: tuple[int, ...]  # the ranks that stepped their shards, if others did not
+
+
+def _beyond_copying(unsound: frozenset[int], inventories: Mapping[int, r.Inventory]) -> frozenset[int]:
+    found = set()
+    for rank in unsound:
+        if inventories[rank].split_steps or not inventories[rank].replicas:
+            found.add(rank)
+    for replicas in _models(inventories).values():
+        if unsound >= replicas.keys():  # No sound replica of this model is left.
+            found |= replicas.keys()
+    return frozenset(found)
+
+
+def _ahead_on_shards(inventories: Mapping[int, r.Inventory]) -> tuple[int, ...]:
+    ranks_by_steps = text.alike({rank: found.split_steps for rank, found in inventories.items() if found.split_steps})
+    if len(ranks_by_steps) <= 1:
+        return ()
+    most_steps = max(ranks_by_steps, key=sum)
+    return tuple(ranks_by_steps[most_steps])
 
 
 def assess(inventories: Mapping[int, r.Inventory]) -> Damage:
     garbage = frozenset(rank for rank, found in inventories.items() if found.unsound)
     unsound = garbage | {rank for rank, found in inventories.items() if found.torn}
-    beyond_copying = {rank for rank in unsound if inventories[rank].split_steps or not inventories[rank].replicas}
-    for replicas in _models(inventories).values():
-        if unsound >= replicas.keys():
-            beyond_copying |= replicas.keys()
-    paces = text.alike({rank: found.split_steps for rank, found in inventories.items() if found.split_steps})
+    steps = {rank: found.steps for rank, found in inventories.items()}
+    began_backward = any(found.backward for found in inventories.values())
+    has_ddp = any(found.replicas for found in inventories.values())
+    stopped_together = all(found.stopped for found in inventories.values())
     return Damage(
-        trained=any(found.backward or found.steps for found in inventories.values()),
-        has_ddp=any(found.replicas for found in inventories.values()),
-        stopped_together=all(found.stopped for found in inventories.values()),
-        steps={rank: found.steps for rank, found in inventories.items()},
+        trained=began_backward or any(steps.values()),
+        has_ddp=has_ddp,
+        stopped_together=stopped_together,
+        steps=steps,
         unsound=unsound,
         garbage=garbage,
-        beyond_copying=frozenset(beyond_copying),
-        ahead_on_shards=tuple(paces[max(paces, key=sum)]) if len(paces) > 1 else (),
+        beyond_copying=_beyond_copying(unsound, inventories),
+        ahead_on_shards=_ahead_on_shards(inventories),
     )
