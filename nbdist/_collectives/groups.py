@@ -17,14 +17,16 @@ class Groups:
         pool.listen(m.Listeners, lambda _rank, _number, news: self._listeners.update(news.addresses))
 
     def note_traffic(self, rank: int, traffic: Traffic) -> None:
-        self._traffic[rank] = traffic if traffic.tally == self._tally else replace(traffic, sent={}, received={})
+        if traffic.tally != self._tally:  # Its sends and receives are from before the counts started over.
+            traffic = replace(traffic, sent={}, received={})
+        self._traffic[rank] = traffic
 
     def with_threads(self) -> list[int]:
-        """The ranks whose counts may move even between cells."""
-        return [rank for rank, one in self._traffic.items() if one.threads]
+        """Return the ranks whose counts may move even between cells."""
+        return [rank for rank, traffic in self._traffic.items() if traffic.threads]
 
     def begin_cell(self) -> int:
-        """Return the tally that the ranks count their sends and receives in."""
+        """Start counting sends and receives from zero, unless a thread may have some open. Return the tally's id."""
         if not self.with_threads():
             self._tally += 1
             for rank, traffic in self._traffic.items():
@@ -35,11 +37,15 @@ class Groups:
         self._listeners.clear()
 
     def cut(self) -> m.Cut:
-        """The request that makes a rank's collectives fail."""
+        """Return the request that makes a rank's collectives fail."""
         return m.Cut(frozenset(self._listeners))
 
 
 def merge_groups(default: GroupSpec, known: Iterable[tuple[GroupSpec, ...]]) -> tuple[GroupSpec, ...]:
-    """Every group that any rank has, in one order for all."""
-    merged = {(spec.name, spec.members): spec for specs in known for spec in specs if spec.name != default.name}
+    """List every group that any rank has, the default group first. All ranks must make them in one order."""
+    merged = {}
+    for specs in known:
+        for spec in specs:
+            if spec.name != default.name:
+                merged[spec.name, spec.members] = spec
     return (default, *merged.values())

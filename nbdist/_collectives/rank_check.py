@@ -21,28 +21,36 @@ class Refused(RuntimeError):
 
 @contextmanager
 def checking(caller: Caller, groups: RankGroups) -> Iterator[None]:
+    """Within this, every operation is announced to the notebook's `check`, and raises Refused if that says no."""
     lock = threading.Lock()
-    ordinals: Counter[tuple[bool, Lane | Route]] = Counter()
+    ordinals: Counter[tuple[bool, Lane | Route]] = Counter()  # Sends are counted apart from receives.
 
     def layer(operation: rank_dispatch.Operation, issue: Callable[[rank_dispatch.Operation], Any]) -> Any:
         before(operation.name, operation.group.group_name, operation.arguments)
         return issue(operation)
 
     def before(name: str, group: str, given: dict[str, Any]) -> None:
-        if (members := groups.counter.members.get(group)) is None:
+        members = groups.counter.members.get(group)
+        if members is None:
             return
-        on: Lane | Route = Lane(group, members, "check")
+        on: Lane | Route
         if name == "send":
-            on = Route(group, members, groups.rank, members[given["dst"]], given["tag"])
+            on = Route(group, members, source=groups.rank, target=members[given["dst"]], tag=given["tag"])
         elif name == "recv":
-            on = Route(group, members, members[given["src"]] if "src" in given else None, groups.rank, given["tag"])
+            source = members[given["src"]] if "src" in given else None
+            on = Route(group, members, source=source, target=groups.rank, tag=given["tag"])
+        else:
+            on = Lane(group, members, "check")
+        # Autograd's threads have no frames of the user's, so the main thread's say where the call comes from.
         lines = stacks.places(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
         call = Call(name, rank_dispatch.details(name, given, members), stacks.from_lines(lines))
         blocking = isinstance(on, Lane) and not given.get("async_op", True)
         with lock:
             ordinals[name == "send", on] += 1
             ordinal = ordinals[name == "send", on]
-        if not caller.ask(m.Intent(on, ordinal, call, blocking, rank_dispatch.sizes(name, given, members))).go:
+        sizes = rank_dispatch.sizes(name, given, members)
+        verdict = caller.ask(m.Intent(on=on, ordinal=ordinal, call=call, blocking=blocking, sizes=sizes))
+        if not verdict.go:
             raise Refused(f"{call} was stopped before it ran")
 
     with rank_dispatch.added(layer):

@@ -8,48 +8,61 @@ from itertools import filterfalse
 from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
+from .._base import debug_log
 from .._serialize.definitions import main_namespace
 
 _DEEPEST = 8  # tuples within tuples
 
 
 def everywhere(pairs: list[tuple[Any, Any]]) -> None:
-    """Tuples and bound methods cannot change, so they are copied, and their holders are repointed in turn."""
-    olds, successors = tuple(old for old, _ in pairs), {id(old): new for old, new in pairs}
+    """Replace every reference to the first of each pair by one to the second.
+
+    The garbage collector finds the holders. Tuples and bound methods cannot change, so they are copied, and their own
+    holders are repointed in the next round. This function's own containers would be found as holders too, which is why
+    they are skipped or emptied.
+    """
+    olds = tuple(old for old, _ in pairs)
+    successors = {id(old): new for old, new in pairs}
     unlisted = _unlisted() if olds else []
     for _ in range(_DEEPEST):
         if not olds:
             break
-        holders = [one for one in gc.get_referrers(*olds) if one is not olds]
-        holders += [one for one in unlisted if not successors.keys().isdisjoint(map(id, gc.get_referents(one)))]
-        copied, copies = [], {}
+        holders = [found for found in gc.get_referrers(*olds) if found is not olds]
+        holders += [found for found in unlisted if not successors.keys().isdisjoint(map(id, gc.get_referents(found)))]
+        copied = []
+        copies = {}
         for holder in holders:
-            if holder is not unlisted and not isinstance(holder, FrameType):
-                with suppress(Exception):
-                    if (copy := _repoint(holder, successors)) is not None:
-                        copied.append(holder)
-                        copies[id(holder)] = copy
+            if holder is unlisted or isinstance(holder, FrameType):
+                continue
+            with debug_log.ignoring_errors("giving an object the new process group"):
+                copy = _repoint(holder, successors)
+                if copy is not None:
+                    copied.append(holder)
+                    copies[id(holder)] = copy
         holders.clear()
-        olds, successors = tuple(copied), copies
+        olds = tuple(copied)
+        successors = copies
         copied.clear()
 
 
 def _unlisted() -> list[Any]:
-    """The containers that the garbage collector does not list.
+    """Find the containers that the garbage collector does not list.
 
     Those are `__main__`, frozen before the fork, and any dict or tuple that holds only what cannot be part of a
     cycle, which is true of a process group.
     """
     found = [main_namespace()]
-    layer = gc.get_objects() + found  # a display would list itself, and so keep the whole heap alive
+    layer = gc.get_objects() + found  # A list display would hold itself, and so keep the whole heap alive.
     while layer:
         untracked = filterfalse(gc.is_tracked, gc.get_referents(*layer))
-        layer = list({id(one): one for one in untracked if type(one) in (dict, tuple)}.values())
+        layer = list({id(value): value for value in untracked if type(value) in (dict, tuple)}.values())
         found += layer
     return found
 
 
 def _repoint(holder: Any, successors: dict[int, Any]) -> Any:
+    """Change the holder in place and return None or, if it is immutable, return a changed copy."""
+
     def new(value: Any) -> Any:
         return successors.get(id(value), value)
 
@@ -76,7 +89,8 @@ def _repoint(holder: Any, successors: dict[int, Any]) -> Any:
         holder.__defaults__ = new(holder.__defaults__)
     elif isinstance(holder, partial):
         holder.__setstate__((new(holder.func), new(holder.args), holder.keywords, vars(holder)))  # type: ignore[attr-defined]
-    if isinstance(attributes := getattr(holder, "__dict__", None), dict):
+    attributes = getattr(holder, "__dict__", None)
+    if isinstance(attributes, dict):
         _repoint(attributes, successors)
     for slot in (item for cls in type(holder).__mro__ for item in vars(cls).values()):
         if isinstance(slot, MemberDescriptorType):

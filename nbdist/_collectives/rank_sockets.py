@@ -11,23 +11,26 @@ from contextlib import suppress
 from .._protocol.regrouping import TryConnect
 
 Address = tuple[str, int]
-CUT_WAKES = sys.platform != "darwin"  # there gloo uses libuv
+CUT_WAKES = sys.platform != "darwin"  # On a Mac gloo uses libuv, where a socket's end wakes no waiter.
 _BYTES_RECEIVED = slice(128, 136)  # in Linux's tcp_info
 
 
 def _tcp_sockets() -> Iterator[socket.socket]:
-    for name in os.listdir("/dev/fd"):
+    """Yield a duplicate of each, which is closed when the next is asked for. gloo does not tell which are its own."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
-                blocking = os.get_blocking(int(name))
-                with socket.socket(fileno=os.dup(int(name))) as copy:
-                    if socket.getdefaulttimeout() is not None:  # wrapping it has changed the mode
-                        os.set_blocking(copy.fileno(), blocking)
-                    if copy.family in (socket.AF_INET, socket.AF_INET6) and copy.type == socket.SOCK_STREAM:
-                        yield copy
+            if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                continue
+            blocking = os.get_blocking(descriptor)
+            with socket.socket(fileno=os.dup(descriptor)) as copy:
+                if socket.getdefaulttimeout() is not None:  # Wrapping it has changed the mode, also of the original.
+                    os.set_blocking(copy.fileno(), blocking)
+                if copy.family in (socket.AF_INET, socket.AF_INET6) and copy.type == socket.SOCK_STREAM:
+                    yield copy
 
 
 def _ends(link: socket.socket) -> list[Address]:
+    """Return the socket's own address and, if it is connected, its peer's."""
     ends = []
     with suppress(OSError):
         ends.append(link.getsockname()[:2])
@@ -36,15 +39,23 @@ def _ends(link: socket.socket) -> list[Address]:
 
 
 def listeners() -> set[Address]:
-    return {ends[0] for link in _tcp_sockets() if len(ends := _ends(link)) == 1 and ends[0][1]}
+    found = set()
+    for link in _tcp_sockets():
+        ends = _ends(link)
+        if len(ends) == 1 and ends[0][1] != 0:  # It has a port, and no peer.
+            found.add(ends[0])
+    return found
 
 
 def received() -> int:
-    """Grows while a collective moves, however slow the link. Where that cannot be seen, it always grows."""
+    """Count the bytes received, which grow while a collective moves, however slow the link.
+
+    Where they cannot be counted, the number always grows, so that the rank is never taken for silent.
+    """
     with suppress(OSError):
         if sys.platform == "linux":
             infos = (
-                one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop) for one in _tcp_sockets()
+                link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop) for link in _tcp_sockets()
             )
             return sum(int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder) for info in infos)
     return time.monotonic_ns()
@@ -59,6 +70,7 @@ def can_reach(request: TryConnect) -> bool:
 def cut(addresses: frozenset[Address]) -> None:
     """Shut down the connections made to these listeners, from either end, and no others."""
     for link in _tcp_sockets():
-        if len(ends := _ends(link)) == 2 and not addresses.isdisjoint(ends):
+        ends = _ends(link)
+        if len(ends) == 2 and not addresses.isdisjoint(ends):
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)

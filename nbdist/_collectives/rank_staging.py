@@ -16,18 +16,22 @@ _LEFT_TO_GLOO = {"cuda": ("all_reduce", "broadcast", "barrier")}  # so that DDP 
 
 
 def install(device: str) -> None:
+    """From now on, tensors on this type of device are copied to the CPU for each operation, and back after it."""
+
     def foreign(tensor: torch.Tensor) -> bool:
         return tensor.device.type == device
 
     def stage(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+        """Return the argument with CPU copies for its tensors, and add each original with its copy to `copies`."""
         if isinstance(value, list):
             return [stage(item, copies) for item in value]
         if not isinstance(value, torch.Tensor) or not foreign(value):
             return value
         if value.layout is not torch.strided:
             raise RuntimeError(f"a {value.layout} tensor on {value.device} cannot go through gloo; move it to the CPU")
-        copies.append((value, value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)))
-        return copies[-1][1]
+        copy = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        copies.append((value, copy))
+        return copy
 
     def collective(operation: rank_dispatch.Operation, issue: Callable[[rank_dispatch.Operation], Any]) -> Any:
         direct = operation.name in ("send", "recv", *_LEFT_TO_GLOO.get(device, ()))
@@ -48,9 +52,11 @@ def install(device: str) -> None:
             return original(group, tensors, *args, **kwargs)
         copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         work = original(group, stage(list(tensors), copies), *args, **kwargs)
-        return rank_groups.WorkThen(work, partial(_copy_back, copies)) if copies and method != "send" else work
+        if method == "send" or not copies:
+            return work
+        return rank_groups.WorkThen(work, partial(_copy_back, copies))
 
-    for method in rank_groups.TRANSFERS:  # these must not wait, or a ring of them would deadlock
+    for method in rank_groups.TRANSFERS:  # Unlike the collectives, these must not wait, or a ring would deadlock.
         rank_groups.wrap(method, partial(transfer, method))
 
 

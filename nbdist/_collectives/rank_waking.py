@@ -13,7 +13,7 @@ def install() -> None:
 
 
 def _finish_for_native_callers(operation: rank_dispatch.Operation, issue: Callable[[Any], Any]) -> Any:
-    """DDP's reducer and the functional collectives would wait in C++."""
+    """Wait here for what DDP's reducer and the functional collectives issue. They would wait for it in C++."""
     work = issue(operation)
     if operation.name not in ("send", "recv") and not rank_groups.is_called_by_python(sys._getframe()):
         rank_dispatch.wait(work)
