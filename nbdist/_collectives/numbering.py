@@ -3,33 +3,58 @@
 from collections.abc import Mapping, Sequence
 
 from .._base import stacks
-from .._compat.recorder_entries import Entry
+from .._compat.recorder_entries import RecorderEntry
 from .._protocol.traffic import Call, Lane, Route, Wait
 
 
-def collectives(entries: Sequence[Entry], lane: Lane, count: int) -> dict[int, Entry]:
-    """`count` were issued. Empty if the latest has its number, but is not recorded yet."""
+def collectives(entries: Sequence[RecorderEntry], lane: Lane, count: int) -> dict[int, RecorderEntry]:
+    """Return the lane's recorded collectives by ordinal, given that `count` have been issued.
+
+    torch counts a collective a moment before it records it. In that moment the numbers would be off by one, so
+    nothing is returned.
+    """
     own = [entry for entry in entries if entry.group == lane.group and entry.peer is None]
     if not own or not count or own[-1].number < count:
         return {}
-    if lane.kind == "nccl":  # a coalesced or uneven operation writes several, of which the last stands for all
+    if lane.kind == "nccl":  # A coalesced or uneven operation writes several entries, and the last stands for all.
         return {entry.number: entry for entry in own}
-    return dict(zip(range(count, 0, -1), reversed(own), strict=False))  # gloo's own numbers include its sends
+    # gloo's own numbers include its sends, so the entries are counted back from the latest.
+    return dict(zip(range(count, 0, -1), reversed(own), strict=False))
 
 
-def calls(numbered: Mapping[int, Entry]) -> dict[int, Call]:
-    return {n: Call(one.name, one.details, stacks.from_lines(one.lines)) for n, one in numbered.items()}
+def calls(numbered: Mapping[int, RecorderEntry]) -> dict[int, Call]:
+    return {
+        ordinal: Call(entry.name, entry.details, stacks.from_lines(entry.lines)) for ordinal, entry in numbered.items()
+    }
 
 
 def oldest_unfinished(
-    entries: Sequence[Entry], lane: Lane, numbered: Mapping[int, Entry], rank: int, transfers: Mapping[Route, int]
+    entries: Sequence[RecorderEntry],
+    lane: Lane,
+    numbered: Mapping[int, RecorderEntry],
+    rank: int,
+    transfers: Mapping[Route, int],
 ) -> list[Wait]:
-    """`transfers` counts this rank's sends and receives."""
-    left = [entry for entry in entries if entry.group == lane.group and not entry.finished]
-    if not left or (peer := left[0].peer) is None:
-        waiting = sorted(n for n, entry in numbered.items() if not entry.finished)
-        return [Wait(numbered[n].name, lane, n, on_gpu=lane.kind == "nccl") for n in waiting[:1]]
-    name, ends = left[0].name, (rank, lane.members[peer])
-    route = Route(lane.group, lane.members, *(ends if name == "send" else (ends[1], rank)), 0)
-    later = sum((one.name, one.peer) == (name, peer) for one in left[1:])
+    """Return the group's oldest unfinished operation, if it has one. `transfers` counts this rank's sends and receives.
+
+    Only NCCL records sends and receives. They have no ordinal there, so it is counted back from the latest.
+    """
+    unfinished = [entry for entry in entries if entry.group == lane.group and not entry.finished]
+    if not unfinished or unfinished[0].peer is None:
+        return _oldest_unfinished_collective(lane, numbered)
+    name = unfinished[0].name
+    peer = unfinished[0].peer
+    if name == "send":
+        route = Route(lane.group, lane.members, source=rank, target=lane.members[peer], tag=0)
+    else:
+        route = Route(lane.group, lane.members, source=lane.members[peer], target=rank, tag=0)
+    later = sum(entry.name == name and entry.peer == peer for entry in unfinished[1:])
     return [Wait(name, route, transfers.get(route, 0) - later, on_gpu=True)]
+
+
+def _oldest_unfinished_collective(lane: Lane, numbered: Mapping[int, RecorderEntry]) -> list[Wait]:
+    unfinished = [ordinal for ordinal, entry in numbered.items() if not entry.finished]
+    if not unfinished:
+        return []
+    oldest = min(unfinished)
+    return [Wait(numbered[oldest].name, lane, oldest, on_gpu=lane.kind == "nccl")]

@@ -2,6 +2,8 @@
 
 Collectives are read from torch's own counters and flight recorder, so they cost nothing extra. The recorder
 omits gloo's sends and receives, so those few methods are wrapped.
+
+The user's threads issue the operations, while the control thread calls `activity` to answer the notebook's probes.
 """
 
 import os
@@ -21,7 +23,7 @@ import torch
 
 from .._base import helper_thread, stacks
 from .._compat import rank_groups, rank_recorder, torch_text
-from .._compat.recorder_entries import Entry
+from .._compat.recorder_entries import RecorderEntry
 from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
 from . import numbering, rank_sockets, rank_threads
 
@@ -31,10 +33,12 @@ _LONG_TRANSFER = 1 << 20  # bytes
 
 @dataclass
 class _Transfer:
+    """A send or a receive on gloo."""
+
     wait: Wait
     severed: threading.Event  # set once its group has been cut
     # A cut wakes no receive from any rank, and no transfer that is half way. A helper thread waits for those.
-    deaf: bool
+    ignores_cuts: bool
 
 
 class CollectiveCounter:
@@ -43,34 +47,43 @@ class CollectiveCounter:
         self._lock = threading.RLock()
         self._transfers: WeakKeyDictionary[Any, _Transfer] = WeakKeyDictionary()
         self._tally = 0
-        self.members: dict[str, tuple[int, ...]] = {}
+        self.members: dict[str, tuple[int, ...]] = {}  # by the group's name
         self.restart()
+
+    def wrap_transfers_and_waits(self) -> None:
         for method in rank_groups.TRANSFERS:
             rank_groups.wrap(method, partial(self._transfer, method))
         rank_groups.wrap("monitored_barrier", self._monitored_barrier)
         rank_groups.wrap("wait", self._wait)
 
     def restart(self) -> None:
-        self.severed, self._began, self._abandoned = threading.Event(), time.time(), False
+        """Count from zero, for groups that are about to be made."""
+        self.severed = threading.Event()  # set once those groups have been cut
+        self._began = time.time()
+        self._abandoned = False  # A helper thread was left behind in a wait.
         self._issued: dict[Lane, int] = {}  # kept after a group is destroyed, for a slower member to see
         self._uncounted: Counter[Lane] = Counter()  # what torch counts, but is no collective
         self._recent: dict[Lane, dict[int, Call]] = {}
-        self._pending: list[Wait] = []
+        self._pending: list[Wait] = []  # as of the last reading of the recorder
         self._unfinished: tuple[Wait, ...] = ()  # as of the last report
-        # Another thread may read the recorder just as a collective is counted but not yet entered, so it is read again.
-        self._glanced = False
-        self._frozen: dict[Lane, int] = {}
+        # The recorder may have more to tell although no count has moved. NCCL's sends move none, and another thread
+        # may have read it just as a collective was counted but not yet entered.
+        self._must_reread = False
+        self._frozen: dict[Lane, int] = {}  # torch's counts from before the uncounted operation that is under way
         self._inside: Wait | None = None
         self._sent: Counter[Route] = Counter()
         self._received: Counter[Route] = Counter()
         self.begin_cell(self._tally)
 
     def begin_cell(self, tally: int) -> None:
-        self._issued_before, self._thread_failed = dict(self._issued), False
-        self._probed: dict[Lane, int] | None = None
+        self._issued_before_cell = dict(self._issued)
+        self._thread_failed = False
+        self._counts_at_last_probe: dict[Lane, int] | None = None
         if tally != self._tally:
-            self._tally, self._sent, self._received = tally, Counter(), Counter()
-            for transfer in self._transfers.values():  # it is matched, so it needs nothing more of any rank
+            self._tally = tally
+            self._sent = Counter()
+            self._received = Counter()
+            for transfer in self._transfers.values():  # It is matched, so it needs nothing more of any rank.
                 transfer.wait = transfer.wait._replace(ordinal=0)
 
     @contextmanager
@@ -84,38 +97,60 @@ class CollectiveCounter:
             self._inside = None
 
     def lanes(self, group: Any) -> dict[Lane, Any]:
+        """Return the group's lanes, each with its backend. A group that we have not seen being made has none."""
         name = group.group_name
-        known = name in self.members
-        return {Lane(name, self.members[name], kind): one for kind, one in rank_groups.backends(group).items() if known}
+        if name not in self.members:
+            return {}
+        return {Lane(name, self.members[name], kind): backend for kind, backend in rank_groups.backends(group).items()}
 
     def _transfer(self, method: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (lanes := self.lanes(group)):
+        """Count a send or a receive, and remember its work for `_wait`."""
+        lanes = self.lanes(group)
+        if not lanes:
             return original(group, *args, **kwargs)
-        name, members, sends = group.group_name, self.members[group.group_name], method == "send"
+        name = group.group_name
+        members = self.members[name]
+        # The arguments are (tensors, peer, tag), or (tensors, tag) for a receive from any rank.
         tensors, *numbers = (*args, *kwargs.values())
-        peer: Any = members[numbers[0]] if len(numbers) == 2 and 0 <= numbers[0] < len(members) else None
-        source, target = (self._rank, peer) if sends else (peer, self._rank)
+        peer: Any = None
+        if len(numbers) == 2 and 0 <= numbers[0] < len(members):
+            peer = members[numbers[0]]
         on_gpu = tensors[0].is_cuda and any(lane.kind == "nccl" for lane in lanes)
-        route = Route(name, members, source, target, 0 if on_gpu else numbers[-1])  # NCCL ignores tags
+        tag = 0 if on_gpu else numbers[-1]  # NCCL ignores tags.
+        sends = method == "send"
+        if sends:
+            route = Route(name, members, source=self._rank, target=peer, tag=tag)
+        else:
+            route = Route(name, members, source=peer, target=self._rank, tag=tag)
         with self._not_counted(lanes):
             work = original(group, *args, **kwargs)
         counts = self._sent if sends else self._received
         counts[route] += 1
-        self._glanced |= on_gpu
-        if work is not None and not on_gpu:
+        if on_gpu:
+            self._must_reread = True
+        elif work is not None:
             wait = Wait("send" if sends else "recv", route, counts[route])
-            long = source is None or sum(tensor.nbytes for tensor in tensors if not tensor.is_sparse) >= _LONG_TRANSFER
-            self._transfers[work] = _Transfer(wait, self.severed, long)
+            ignores_cuts = route.source is None or _dense_bytes(tensors) >= _LONG_TRANSFER
+            self._transfers[work] = _Transfer(wait, self.severed, ignores_cuts)
         return work
 
     def _wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        """This frame under `Work.wait` shows the control thread what another one waits for."""
+        """Stand in for `Work.wait`, so that the wait can be seen, and can be left after a cut.
+
+        The control thread recognises a waiting thread by this being its top frame (see `_blocked_in`). So the waiting
+        must not move into another Python function.
+        """
         try:
             transfer = self._transfers.get(work)
-            severed = transfer.severed if transfer else self.severed
-            if rank_sockets.CUT_WAKES and (transfer is None or not (transfer.deaf or severed.is_set())):
+            if transfer is None:
+                severed = self.severed
+                cut_ends_it = rank_sockets.CUT_WAKES
+            else:
+                severed = transfer.severed
+                cut_ends_it = rank_sockets.CUT_WAKES and not transfer.ignores_cuts and not severed.is_set()
+            if cut_ends_it:
                 return original(work, *args, **kwargs)
-            done = threading.Lock()  # waiting on this adds no frame
+            done = threading.Lock()  # Unlike an Event or a Future, a lock waits without a frame of its own.
             done.acquire()
             outcome = helper_thread.start(partial(original, work, *args, **kwargs))
             outcome.add_done_callback(lambda _: done.release())
@@ -138,6 +173,7 @@ class CollectiveCounter:
 
     @contextmanager
     def _not_counted(self, lanes: dict[Lane, Any]) -> Iterator[None]:
+        """Keep out of the lanes' counts what torch counts inside this. Not all members issue it."""
         before = {lane: rank_groups.issued(backend) for lane, backend in lanes.items()}
         with self._lock:
             self._frozen.update(before)
@@ -150,58 +186,98 @@ class CollectiveCounter:
                     self._frozen.pop(lane, None)
 
     def _counts(self) -> dict[Lane, int]:
-        return {
-            lane: (self._frozen[lane] if lane in self._frozen else rank_groups.issued(backend)) - self._uncounted[lane]
-            for group in rank_groups.by_name().values()
-            for lane, backend in self.lanes(group).items()
-        }
+        """Return how many collectives each live lane has been given."""
+        counts = {}
+        for group in rank_groups.by_name().values():
+            for lane, backend in self.lanes(group).items():
+                torchs_count = self._frozen[lane] if lane in self._frozen else rank_groups.issued(backend)
+                counts[lane] = torchs_count - self._uncounted[lane]
+        return counts
 
     def traffic(self, traces: bool = False, brief: bool = False) -> Traffic:
-        """If `brief` and the counts have moved, only those: reading the recorder at every probe slows training."""
-        # Before the counts, so that those hold all that a thread did if it has just ended.
+        """Report what the rank has issued.
+
+        Reading the recorder at every probe would slow training. So a `brief` report has only the counts if those have
+        moved since the last one, which shows well enough that the rank is not stuck.
+        """
+        # The threads come before the counts, so that those hold all that a thread did if it has just ended.
         threads = rank_threads.users(self._blocked_in)
         with self._lock:
             counts = self._counts()
-            moving, self._probed = brief and self._probed not in (None, counts), counts if brief else None
-            if not moving:
-                if traces or self._pending or self._glanced or not counts.items() <= self._issued.items():
-                    self._read_recorder(counts, traces)
-                    self._glanced = threading.current_thread() is not threading.main_thread()
-                self._issued.update(counts)
-            self._unfinished = () if moving else tuple(self._pending)
-            waits: list[Wait | None] = []
-            for own, _ in threads:
-                waits += [None] if own is None else own or self._unfinished or [None]
-            counted = (self._issued | counts, {} if moving else self._recent, dict(self._sent), dict(self._received))
-            background = any(inside for _, inside in threads)
-            return Traffic(*counted, rank_groups.names_used(), self._tally, tuple(waits), background)
+            is_moving = brief and self._counts_at_last_probe not in (None, counts)
+            self._counts_at_last_probe = counts if brief else None
+            if is_moving:
+                self._unfinished = ()
+                recent = {}
+            else:
+                self._catch_up(counts, traces)
+                self._unfinished = tuple(self._pending)
+                recent = self._recent
+            thread_waits = [wait for blocked_in, _ in threads for wait in self._waits_of_thread(blocked_in)]
+            return Traffic(
+                issued=self._issued | counts,
+                recent=recent,
+                sent=dict(self._sent),
+                received=dict(self._received),
+                names_used=rank_groups.names_used(),
+                tally=self._tally,
+                threads=tuple(thread_waits),
+                background=any(in_distributed for _, in_distributed in threads),
+            )
+
+    def _catch_up(self, counts: dict[Lane, int], traces: bool) -> None:
+        """Read the recorder, unless it can have nothing new."""
+        has_issued_more = not counts.items() <= self._issued.items()
+        may_have_changed = has_issued_more or self._pending or self._must_reread
+        if traces or may_have_changed:
+            self._read_recorder(counts, traces)
+            self._must_reread = threading.current_thread() is not threading.main_thread()
+        self._issued.update(counts)
+
+    def _waits_of_thread(self, blocked_in: tuple[Wait, ...] | None) -> tuple[Wait | None, ...]:
+        """Turn what `_blocked_in` gave into entries of `Traffic.threads`, where None is a thread that may yet act."""
+        if blocked_in is None:
+            return (None,)
+        return blocked_in or self._unfinished or (None,)
 
     def _blocked_in(self, top: FrameType) -> tuple[Wait, ...] | None:
-        """None if this frame waits for no work. A collective is not known by its work, and gives an empty tuple."""
+        """Return what a thread with this top frame waits for, or None if it waits for no work.
+
+        A collective cannot be told from its work, and gives an empty tuple.
+        """
         if top.f_code is not CollectiveCounter._wait.__code__:
             return None
-        return () if (transfer := self._transfers.get(top.f_locals["work"])) is None else (transfer.wait,)
+        transfer = self._transfers.get(top.f_locals["work"])
+        return () if transfer is None else (transfer.wait,)
 
-    def _recorded(self, kind: str, traces: bool) -> list[Entry]:
-        """NCCL's aborted operations stay unfinished, under the name that their group has again."""
+    def _recorded(self, kind: str, traces: bool) -> list[RecorderEntry]:
         entries = rank_recorder.recorded(kind, traces)
-        return [one for one in entries if one.time >= self._began] if kind == "nccl" else entries
+        if kind == "nccl":  # Its aborted operations stay unfinished, under the name that their group has again.
+            return [entry for entry in entries if entry.time >= self._began]
+        return entries
 
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
-        entries = {kind: self._recorded(kind, traces) for kind in {lane.kind for lane in counts}}
-        self._recent, self._pending = {}, []
-        if counts != self._counts():  # the main thread is moving, so it is not stuck
+        kinds = {lane.kind for lane in counts}
+        entries = {kind: self._recorded(kind, traces) for kind in kinds}
+        self._recent = {}
+        self._pending = []
+        if counts != self._counts():  # The main thread is moving, so it is not stuck.
             return
         transfers = {**self._sent, **self._received}
         for lane, count in counts.items():
-            if numbered := numbering.collectives(entries[lane.kind], lane, count):
+            numbered = numbering.collectives(entries[lane.kind], lane, count)
+            if numbered:
                 self._recent[lane] = numbering.calls(numbered)
             self._pending += numbering.oldest_unfinished(entries[lane.kind], lane, numbered, self._rank, transfers)
 
     def on_gpu_since(self) -> float | None:
-        """When the oldest unfinished NCCL operation was issued, on the monotonic clock."""
-        times = [0 if one.after_gap else one.time for one in self._recorded("nccl", False) if not one.finished]
-        return min(times) - time.time() + time.monotonic() if times else None
+        """Return when the oldest unfinished NCCL operation was issued, on the monotonic clock."""
+        unfinished = [entry for entry in self._recorded("nccl", traces=False) if not entry.finished]
+        if not unfinished:
+            return None
+        # If the recorder has dropped older entries, one of those may be unfinished too, and of any age.
+        issued_at = min(0 if entry.after_gap else entry.time for entry in unfinished)
+        return issued_at - time.time() + time.monotonic()
 
     def has_left_work(self) -> bool:
         """Whether operations go on in gloo that a cut has not ended."""
@@ -211,36 +287,61 @@ class CollectiveCounter:
         return self._abandoned or bool(self._pending)
 
     def activity(self, request: int, traces: bool, brief: bool) -> Activity:
-        """Called on the control thread.
+        """Report where the main thread is, and what it may be waiting for. Called on the control thread.
 
         Nothing gives up the GIL while it has the main thread's frames. One that outlived its call would keep the
         user's objects alive and free them on this thread, and freeing a DDP model here can deadlock with its backward.
         """
         frames = list(stacks.walk(sys._current_frames().get(threading.main_thread().ident or 0)))
-        lines, roots, parked = stacks.places(frames), rank_groups.roots(frames), rank_threads.is_parked(frames)
-        transfer = self._blocked_in(frames[0]) if frames else None
+        lines = stacks.places(frames)
+        roots = rank_groups.roots(frames)
+        parked = rank_threads.is_parked(frames)
+        blocked_in = self._blocked_in(frames[0]) if frames else None
         del frames
-        traffic, blocked, file = self.traffic(traces, brief), transfer is not None, lines[-1][0] if lines else ""
-        pending, in_torch = self._unfinished, file.startswith(_TORCH) or torch_text.is_generated(file)
+
+        traffic = self.traffic(traces, brief)
+        file = lines[-1][0] if lines else ""
+        in_torch = file.startswith(_TORCH) or torch_text.is_generated(file)
+        blocked = blocked_in is not None
+        pending = self._unfinished
         if self._inside is not None:
-            pending, blocked = (self._inside,), True
-        elif transfer:
-            pending = transfer
+            pending = (self._inside,)
+            blocked = True
+        elif blocked_in:
+            pending = blocked_in
         elif not rank_recorder.RECORDER and (blocked or file.startswith(_TORCH + "autograd")):
-            moved = traffic.issued.items() - self._issued_before.items()  # the last of each may be unfinished
+            # Without the recorder, the last collective of each lane that this cell has used may be unfinished.
+            moved = traffic.issued.items() - self._issued_before_cell.items()
             pending = tuple(Wait("a collective", lane, count) for lane, count in moved if count)
-        elif not (blocked or in_torch):
+        elif not (blocked or in_torch):  # What another thread waits for does not hold this one up.
             pending = tuple(wait for wait in pending if wait not in traffic.threads)
-        elif len(pending) == 1 and isinstance(lane := pending[0].on, Lane):
-            _add_root(traffic, lane, roots)
-        state = (pending, blocked, in_torch, parked, self._thread_failed)
+        elif len(pending) == 1 and isinstance(pending[0].on, Lane):
+            _add_root(traffic, pending[0].on, roots)
         cpu = time.process_time() - time.thread_time()
-        return Activity(request, stacks.from_lines(lines), traffic, *state, cpu, time.monotonic())
+        return Activity(
+            request=request,
+            stack=stacks.from_lines(lines),
+            traffic=traffic,
+            pending=pending,
+            blocked=blocked,
+            in_torch=in_torch,
+            parked=parked,
+            thread_failed=self._thread_failed,
+            cpu=cpu,
+            clock=time.monotonic(),
+        )
+
+
+def _dense_bytes(tensors: list[Any]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if not tensor.is_sparse)
 
 
 def _add_root(traffic: Traffic, lane: Lane, roots: dict[str, int | None]) -> None:
-    """Of the collective that the main thread is in. The recorder lacks it, and a wrong one hangs."""
+    """Add its root to the collective that the main thread is in. The recorder lacks it, and a wrong one hangs."""
     ordinal = traffic.issued[lane]
     call = traffic.recent.get(lane, {}).get(ordinal)
-    if call and (root := roots.get(call.name)) is not None and "root" not in dict(call.details):
+    if call is None or "root" in dict(call.details):
+        return
+    root = roots.get(call.name)
+    if root is not None:
         traffic.recent[lane][ordinal] = call._replace(details=(*call.details, ("root", str(lane.members[root]))))

@@ -16,10 +16,15 @@ from .._protocol.traffic import GroupSpec
 
 class InitCalls:
     def __init__(self, rank: int, default: Callable[[], GroupSpec]) -> None:
-        self._rank, self._default = rank, default
-        self._hidden: Any = None
-        self._retimed = False
-        self.init, self.destroy = dist.init_process_group, dist.destroy_process_group
+        self._rank = rank
+        self._default = default
+        self._hidden: Any = None  # the default group, while the cell takes it for destroyed
+        self._retimed = False  # The cell has given the default group another timeout.
+        # These stay torch's own functions.
+        self.init = dist.init_process_group
+        self.destroy = dist.destroy_process_group
+
+    def install(self) -> None:
         signature = inspect.signature(self.init)
 
         def init_process_group(*args: Any, **kwargs: Any) -> None:
@@ -36,7 +41,8 @@ class InitCalls:
         rank_groups.replace_function(self.destroy, destroy_process_group)
 
     def _adopt(self, given: dict[str, Any]) -> None:
-        if (problem := objection(given, self._rank, self._default())) is not None:
+        problem = objection(given, self._rank, self._default())
+        if problem is not None:
             raise ValueError(f"init_process_group cannot adopt the ready process group: {problem}")
         self._reveal()
         if given.get("timeout") is not None:
@@ -50,14 +56,17 @@ class InitCalls:
 
     def end_cell(self) -> None:
         self._reveal()
-        if self._retimed and (seconds := self._default().timeout) is not None:
-            rank_groups.set_timeout(dist.group.WORLD, seconds)
+        if self._retimed:
+            seconds = self._default().timeout
+            if seconds is not None:
+                rank_groups.set_timeout(dist.group.WORLD, seconds)
         self._retimed = False
 
 
 def objection(given: dict[str, Any], rank: int, ready: GroupSpec) -> str | None:
-    """Why the arguments of `init_process_group` ask for something other than the ready group, if they do."""
-    size, on_nccl = len(ready.members), "nccl" in ready.backend
+    """Say how the arguments of `init_process_group` ask for something other than the ready group, if they do."""
+    size = len(ready.members)
+    on_nccl = "nccl" in ready.backend
     if int(given.get("world_size", -1)) not in (-1, size):
         return f"it asks for {given['world_size']} ranks, and this world has {size}. Leave it out, or use -n."
     if int(given.get("rank", -1)) not in (-1, rank):

@@ -24,26 +24,34 @@ from .rank_init_calls import InitCalls
 
 class RankGroups:
     def __init__(self, boot: m.Boot, timeout: Callable[[], float]) -> None:
-        self.rank, self.size = boot.rank, boot.world_size
+        self.rank = boot.rank
+        self.size = boot.world_size
         self.counter = CollectiveCounter(boot.rank)
-        self.announce: Callable[[int, object], None] = lambda *_: None
-        self._specs: dict[str, GroupSpec] = {}
-        self._outdated: list[tuple[str, Any]] = []
-        self._stuck: list[tuple[str, Any]] = []  # freeing these would wait for their collectives
+        self.init_calls = InitCalls(boot.rank, self._default_spec)
+        self.announce: Callable[[int, object], None] = lambda *_: None  # sends the notebook a message unasked
+        self.garbage_since: float | None = None  # What the GPU was given from then on ran after a cut collective.
+        self._timeout = timeout
+        self._specs: dict[str, GroupSpec] = {}  # by name, with the default group first
+        self._outdated: list[tuple[str, Any]] = []  # old groups whose holders have not been repointed yet
+        self._stuck: list[tuple[str, Any]] = []  # old groups that are kept, as freeing them would wait for ever
         self._aborts: list[Future[Any]] = []
-        self.garbage_since: float | None = None  # what the GPU was given from then on ran after a cut collective
-        self._store_link: str | None = None
-        self._server: Any = None
+        self._store_link: str | None = None  # this rank's symbolic link to the store's file
+        self._server: Any = None  # the TCP store, which lasts as long as it is held
         self._open_port: socket.socket | None = None
-        self._init_calls = InitCalls(boot.rank, lambda: next(iter(self._specs.values()))._replace(timeout=timeout()))
+
+    def track_new_groups(self) -> None:
         rank_groups.on_creation(self._creating)
+
+    def _default_spec(self) -> GroupSpec:
+        default = next(iter(self._specs.values()))
+        return default._replace(timeout=self._timeout())
 
     def begin_cell(self, tally: int) -> None:
         self.garbage_since = None
         self.counter.begin_cell(tally)
 
     def end_cell(self) -> None:
-        self._init_calls.end_cell()
+        self.init_calls.end_cell()
 
     def specs(self) -> tuple[GroupSpec, ...]:
         live = rank_groups.by_name()
@@ -51,6 +59,7 @@ class RankGroups:
 
     @contextmanager
     def _creating(self, name: str, ranks: list[int], backend: str, timeout: timedelta | None) -> Iterator[None]:
+        """Surround the making of any group. Note how to make it again, and where its sockets listen, for a cut."""
         members = tuple(ranks or range(self.size))
         if self.rank not in members:
             yield
@@ -64,7 +73,7 @@ class RankGroups:
         self.announce(0, m.Listeners(frozenset(rank_sockets.listeners() - before)))
 
     def cut(self, request: m.Cut) -> m.Done:
-        """Called on the control thread."""
+        """Make every wait for another rank fail, of whichever kind it is. Called on the control thread."""
         rank_sockets.cut(request.listeners)
         if not self._aborts and rank_groups.nccl_backends():
             self.garbage_since = self.counter.on_gpu_since()
@@ -78,29 +87,39 @@ class RankGroups:
         return m.Done()
 
     def join(self, request: r.Join) -> r.Joined:
+        """Leave all groups, and make those of the request. Whatever held an old group then holds its namesake."""
         self._close_port()
-        futures.wait(self._aborts)
-        self._stuck += rank_groups.by_name().items() if self.counter.has_left_work() else ()
-        self._aborts, self.garbage_since = [], None
-        self._outdated += rank_groups.by_name().items()  # kept, should this attempt fail half way
-        rank_groups.destroy_all(self._init_calls.destroy)
-        self._specs = {}
-        self.counter.members = {}
-        self.counter.restart()
-        hook, (default, *others) = sys.excepthook, request.groups
+        self._leave_all()
+        default, *others = request.groups
+        excepthook = sys.excepthook
         with rank_groups.named(default.name):
             self._initialise(request)
-        sys.excepthook = hook  # torch wraps it once more each time
-        for spec in others if rank_groups.NAMING else ():
-            with rank_groups.named(spec.name):
-                rank_groups.new_group(spec.members, _delta(spec), spec.backend)
+        sys.excepthook = excepthook  # torch wraps it once more each time.
+        if rank_groups.NAMING:
+            for spec in others:
+                with rank_groups.named(spec.name):
+                    rank_groups.new_group(spec.members, _timeout_of(spec), spec.backend)
         rank_groups.set_names_used(request.names_used)
-        new, outdated, self._outdated = rank_groups.by_name(), self._outdated, []
+        new = rank_groups.by_name()
+        outdated = self._outdated
+        self._outdated = []
         rank_repoint.everywhere([(group, new[name]) for name, group in outdated if name in new])
         return r.Joined(self.counter.traffic(), capabilities.new_notes())
 
+    def _leave_all(self) -> None:
+        futures.wait(self._aborts)
+        if self.counter.has_left_work():
+            self._stuck += rank_groups.by_name().items()
+        self._aborts = []
+        self.garbage_since = None
+        self._outdated += rank_groups.by_name().items()  # They stay there, should this Join fail half way.
+        rank_groups.destroy_all(self.init_calls.destroy)
+        self._specs = {}
+        self.counter.members = {}
+        self.counter.restart()
+
     def host_store(self, request: r.HostStore) -> int:
-        """Left to itself, a TCPStore listens on every interface."""
+        """Serve a TCP store, and return its port. It is given a socket, or it would listen on every interface."""
         listener = socket.create_server((request.host, 0), backlog=1024)
         port: int = listener.getsockname()[1]
         store: Any = dist.TCPStore  # type: ignore[attr-defined]
@@ -121,7 +140,7 @@ class RankGroups:
     def _initialise(self, request: r.Join) -> None:
         default = request.groups[0]
         init = partial(
-            self._init_calls.init, default.backend, timeout=_delta(default), rank=self.rank, world_size=self.size
+            self.init_calls.init, default.backend, timeout=_timeout_of(default), rank=self.rank, world_size=self.size
         )
         if request.init_method == "file":
             self._store_link = f"{request.rendezvous}.{self.rank}"
@@ -135,5 +154,5 @@ class RankGroups:
         init(init_method="env://" if request.init_method == "env" else f"tcp://{request.rendezvous}")
 
 
-def _delta(spec: GroupSpec) -> timedelta | None:
+def _timeout_of(spec: GroupSpec) -> timedelta | None:
     return None if spec.timeout is None else timedelta(seconds=spec.timeout)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .capabilities import Capability
-from .recorder_entries import Entry, read
+from .recorder_entries import RecorderEntry, read
 
 _native: Any = torch._C._distributed_c10d
 
@@ -18,11 +18,12 @@ RECORDER = Capability(
 
 
 @RECORDER.otherwise(list)
-def recorded(backend: str, traces: bool) -> list[Entry]:
-    """Oldest first."""
+def recorded(backend: str, traces: bool) -> list[RecorderEntry]:
+    """Return the backend's entries, oldest first. With `traces`, each says where it was called."""
     dump = _native._dump_nccl_trace if backend == "nccl" else _native._dump_fr_trace
     # Naming frames would import the compiler, which takes seconds, only to ask it for its generated files.
-    if stand_in := traces and "_inductor" not in vars(torch):
+    stand_in = traces and "_inductor" not in vars(torch)
+    if stand_in:
         vars(torch)["_inductor"] = object()
     try:
         entries = pickle.loads(dump(True, traces, False)).get("entries", [])

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+# The collectives whose inputs have one size on all ranks. gloo demands that of some more, each on one side.
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce"}
 _SAME_SIZE_IN_GLOO = {"all_gather": "input", "gather": "input", "scatter": "output"}
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
@@ -12,9 +13,9 @@ _DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8"}
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 
-class Entry(NamedTuple):
+class RecorderEntry(NamedTuple):
     group: str
-    number: int  # in gloo it counts sends and receives too. NCCL's have the number of the collective before them
+    number: int  # gloo counts sends and receives too. NCCL gives them the number of the collective before them.
     finished: bool
     name: str
     details: tuple[tuple[str, str], ...]  # on which all members must agree
@@ -24,29 +25,56 @@ class Entry(NamedTuple):
     after_gap: bool  # it is the first, and older ones have been dropped
 
 
-def read(raw: Iterable[dict[str, Any]], backend: str) -> list[Entry]:
-    """Oldest first. NCCL runs a group's operations in order, and ends a batch with the only entry that can finish."""
-    entries, finished, raw = list[Entry](), set[str](), list(raw)
-    for one in reversed(raw):
-        group, name = one["process_group"][0], one["profiling_name"].partition(":")[2].removesuffix("_base").lstrip("_")
-        if backend == "nccl" and one["state"] == "completed":  # it also retires what has failed or timed out
-            finished.add(group)
+def read(raw: Iterable[dict[str, Any]], backend: str) -> list[RecorderEntry]:
+    """Parse a dump of the recorder. Like that, the result has the oldest entry first.
+
+    NCCL ends a batch with the only entry that can ever be marked as completed. But it runs a group's operations in
+    order, so all before a completed one have finished too. That is why the dump is read from its end.
+    """
+    records = list(raw)
+    entries = []
+    groups_with_completed: set[str] = set()
+    for record in reversed(records):
+        group = record["process_group"][0]
+        if backend == "nccl" and record["state"] == "completed":  # Its "retired" is also true of what has failed.
+            groups_with_completed.add(group)
+        # As in "nccl:_all_gather_base" and "nccl:send 0->1".
+        name = record["profiling_name"].partition(":")[2].removesuffix("_base").lstrip("_")
         transfer = _TRANSFER.fullmatch(name)
-        if one.get("is_p2p") and not (transfer and backend == "nccl"):
+        if record.get("is_p2p") and not (transfer and backend == "nccl"):
             continue
-        done = group in finished if backend == "nccl" else one["retired"]
-        lines = [(frame["filename"], frame["line"], frame["name"]) for frame in reversed(one.get("frames", ()))]
-        when = (one["time_created_ns"] / 1e9, one is raw[0] and one["record_id"] > 0)
-        what = (transfer[1] if transfer else name, _details(one, name, backend), lines)
-        entries.append(
-            Entry(group, one["collective_seq_id"], done, *what, int(transfer[2]) if transfer else None, *when)
+        details = _details(record, name, backend)
+        peer = None
+        if transfer:
+            name = transfer[1]
+            peer = int(transfer[2])
+        finished = group in groups_with_completed if backend == "nccl" else record["retired"]
+        frames = reversed(record.get("frames", ()))
+        entry = RecorderEntry(
+            group=group,
+            number=record["collective_seq_id"],
+            finished=finished,
+            name=name,
+            details=details,
+            lines=[(frame["filename"], frame["line"], frame["name"]) for frame in frames],
+            peer=peer,
+            time=record["time_created_ns"] / 1e9,
+            after_gap=record is records[0] and record["record_id"] > 0,
         )
+        entries.append(entry)
     return entries[::-1]
 
 
 def _details(raw: dict[str, Any], name: str, backend: str) -> tuple[tuple[str, str], ...]:
-    side = "input" if name in _SAME_SIZE else _SAME_SIZE_IN_GLOO.get(name) if backend == "gloo" else None
-    if not side or not raw[f"{side}_sizes"]:
+    """Return the size and the dtype, for a collective whose members must agree on them."""
+    if name in _SAME_SIZE:
+        side = "input"
+    elif backend == "gloo" and name in _SAME_SIZE_IN_GLOO:
+        side = _SAME_SIZE_IN_GLOO[name]
+    else:
         return ()
-    dtype, elements = raw[f"{side}_dtypes"][0], sum(map(math.prod, raw[f"{side}_sizes"]))
+    if not raw[f"{side}_sizes"]:
+        return ()
+    dtype = raw[f"{side}_dtypes"][0]
+    elements = sum(map(math.prod, raw[f"{side}_sizes"]))
     return ("size", str(elements)), ("dtype", _DTYPES.get(dtype, dtype.lower()))

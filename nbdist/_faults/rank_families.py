@@ -16,11 +16,15 @@ _SEARCHED = 200_000  # objects, nearest to the variables first
 
 
 class Families:
+    """A family is one DDP model with its replicas on the other ranks. They share nothing but the key given here."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.serial = 0  # of the cell that is running
         self._namespace = namespace
         self._keys: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         self._made: Counter[object] = Counter()
+
+    def track_new_models(self) -> None:
         rank_models.on_new_ddp(self._record)
 
     def _record(self, ddp: Any) -> None:
@@ -37,9 +41,9 @@ class Families:
         self._keys[ddp] = key
 
     def live(self) -> dict[object, Any]:
-        """By key, those whose group exists. One from a snapshot takes the place of its original."""
-        known = rank_groups.by_name().values()
-        return {key: ddp for ddp, key in list(self._keys.items()) if any(ddp.process_group is one for one in known)}
+        """Return, by key, the models whose group exists. One from a snapshot takes the place of its original."""
+        live_groups = {id(group) for group in rank_groups.by_name().values()}
+        return {key: ddp for ddp, key in list(self._keys.items()) if id(ddp.process_group) in live_groups}
 
     def ddp_models(self) -> list[Any]:
         return list(self._keys)
@@ -48,7 +52,8 @@ class Families:
         """The optimizers, schedulers and scalers that the variables lead to, in an order that all ranks share."""
         variables = (self._namespace[name] for name in sorted(self._namespace) if not name.startswith("_"))
         nearest = islice(rank_references.held_by(variables), _SEARCHED)
-        return [one for one in nearest if issubclass(type(one), _STEPPED) and torch_values.unwrap(one) is one]
+        stepped = [value for value in nearest if issubclass(type(value), _STEPPED)]
+        return [value for value in stepped if torch_values.unwrap(value) is value]  # A wrapper would count twice.
 
 
 def group_members(ddp: Any) -> tuple[int, ...]:
@@ -56,6 +61,7 @@ def group_members(ddp: Any) -> tuple[int, ...]:
 
 
 def replicated(ddp: Any) -> dict[str, Any]:
+    """Return, by name, the parameters that DDP keeps equal on all ranks."""
     ignored = rank_models.ignored_parameters(ddp)
     return {name: weight for name, weight in ddp.module.named_parameters() if name not in ignored}
 
@@ -69,4 +75,5 @@ def is_partitioned(value: Any) -> bool:
 
 
 def is_split(optimizer: Any) -> bool:
+    """Whether each rank has another part of the optimizer's state."""
     return any(map(is_partitioned, (optimizer, *parallel.parameters(optimizer))))

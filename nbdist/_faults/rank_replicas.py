@@ -19,34 +19,34 @@ from .rank_steps import Steps
 class Replicas:
     def __init__(self, namespace: dict[str, Any], device: Device) -> None:
         self._device = device
-        self.families, self.steps = Families(namespace), Steps()
-        self._gradients = Gradients(namespace, self.families, self.steps)
+        self.families = Families(namespace)
+        self.steps = Steps()
+        self.gradients = Gradients(namespace, self.families, self.steps)
 
     def begin_cell(self, serial: int) -> None:
         self.families.serial = serial
         self.steps.begin_cell()
-        self._gradients.begin_cell()
+        self.gradients.begin_cell()
 
     def inventory(self, request: r.Inspect, specs: tuple[GroupSpec, ...], garbage_since: float | None) -> r.Inventory:
+        """Report on the models. `garbage_since` is when a GPU's collective that was cut had been issued, if one was."""
         if self._device.is_broken():
             return r.Inventory(specs, 0, broken=True)
         if request.free_activations:
             _free_activations()
         if request.cut:
             rank_functional.settle()
-        ran, models = request.serial == self.families.serial, self.families.live()
-        replicas = [
-            Replica(key, rank_models.mid_backward(ddp), ddp.will_sync_module_buffers()) for key, ddp in models.items()
-        ]
-        busy = any(map(rank_models.fsdp_busy, rank_models.fsdp_roots()))
-        busy = busy or any(map(rank_partitions.is_fsdp1_busy, rank_partitions.fsdp1_roots()))
-        found = r.Inventory(specs, rank_groups.names_used(), tuple(replicas), busy)
-        if not ran:
+        replicas = tuple(
+            Replica(key, mid_backward=rank_models.mid_backward(ddp), syncs_buffers=ddp.will_sync_module_buffers())
+            for key, ddp in self.families.live().items()
+        )
+        found = r.Inventory(specs, names_used=rank_groups.names_used(), replicas=replicas, fsdp_busy=_is_fsdp_busy())
+        if request.serial != self.families.serial:  # This rank did not run the cell that failed.
             return found
-        optimizers = [one for one in self.families.stepped_values() if isinstance(one, torch.optim.Optimizer)]
+        optimizers = [value for value in self.families.stepped_values() if isinstance(value, torch.optim.Optimizer)]
         found.steps = self.steps.total
-        found.split_steps = tuple(self.steps.counts.get(one, 0) for one in optimizers if is_split(one))
-        found.backward = self._gradients.touched
+        found.split_steps = tuple(self.steps.counts.get(optimizer, 0) for optimizer in filter(is_split, optimizers))
+        found.backward = self.gradients.touched
         found.torn = self.steps.torn
         found.stopped = self.steps.stopped
         if garbage_since is not None:
@@ -59,8 +59,8 @@ class Replicas:
         return r.Buckets({key: rank_models.buckets(ddp) for key, ddp in live if key in request.keys})
 
     def reset(self, request: r.Reset) -> bool:
-        """Return whether an unfinished step was dropped."""
-        unfinished = self._gradients.await_step
+        """Bring the models back to the start of an iteration. Return whether an unfinished step was dropped."""
+        unfinished = self.gradients.await_step
         for key, ddp in self.families.live().items():
             if key in request.layouts:
                 rank_models.renew_reducer(ddp, request.layouts[key])
@@ -69,7 +69,7 @@ class Replicas:
                 rank_models.reset_fsdp(root)
             for root in rank_partitions.fsdp1_roots():
                 rank_partitions.reset_fsdp1(root)
-        if request.rewind != self.families.serial or not self._gradients.rewind():
+        if request.rewind != self.families.serial or not self.gradients.rewind():
             return False
         for scaler in self.families.stepped_values():
             if isinstance(scaler, torch.GradScaler):
@@ -77,9 +77,16 @@ class Replicas:
         return unfinished
 
 
+def _is_fsdp_busy() -> bool:
+    if any(map(rank_models.fsdp_busy, rank_models.fsdp_roots())):
+        return True
+    return any(map(rank_partitions.is_fsdp1_busy, rank_partitions.fsdp1_roots()))
+
+
 def _free_activations() -> None:
-    """Or the step that ran out of memory would do so again, because of its own first try."""
-    if (error := getattr(sys, "last_value", None)) is not None:
+    """Free what a step that ran out of memory has left. Otherwise its rerun would have less than the first try had."""
+    error = getattr(sys, "last_value", None)
+    if error is not None:
         errors.clear_frames(error)
     gc.collect()
-    rank_models.free_saved_tensors(one for one in gc.get_objects() if issubclass(type(one), torch.Tensor))
+    rank_models.free_saved_tensors(value for value in gc.get_objects() if issubclass(type(value), torch.Tensor))

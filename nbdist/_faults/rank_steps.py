@@ -1,4 +1,9 @@
-"""Counts a cell's optimizer steps, and can end a training loop after a given one."""
+"""Counts a cell's optimizer steps, and can end a training loop after a given one.
+
+An interrupt would find each rank at another point of the loop, and leave the replicas different. So the notebook
+first sends Hold, to which each rank answers with its count of steps, and then names a step that none has got past.
+After that step, a trace function raises KeyboardInterrupt as soon as the loop begins its next iteration.
+"""
 
 import math
 import sys
@@ -18,38 +23,47 @@ from .._compat import torch_text
 from .._protocol import inspections
 from .._protocol import messages as m
 
-_DECISION_TIME = 1.0
+_DECISION_TIME = 1.0  # seconds for which a held rank waits to hear after which step it is to stop
 
 
 class Steps:
     def __init__(self) -> None:
-        self.on_first_step: Callable[[Any], None] = lambda _: None  # of each optimizer, in each cell
+        self.on_first_step: Callable[[Any], None] = lambda _: None  # called once for each optimizer in each cell
         self._decided = threading.Event()
         self._tracing = False
         self.begin_cell()
+
+    def hook_optimizers(self) -> None:
         register_optimizer_step_pre_hook(_mark_closure)
         register_optimizer_step_post_hook(self._count)
 
     def begin_cell(self) -> None:
         self.counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self.torn = self.stopped = False  # the cell ended inside a step, or cleanly at the end of an iteration
-        self.total, self._last_step, self._interval, self._limit = 0, time.monotonic(), 0.0, math.inf
+        self.total = 0
+        self.torn = False  # The cell ended inside a step.
+        self.stopped = False  # The cell was stopped cleanly, at the end of an iteration.
+        self._last_step = time.monotonic()
+        self._interval = 0.0  # seconds between steps
+        self._limit = math.inf  # the step after which to stop
         self._decided.set()
 
     def end_cell(self, frames: Iterable[FrameType]) -> None:
         """`frames` are those of the cell's error, innermost first."""
-        self._limit, self.torn = math.inf, is_updating(frames)
+        self._limit = math.inf
+        self.torn = is_updating(frames)
         if self._tracing:
             self._tracing = False
             sys.settrace(None)
 
     def hold(self, _: m.Hold) -> m.Pace:
         """Called on the control thread. After its next step, the rank waits for `stop_after`."""
-        if time.monotonic() - self._last_step > 2 * self._interval + 0.5 or not self.total:
-            return m.Pace(0, 0.0)
+        has_left_the_loop = time.monotonic() - self._last_step > 2 * self._interval + 0.5
+        if has_left_the_loop or not self.total:
+            return m.Pace(steps=0, seconds=0.0)
         self._decided.clear()
-        self._limit = (total := self.total) + 1
-        return m.Pace(total, self._interval)
+        total = self.total  # The main thread may move it at any moment.
+        self._limit = total + 1
+        return m.Pace(steps=total, seconds=self._interval)
 
     def has_stepped_since(self, moment: float) -> bool:
         return bool(self.total) and self._last_step >= moment
@@ -66,32 +80,37 @@ class Steps:
         self.counts[optimizer] = self.counts.get(optimizer, 0) + 1
         now = time.monotonic()
         # Two optimizers step right after each other, so a short interval counts only by and by.
-        self._interval, self._last_step = max(now - self._last_step, self._interval / 2), now
+        self._interval = max(now - self._last_step, self._interval / 2)
+        self._last_step = now
         self.total += 1
         if inspections.reach is not None:
             inspections.reach(inspections.STEP)
         if self.total >= self._limit and threading.current_thread() is threading.main_thread():
             self._decided.wait(_DECISION_TIME)
-            if self.total >= self._limit and (self._tracing or sys.gettrace() is None):
+            can_trace = self._tracing or sys.gettrace() is None  # A debugger's trace function is left alone.
+            if self.total >= self._limit and can_trace:
                 self._watch_loops(sys._getframe(1))
 
     def _watch_loops(self, innermost: FrameType) -> None:
+        """Trace every caller of the step, since the training loop may be in any of them."""
         for frame in stacks.walk(innermost.f_back):
             if not stacks.is_hidden(frame.f_code.co_filename):
                 frame.f_trace = partial(self._stop_on_return, frame.f_lasti)
         self._tracing = True
-        sys.settrace(lambda *_: None)
+        sys.settrace(lambda *_: None)  # A frame's own trace function is called only while there is a global one.
 
     def _stop_on_return(self, step_at: int, frame: FrameType, event: str, _: object) -> Any:
         """An iteration is over once a frame is back before the place from which it took the step."""
         counts = set(self.counts.values())
-        if event == "line" and frame.f_lasti < step_at and max(counts, default=0) - 1 not in counts:
+        an_optimizer_lags = max(counts, default=0) - 1 in counts  # Then this is only a loop over the optimizers.
+        if event == "line" and frame.f_lasti < step_at and not an_optimizer_lags:
             self.stopped = True
             raise KeyboardInterrupt
         return frame.f_trace
 
 
 def _mark_closure(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Have a step call its closure through `_run_closure`, whose frame `is_updating` can recognise."""
     if torch.compiler.is_compiling():
         return None
     if len(args) == 2 and callable(args[1]):
@@ -102,7 +121,7 @@ def _mark_closure(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _run_closure(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lightning runs its forward and backward passes in one, before the step has changed anything."""
+    """Lightning runs its forward and backward passes in a closure, before the step has changed anything."""
     return closure(*args, **kwargs)
 
 

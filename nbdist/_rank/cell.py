@@ -6,145 +6,168 @@ import os
 import sys
 import traceback
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from .._base import errors, sources, text
 from .._collectives import rank_check
-from .._collectives.rank_process_groups import RankGroups
 from .._compat import capabilities
 from .._environment import warning_filters
-from .._environment.rank_device import Device
-from .._environment.rank_process_state import StateFollower
 from .._faults import rank_failures
-from .._faults.rank_replicas import Replicas
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol import snapshots as s
-from .._protocol.channel import Caller
-from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._serialize import pickling
-from .._snapshots.rank_process import Process
-from .._snapshots.rank_snapshots import Snapshots
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
 from .._variables import rank_fetch
-from .._variables.rank_parallel import ParallelModels
-from .._variables.rank_variables import Variables
 from . import mapping
-from .interrupts import Interrupts
-from .pauses import Pauses
-from .reserves import Descriptors
-from .shell import RankShell
+from .parts import RankParts
 
 
-@dataclass
 class Cells:
-    shell: RankShell
-    variables: Variables
-    follower: StateFollower
-    groups: RankGroups
-    replicas: Replicas
-    interrupts: Interrupts
-    writer: Writer
-    caller: Caller
-    device: Device
-    spare: Descriptors
-    models: ParallelModels
-    snapshots: Snapshots
-    pauses: Pauses
-    process: Process
+    def __init__(self, parts: RankParts) -> None:
+        self._parts = parts
 
     def run(self, run: m.Run) -> m.Finished | m.Broken:
-        self.replicas.begin_cell(run.serial)
-        self.writer.spill = replace(self.writer.spill, threshold=run.spill_threshold)
-        failure = value = profile = None
-        notes: list[str] = []
-        pid, committed, plain, frames = os.getpid(), False, False, []
+        """Commit the shipment, run the task, and report. Whatever the task raises goes into the report."""
+        parts = self._parts
         python = run.task.python if isinstance(run.task, m.Source) else ""
-        rank_capture.running.set()
-        self.groups.begin_cell(run.tally)
+        pid = os.getpid()
+        failure = value = profile = None
+        committed = False
+        began_plain = False  # The cell had nothing but numbers and strings to start from.
+        notes: list[str] = []
+        error_frames: list[FrameType] = []
+
+        self._begin(run)
         try:
-            self.variables.prepare(run.preamble)
-            committed, plain = True, not run.preamble.commit and self.variables.are_atoms(run.names)
-            self.snapshots.follow_redefinitions()
-            self.process.settings.begin()
-            self.process.patches.before_cell(python)
+            parts.variables.prepare(run.preamble)
+            began_plain = not run.preamble.commit and parts.variables.are_atoms(run.names)
+            committed = True
+            parts.snapshots.follow_redefinitions()
+            parts.process.settings.begin()
+            parts.process.patches.before_cell(python)
             with (
-                rank_check.checking(self.caller, self.groups) if run.check else nullcontext(),
-                self.interrupts.allowed(),
+                rank_check.checking(parts.caller, parts.groups) if run.check else nullcontext(),
+                parts.interrupts.allowed(),
             ):
-                value, profile = self._measure(run, notes)
+                value, profile = self._perform_and_pack(run, notes)
         except BaseException as error:
-            if os.getpid() != pid:  # the cell forked, and this is the child
-                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-            if not (isinstance(run.task, m.Source) and run.task.is_tool):
-                sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-            failure = rank_failures.pack(error, self.writer.spill)
-            frames = [frame for frame, _ in traceback.walk_tb(errors.chain(error)[-1].__traceback__)]
+            if os.getpid() != pid:  # The cell has forked, and this is the child, which must not become a second rank.
+                os._exit(_exit_code(error))
+            _keep_for_debugger(run, error)
+            failure = rank_failures.pack(error, parts.writer.spill)
+            error_frames = _frames_of_first_error(error)
         if os.getpid() != pid:
             os._exit(0)
-        if failure is not None and self.device.is_broken():
+        if failure is not None and parts.device.is_broken():
             rank_capture.end(run.serial)
             return m.Broken(failure)
-        self.replicas.steps.end_cell(reversed(frames))
-        self.groups.end_cell()
-        self.snapshots.follow_redefinitions()
-        self.process.patches.after_cell(python)
-        notes += [*self.follower.notes(), *capabilities.new_notes()]
-        writes = self.variables.account(run.preamble)
-        with suppress(RuntimeError):  # a sticky CUDA error is the repair's to find
-            self.device.tidy()
-        traffic, memory = self.groups.counter.traffic(), self.device.resident()
+
+        parts.replicas.steps.end_cell(reversed(error_frames))
+        parts.groups.end_cell()
+        parts.snapshots.follow_redefinitions()
+        parts.process.patches.after_cell(python)
+        notes += [*parts.follower.notes(), *capabilities.new_notes()]
+        writes = parts.variables.account(run.preamble)
+        with suppress(RuntimeError):  # A sticky CUDA error is the repair's to find.
+            parts.device.tidy()
+        traffic = parts.groups.counter.traffic()
+        memory = parts.device.resident()
         rank_capture.end(run.serial)
-        plain = plain and not traffic.threads and not run.preamble.hide and self.variables.are_atoms(run.names)
-        return m.Finished(failure, value, committed, writes, traffic, memory, notes, profile, plain)
+        may_be_plain = began_plain and not traffic.threads and not run.preamble.hide
+        return m.Finished(
+            failure=failure,
+            value=value,
+            committed=committed,
+            writes=writes,
+            traffic=traffic,
+            memory=memory,
+            notes=notes,
+            profile=profile,
+            plain=may_be_plain and parts.variables.are_atoms(run.names),
+        )
 
     def restore(self, request: s.Restore) -> s.Restored:
         """Restoring imports modules, which `%autoreload` must hear of as it would after a cell."""
-        with self.shell.cell():
-            return self.snapshots.restore(request)
+        with self._parts.shell.cell():
+            return self._parts.snapshots.restore(request)
 
-    def _measure(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
-        found: list[Profile] = []
-        spill = self.writer.spill
-        profiled = rank_profiler.profiled(self.caller, run.profile, spill.folder, found, notes)
+    def _begin(self, run: m.Run) -> None:
+        parts = self._parts
+        parts.replicas.begin_cell(run.serial)
+        parts.writer.spill = replace(parts.writer.spill, threshold=run.spill_threshold)
+        rank_capture.running.set()
+        parts.groups.begin_cell(run.tally)
+
+    def _perform_and_pack(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
+        """Return the task's result and its profile, each if it was asked for."""
+        parts = self._parts
+        profiles: list[Profile] = []
+        spill = parts.writer.spill
+        profiled = rank_profiler.profiled(parts.caller, run.profile, spill.folder, profiles, notes)
         with profiled if run.profile else nullcontext():
-            self.spare.hold()
-            self.pauses.begin_cell()
+            parts.spare_descriptors.hold()
+            parts.pauses.begin_cell()
             try:
                 result = self._perform(run)
-                self.device.synchronize()  # so that the cell answers for all that it has queued
+                parts.device.synchronize()  # The cell answers for all that it has queued.
             finally:
-                self.shell.console.end_cell()
-                self.pauses.end_cell()
-                self.spare.release()
-                self.variables.identify_classes(run.serial)
-        profile = pickling.dumps(found[0], spill) if found else None
-        if result is None or not run.keep:
-            return m.Value() if run.keep else None, profile
+                parts.shell.console.end_cell()
+                parts.pauses.end_cell()
+                parts.spare_descriptors.release()
+                parts.variables.identify_classes(run.serial)
+        profile = pickling.dumps(profiles[0], spill) if profiles else None
+        if not run.keep:
+            return None, profile
+        if result is None:
+            return m.Value(), profile
         with warning_filters.muted():
             return rank_fetch.pack({"result": result}, spill), profile
 
     def _perform(self, run: m.Run) -> Any:
-        task, result = run.task, None
+        parts = self._parts
+        task = run.task
         if isinstance(task, m.Source):
-            result = self.shell.run_source(task.python, sources.cell_filename(run.serial), task.label, task.display)
-        elif isinstance(task, m.Invoke):
-            with self.shell.cell():
-                function, args, kwargs = self._load(task)
-                if task.mapped:
-                    return mapping.serve(function, self.caller, self.writer.spill, str(self.device.torch))
-                result = function(*args, **kwargs)
-                if inspect.iscoroutine(result):
-                    result = asyncio.run(result)
-        else:
-            self.models.assign(self._load(task))
-        return result
+            return parts.shell.run_source(task.python, sources.cell_filename(run.serial), task.label, task.display)
+        if isinstance(task, m.Assign):
+            parts.models.assign(self._load(task))
+            return None
+        with parts.shell.cell():
+            function, args, kwargs = self._load(task)
+            if task.mapped:
+                return mapping.serve(function, parts.caller, parts.writer.spill, str(parts.device.torch))
+            result = function(*args, **kwargs)
+            if inspect.iscoroutine(result):
+                return asyncio.run(result)
+            return result
 
     def _load(self, task: m.Invoke | m.Assign) -> Any:
         try:
-            return pickling.Loader(task.parcel, device=str(self.device.torch)).load()
+            return pickling.Loader(task.parcel, device=str(self._parts.device.torch)).load()
         except Exception as error:
             raise rank_failures.Unloadable(text.summary(error)) from None
+
+
+def _exit_code(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return 1
+
+
+def _frames_of_first_error(error: BaseException) -> list[FrameType]:
+    """List, outermost first, the frames of the exception with which the chain began."""
+    first = errors.chain(error)[-1]
+    return [frame for frame, _ in traceback.walk_tb(first.__traceback__)]
+
+
+def _keep_for_debugger(run: m.Run, error: BaseException) -> None:
+    """Leave the error where a post-mortem looks for it, unless it comes from code that nbdist wrote."""
+    if isinstance(run.task, m.Source) and run.task.is_tool:
+        return
+    sys.last_type = type(error)
+    sys.last_value = error
+    sys.last_traceback = error.__traceback__

@@ -16,11 +16,15 @@ _LONG_TEXT = 1000
 
 
 def serve(function: Callable[[Any], Any], caller: Caller, spill: Spill, device: str) -> None:
+    """Apply the function to one piece after another. Asking for the next piece hands in the results of the last."""
     start: int | None = None
     results: list[Result] = []
     seconds = 0.0
     try:
-        while (piece := caller.ask(NextPiece(start, results, seconds))).parcel is not None:
+        while True:
+            piece = caller.ask(NextPiece(start, results, seconds))
+            if piece.parcel is None:
+                return
             results = []
             start = piece.start
             began = time.monotonic()
@@ -40,8 +44,9 @@ def serve(function: Callable[[Any], Any], caller: Caller, spill: Spill, device: 
 
 
 def _frozen(result: Any, spill: Spill) -> Result:
-    """The result as it is now, since the next call may write to a buffer that it shares."""
-    if type(result) in ATOMS and not (isinstance(result, str | bytes) and len(result) > _LONG_TEXT):
+    """Pickle the result now, since the next call may write to a buffer that it shares."""
+    is_long_text = isinstance(result, str | bytes) and len(result) > _LONG_TEXT
+    if type(result) in ATOMS and not is_long_text:
         return cast(Result, result)
     value = rank_fetch.pack({"result": result}, spill)
     if value.error:
@@ -50,12 +55,13 @@ def _frozen(result: Any, spill: Spill) -> Result:
 
 
 def _check_batch(result: Any, size: int) -> None:
+    """Raise unless the result of a batch has one entry for each of its `size` items."""
     length = _row_count(result)
     if length is None:
         got = f"one {type(result).__name__}. Return a list, an array, a tensor or a pandas DataFrame"
     elif length != size:
         got = f"{length} results"
-    elif size > 1 and isinstance(result, tuple) and all(_row_count(part) == size for part in result):
+    elif size > 1 and _is_tuple_of_columns(result, size):
         got = "a tuple of columns. For a tuple for each item, return list(zip(*columns))"
     elif isinstance(result, tuple) and hasattr(result, "__match_args__"):
         got = f"the fields of one {type(result).__name__}. Return a list"
@@ -64,8 +70,12 @@ def _check_batch(result: Any, size: int) -> None:
     raise ValueError(f"with batch_size, fn must return a result for each item. For {size} items it returned {got}")
 
 
+def _is_tuple_of_columns(result: Any, rows: int) -> bool:
+    return isinstance(result, tuple) and all(_row_count(part) == rows for part in result)
+
+
 def _row_count(result: Any) -> int | None:
-    """None unless iterating over it gives rows, in their order."""
+    """Return its length if iterating over it gives rows, in their order, and otherwise None."""
     if isinstance(result, str | bytes) or getattr(result, "shape", None) == ():
         return None
     if isinstance(result, Sequence) or memory.is_array(result) or hasattr(result, "iloc"):

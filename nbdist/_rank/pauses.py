@@ -13,8 +13,10 @@ from .._protocol.channel import Caller
 
 class Pauses:
     def __init__(self, caller: Caller) -> None:
-        self.serve: Callable[[m.Request[Any]], object] | None = None
-        self._caller, self._pid, self._expected = caller, os.getpid(), False
+        self.serve: Callable[[m.Request[Any]], object] | None = None  # answers the requests that come in a pause
+        self._caller = caller
+        self._pid = os.getpid()
+        self._expected = False  # The notebook wants a pause.
         self._counts: Counter[str] | None = None  # None between cells
 
     def expect(self, request: inspections.Expect) -> m.Done:
@@ -28,11 +30,13 @@ class Pauses:
         self._counts = None
 
     def reach(self, kind: str) -> None:
-        if (counts := self._counts) is None or threading.current_thread() is not threading.main_thread():
+        """Count a step or a report, and pause at it if the notebook wants that. By the count, all pause at the same."""
+        counts = self._counts
+        if counts is None or threading.current_thread() is not threading.main_thread():
             return
         counts[kind] += 1
         if self._expected and os.getpid() == self._pid:
-            self._counts = None  # what the inspector evaluates may report too
+            self._counts = None  # What the inspector evaluates may report too, which must not count.
             try:
                 self._caller.ask(inspections.Paused(kind, counts[kind]), self.serve)
             finally:

@@ -9,7 +9,8 @@ class Descriptors:
     """Held while the user's code runs, so that a cell that opens all it can leaves some for the report and repair."""
 
     def __init__(self, world_size: int) -> None:
-        self._wanted, self._held = 32 + 2 * world_size, list[int]()
+        self._wanted = 32 + 2 * world_size
+        self._held: list[int] = []
         self._source = os.open(os.devnull, os.O_RDONLY)
 
     def hold(self) -> None:
@@ -18,14 +19,18 @@ class Descriptors:
                 self._held.append(os.dup(self._source))
 
     def release(self) -> None:
-        """From either thread."""
+        """The main thread and the control thread may call this at the same time."""
         with suppress(IndexError):
             while True:
                 os.close(self._held.pop())
 
 
 def keep_garbage_from_forks() -> None:
-    """A fork has none of our threads, so collecting an old process group there would wait for them for ever."""
+    """Keep a forked child from collecting any object that it has inherited.
+
+    It has none of our threads, so freeing an old process group there would wait for them for ever. The collector is
+    paused during the fork, so that it cannot run before the child has frozen its objects.
+    """
     enabled: list[bool] = []
 
     def pause() -> None:

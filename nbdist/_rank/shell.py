@@ -26,6 +26,7 @@ from .._variables import places
 
 
 def _encoded(data: dict[str, Any]) -> dict[str, Any]:
+    """Jupyter expects binary data, such as a PNG, in base64."""
     return {kind: base64.b64encode(item).decode() if isinstance(item, bytes) else item for kind, item in data.items()}
 
 
@@ -56,28 +57,32 @@ class RankShell(InteractiveShell):
         return cls.instance()
 
     def preload(self, **values: object) -> None:
-        """Give cells these variables. `%reset` puts them back, and leaves the notebook's patches alone."""
+        """Give cells these variables."""
         self.user_ns.update(values)
-        preloaded = dict(self.user_ns)
+        self._preloaded = dict(self.user_ns)
+
+    def protect_preloaded_names(self) -> None:
+        """Have `%reset` put the preloaded variables back, and leave the notebook's patches alone."""
 
         def reset(magic: Callable[[str], object], line: str) -> None:
             patches = {name: value for name, value in self.user_ns.items() if name.startswith(places.PREFIX)}
             magic(line)
-            self.user_ns.update(preloaded | patches)
+            self.user_ns.update(self._preloaded | patches)
 
         shell: Any = self
         for name in ("reset", "reset_selective"):
             shell.magics_manager.magics["line"][name] = partial(reset, shell.find_line_magic(name))
 
     def init_virtualenv(self) -> None:
-        """The path is the notebook's."""
+        """Do nothing, since a rank takes its `sys.path` from the notebook."""
 
     def enable_gui(self, gui: str | None = None) -> None:
         """A rank has no window, but `%matplotlib inline` asks for this."""
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Magics such as `%run` and `%%time` show an error instead of raising it. It must still fail the cell."""
-        if (error := (exc_tuple or sys.exc_info())[1]) is not None:
+        error = (exc_tuple or sys.exc_info())[1]
+        if error is not None:
             raise error
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
@@ -87,7 +92,9 @@ class RankShell(InteractiveShell):
         self.console.post_mortem()
 
     def summarise(self, verb: str, value: object, name: str) -> object:
-        return (compare.of if verb == "compare" else spread.of)(value, name, self.user_ns)
+        if verb == "compare":
+            return compare.of(value, name, self.user_ns)
+        return spread.of(value, name, self.user_ns)
 
     def summarise_expression(self, request: inspections.Summarise) -> object:
         return self.summarise(request.verb, eval(request.expression, self.user_ns, {}), request.expression)
@@ -119,11 +126,17 @@ class RankShell(InteractiveShell):
             self.events.trigger("post_run_cell", ExecutionResult(info))
 
     def _evaluate(self, tree: ast.Module, filename: str) -> Any:
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        """Run the statements, and return the value of the last one if it is an expression."""
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr):
+            self._execute(tree, filename, "exec")
+            return None
+        tree.body.pop()
         self._execute(tree, filename, "exec")
-        return self._execute(ast.Expression(last.value), filename, "eval") if isinstance(last, ast.Expr) else None
+        return self._execute(ast.Expression(last.value), filename, "eval")
 
     def _execute(self, tree: ast.AST, filename: str, mode: str) -> Any:
+        """Compile and run the tree. With a top-level `await` it gives a coroutine, which is run to its end."""
         with self.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
             code = self.compile(tree, filename, mode)  # type: ignore[arg-type]
         outcome = eval(code, self.user_ns)
@@ -134,7 +147,7 @@ class RankShell(InteractiveShell):
         try:
             return loop.run_until_complete(task)
         finally:
-            task.cancel()  # or an interrupted cell would resume during a later one
+            task.cancel()  # Otherwise an interrupted cell would resume during a later one.
 
     def _show(self, value: object) -> None:
         assert self.display_formatter is not None
