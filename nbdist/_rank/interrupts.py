@@ -94,9 +94,8 @@ class Interrupts:
         for child in psutil.Process().children():
             with suppress(psutil.Error):
                 is_command = child.cmdline()[1:2] == ["-c"] and child.name() == "sh"
-                if (
-                    is_command and child.create_time() > self._allowed_since - 1
-                ):  # Start times are only good to a second.
+                # Start times are only good to a second.
+                if is_command and child.create_time() > self._allowed_since - 1:
                     for process in (*child.children(recursive=True), child):
                         process.send_signal(signal.SIGINT)
 
