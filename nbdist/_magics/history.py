@@ -41,12 +41,12 @@ def _choose(session: Session, numbers: tuple[int, ...] | None) -> tuple[list[Cel
 def write_script(session: Session, given: argparse.Namespace, tracker: Tracker) -> None:
     chosen, left_out = _choose(session, given.cells)
     ran = [
-        export.Distributed(one.label, one.task.python, one.time, one.ranks, one.gives, one.push, one.task.display)
+        export.CellOnRanks(one.label, one.task.python, one.time, one.ranks, one.gives, one.push, one.task.display)
         for one in chosen
         if isinstance(one.task, Code)
     ]
     whole = tuple(range(session.size))
-    ran += [export.Distributed(code.label, code.python, time, whole, (), (), True) for code, time in everywhere.runs()]
+    ran += [export.CellOnRanks(code.label, code.python, time, whole, (), (), True) for code, time in everywhere.runs()]
     cells, own = list(tracker.cells), {one.time for one in chosen}
     for gift in (gift for gift in gifts if gift.time not in own):
         trouble = f"gave the notebook {text.names(gift.names)}, from another world or a cell that is left out"

@@ -1,5 +1,6 @@
-"""A value boiled down to one line for each leaf, and the comparison of those across ranks."""
+"""`%distributed compare`: each rank summarizes the leaves of a value, and the notebook compares the summaries."""
 
+import logging
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ from .._base import text
 from .._compat import torch_values
 from .._serialize import memory
 from . import spread
+
+_log = logging.getLogger(__name__)
 
 
 class Leaf(NamedTuple):
@@ -25,10 +28,12 @@ class Leaf(NamedTuple):
 
 
 def of(value: Any, name: str, namespace: Mapping[str, Any]) -> dict[str, Leaf]:
+    """Summarize each leaf of `value` under its path, which starts with `name`."""
     return {path: _leaf(item) for path, item in _leaves(value, name, namespace, frozenset())}
 
 
 def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozenset[int]) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves with their paths. `above` holds the ids of the enclosing containers, which ends a cycle."""
     torch = sys.modules["torch"]
     value = spread.unwrapped(value)
     if isinstance(value, torch.nn.Module):
@@ -36,8 +41,9 @@ def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozense
         parts = [(f".{name}", item) for name, item in (*parameters, *value.named_buffers())]
         parts += [(f".{name}.grad", item.grad) for name, item in parameters if item.grad is not None]
     elif isinstance(value, torch.optim.Optimizer):
-        named = spread.optimized(value, namespace).items()
-        parts = [(f".{name}.{key}", item) for name, one in named for key, item in value.state.get(one, {}).items()]
+        parts = []
+        for name, parameter in spread.optimized(value, namespace).items():
+            parts += [(f".{name}.{key}", item) for key, item in value.state.get(parameter, {}).items()]
         parts.append((".param_groups", value.state_dict()["param_groups"]))
     elif isinstance(value, Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
@@ -46,44 +52,71 @@ def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozense
     else:
         yield path, value
         return
-    for suffix, item in parts if id(value) not in above else ():
+    if id(value) in above:
+        return
+    for suffix, item in parts:
         yield from _leaves(item, path + suffix, namespace, above | {id(value)})
 
 
 def _leaf(value: Any) -> Leaf:
+    if memory.is_tensor(value):
+        return _tensor_leaf(value)
+    if memory.is_array(value) and value.dtype.kind in "biufc":
+        return _tensor_leaf(sys.modules["torch"].from_numpy(value.copy()))
+    digest = xxhash.xxh3_64_intdigest(_comparable_bytes(value))
+    return Leaf(digest, dtype=type(value).__name__, value=text.shorten(repr(value), 60))
+
+
+def _comparable_bytes(value: Any) -> bytes:
+    """Equal values can pickle differently, so plain values are compared by their repr instead."""
+    try:
+        if isinstance(value, set):
+            return repr(sorted(map(repr, value))).encode()
+        if isinstance(value, int | float | str | list | tuple | None):
+            return repr(value).encode()
+        return pickle.dumps(value)
+    except Exception:
+        _log.debug("A %s is compared by its repr.", type(value).__name__, exc_info=True)
+        return repr(value).encode()
+
+
+def _tensor_leaf(tensor: Any) -> Leaf:
     torch = sys.modules["torch"]
-    if memory.is_array(value) and not memory.is_tensor(value) and value.dtype.kind in "biufc":
-        value = torch.from_numpy(value.copy())
-    if not memory.is_tensor(value):
-        try:
-            # Equal values can pickle differently, so what has a repr of its own is judged by that too.
-            plain = isinstance(value, int | float | str | list | tuple | set | None)
-            ordered = sorted(map(repr, value)) if isinstance(value, set) else value
-            content = repr(ordered).encode() if plain else pickle.dumps(value)
-        except Exception:
-            content = repr(value).encode()
-        return Leaf(xxhash.xxh3_64_intdigest(content), dtype=type(value).__name__, value=text.shorten(repr(value), 60))
-    local, placements, shard = value.detach(), "", tuple[int, ...]()
-    if torch_values.is_dtensor(value):
-        places = zip(value.device_mesh.get_coordinate() or (), value.placements, strict=False)
+    local = tensor.detach()
+    placements = ""
+    shard: tuple[int, ...] = ()
+    if torch_values.is_dtensor(tensor):
+        places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         shard = tuple(0 if placement.is_replicate() else at for at, placement in places)
         local = local.to_local()
-        placements = f"{', '.join(map(repr, value.placements))}: {tuple(local.shape)} here"
+        placements = f"{', '.join(map(repr, tensor.placements))}: {tuple(local.shape)} here"
     dense = torch.zeros(0) if local.is_meta else local.to_dense().resolve_conj().contiguous()
-    norm = torch.linalg.vector_norm(dense if dense.is_complex() or dense.dtype == torch.float64 else dense.float())
-    dtype = str(value.dtype).removeprefix("torch.")
-    described = (str(tuple(value.shape)), dtype, str(local.device), f"{norm.item():.6g}", int(dense.isnan().sum()))
-    return Leaf(memory.digest(dense), *described, placements, shard)
+    keeps_dtype = dense.is_complex() or dense.dtype == torch.float64
+    norm = torch.linalg.vector_norm(dense if keeps_dtype else dense.float())
+    return Leaf(
+        digest=memory.digest(dense),
+        shape=str(tuple(tensor.shape)),
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        device=str(local.device),
+        value=f"{norm.item():.6g}",
+        nans=int(dense.isnan().sum()),
+        placements=placements,
+        shard=shard,
+    )
 
 
 def differing(by_rank: Mapping[int, Mapping[str, Leaf]]) -> dict[str, list[list[int]]]:
-    """For each leaf on which replicas disagree, in order, the ranks that agree among themselves."""
+    """For each leaf on which replicas disagree, in order, return the ranks that agree among themselves."""
     found = {}
     for path in dict.fromkeys(path for leaves in by_rank.values() for path in leaves):
         leaves = {rank: own.get(path) for rank, own in by_rank.items()}
         contents = {rank: leaf and (leaf.shape, leaf.dtype, leaf.digest) for rank, leaf in leaves.items()}
-        shards = text.alike({rank: leaf.shard for rank, leaf in leaves.items() if leaf})
-        for ranks in [list(leaves)] if None in leaves.values() else shards.values():
-            if len(sides := list(text.alike({rank: contents[rank] for rank in ranks}).values())) > 1:
+        if None in leaves.values():  # Some rank lacks the leaf, which is a difference whatever the sharding.
+            replica_groups = [list(leaves)]
+        else:
+            replica_groups = list(text.alike({rank: leaf.shard for rank, leaf in leaves.items() if leaf}).values())
+        for ranks in replica_groups:
+            sides = list(text.alike({rank: contents[rank] for rank in ranks}).values())
+            if len(sides) > 1:
                 found[path] = sides
     return found

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from .._base import text
 
-OK, WARNING, FAILED, SKIPPED = "ok", "warning", "FAILED", "skipped"
+OK = "ok"
+WARNING = "warning"
+FAILED = "FAILED"
+SKIPPED = "skipped"
 HUNG = "no answer"
 _PACKAGES = ("nbdist", "torch", "ipython", "ipykernel", "ipywidgets", "numpy")
 _ENOUGH_SHARED = 1 << 30
@@ -45,15 +48,18 @@ def shared_memory() -> list[Finding]:
 
 def prescriptions(findings: list[Finding], backend: str) -> list[str]:
     found = []
-    for one in (one for one in findings if one.verdict in (WARNING, FAILED)):
-        found += [advice for sign, advice in _PRESCRIPTIONS.items() if re.search(sign, one.detail)]
-        if backend == "nccl" and one.check in ("start", "all-reduce") and re.search(f"{HUNG}|timeout|P2P", one.detail):
+    for finding in findings:
+        if finding.verdict not in (WARNING, FAILED):
+            continue
+        found += [advice for sign, advice in _PRESCRIPTIONS.items() if re.search(sign, finding.detail)]
+        uses_nccl = backend == "nccl" and finding.check in ("start", "all-reduce")
+        if uses_nccl and re.search(f"{HUNG}|timeout|P2P", finding.detail):
             found.append("Peer-to-peer copies may hang between these GPUs: add `--env NCCL_P2P_DISABLE=1`.")
     return list(dict.fromkeys(found))
 
 
 def _row(check: str, verdict: str, detail: str) -> str:
-    """Of a Markdown table that also reads well as it is."""
+    """Return a row of a Markdown table, padded so that it also reads well as plain text."""
     return f"| {check:13} | {verdict:7} | {detail} |"
 
 

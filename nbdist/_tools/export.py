@@ -19,7 +19,7 @@ from .._variables.trail import Trail
 from . import export_slicing
 from .export_flow import Flow
 from .export_sides import Sides
-from .export_steps import Step
+from .export_steps import ScriptStep
 
 _OPENING = '''"""Exported from a notebook. Run it with: torchrun --standalone --nproc-per-node {size} FILE"""
 
@@ -69,7 +69,7 @@ _SHOWS_NOTHING = re.compile(r"(print|display|get_ipython|nbdist\.\w+)\(")
 _MAGIC = re.compile(r"^([ \t]*)(.*get_ipython\(\)\.\w+(\(.*\)))$")
 
 
-class Distributed(NamedTuple):
+class CellOnRanks(NamedTuple):
     """A cell that succeeded on the ranks."""
 
     label: str
@@ -78,7 +78,7 @@ class Distributed(NamedTuple):
     ranks: tuple[int, ...]
     gives: tuple[str, ...]
     push: tuple[str, ...]
-    shows: bool  # its last expression
+    shows: bool  # whether the value of its last expression was shown
 
 
 class LeftOut(NamedTuple):
@@ -95,14 +95,14 @@ class LeftOut(NamedTuple):
 def write(
     where: Placement,
     options: Options,
-    ran: Sequence[Distributed],
+    ran: Sequence[CellOnRanks],
     cells: Sequence[Ordinary],
     trail: Trail,
     left_out: Sequence[LeftOut],
     file: str,
     force: bool,
 ) -> list[str]:
-    """Return what could not be exported."""
+    """Write the script to `file`. Return a description of each thing that could not be exported."""
     if not ran:
         raise BadOption("no distributed cell has succeeded on these ranks, so there is nothing to export")
     source, problems = script(where, options, ran, cells, trail)
@@ -119,9 +119,9 @@ def write(
 
 
 def script(
-    where: Placement, options: Options, ran: Sequence[Distributed], cells: Sequence[Ordinary], trail: Trail
+    where: Placement, options: Options, ran: Sequence[CellOnRanks], cells: Sequence[Ordinary], trail: Trail
 ) -> tuple[str, list[str]]:
-    """Return it, and the reasons for which it may give other values than the notebook did."""
+    """Return the script, and the reasons for which it may give other values than the notebook did."""
     steps = [step for cell in cells for step in _statements(cell)]
     steps += [_distributed(cell, trail) for cell in ran]
     steps.sort(key=lambda step: step.time)
@@ -139,16 +139,16 @@ def script(
 
 
 def _opening(where: Placement, options: Options) -> str:
+    device = _CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")'
+    environment = f"\nos.environ.update({dict(options.env)!r})\n" if options.env else ""
+    threads = f"torch.set_num_threads({options.threads})\n" if options.threads else ""
     return _OPENING.format(
-        size=where.size,
-        backend=where.torch_backend,
-        device=_CUDA if where.device == "cuda" else f'device = torch.device("{where.device}")',
-        environment=f"\nos.environ.update({dict(options.env)!r})\n" if options.env else "",
-        threads=f"torch.set_num_threads({options.threads})\n" if options.threads else "",
+        size=where.size, backend=where.torch_backend, device=device, environment=environment, threads=threads
     )
 
 
 def _helpers(body: str, where: Placement) -> str:
+    """Return the definitions that `body` needs in the place of IPython and nbdist."""
     helpers = []
     if "report_metrics" in body:
         helpers.append(_REPORT)
@@ -166,7 +166,12 @@ def _helpers(body: str, where: Placement) -> str:
     return "".join(f"\n{helper}" for helper in helpers)
 
 
-def _body(steps: Sequence[Step], flow: Flow, size: int, problems: list[str], aliases: str) -> str:
+def _body(steps: Sequence[ScriptStep], flow: Flow, size: int, problems: list[str], aliases: str) -> str:
+    """Join the steps into source code that every rank runs, and add to `problems` what cannot be translated.
+
+    The notebook and the ranks were separate processes, and in the script they are one. So `Sides` keeps their variables
+    apart, and the random state is swapped whenever the side that draws numbers changes.
+    """
     sides = Sides(steps, flow, size)
     parts = sides.after(None)
     label = None
@@ -200,16 +205,26 @@ def _body(steps: Sequence[Step], flow: Flow, size: int, problems: list[str], ali
     return "\n".join(parts)
 
 
-def _distributed(cell: Distributed, trail: Trail) -> Step:
+def _distributed(cell: CellOnRanks, trail: Trail) -> ScriptStep:
     line = len(cell.python) - len(cell.python.lstrip("\n")) + 1
     python = _untimed(cell.python.strip("\n"))
     if cell.shows:
         python = _showing_result(python)
     uses = trail.uses.get(cell.time, {})
-    return Step(cell.label, line, python, cell.time, cell.ranks, uses, frozenset(cell.gives), frozenset(cell.push))
+    return ScriptStep(
+        label=cell.label,
+        line=line,
+        source=python,
+        time=cell.time,
+        ranks=cell.ranks,
+        uses=uses,
+        pulls=frozenset(cell.gives),
+        pushed=frozenset(cell.push),
+    )
 
 
 def _showing_result(python: str) -> str:
+    """Make the code print the value of its last expression, as a cell would."""
     last = next(reversed(ast.parse(python).body), None)
     if not isinstance(last, ast.Expr) or ipython.ends_with_semicolon(python) or _SHOWS_NOTHING.match(ast.unparse(last)):
         return python
@@ -217,6 +232,7 @@ def _showing_result(python: str) -> str:
 
 
 def _replaced(python: str, node: ast.stmt, template: str) -> str:
+    """Put `template` in the place of a statement, whose source fills its `{}`. `ast` counts columns in bytes."""
     lines = python.encode().splitlines(keepends=True)
     start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
     stop = sum(map(len, lines[: (node.end_lineno or 1) - 1])) + (node.end_col_offset or 0)
@@ -225,44 +241,56 @@ def _replaced(python: str, node: ast.stmt, template: str) -> str:
 
 
 def _without_nbdist(python: str) -> str:
-    """Its imports go. What was imported under another name is written out, to be exported or named like the rest."""
+    """Remove the imports of nbdist. `from nbdist import x` becomes `x = nbdist.x`, which `_plain` can recognize."""
     nodes = [node for node in ast.walk(ast.parse(python)) if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         if isinstance(node, ast.ImportFrom) and node.module == "nbdist":
-            kept = [f"{one.asname or one.name} = nbdist.{one.name}" for one in node.names if one.name != "*"]
-        elif isinstance(node, ast.Import) and any(one.name == "nbdist" for one in node.names):
-            kept = [f"import {ast.unparse(one)}" for one in node.names if one.name != "nbdist"]
+            aliases = [alias for alias in node.names if alias.name != "*"]
+            kept = [f"{alias.asname or alias.name} = nbdist.{alias.name}" for alias in aliases]
+        elif isinstance(node, ast.Import) and any(alias.name == "nbdist" for alias in node.names):
+            kept = [f"import {ast.unparse(alias)}" for alias in node.names if alias.name != "nbdist"]
         else:
             continue
         python = _replaced(python, node, "; ".join(kept) or "pass")
     return python
 
 
-def _statements(cell: Ordinary) -> Iterator[Step]:
+def _statements(cell: Ordinary) -> Iterator[ScriptStep]:
+    """Yield a step for each top-level statement of an ordinary cell, as it was written where that is possible."""
     python = _untimed(cell.python)
-    lines, body = python.split("\n"), ast.parse(python).body
+    lines = python.split("\n")
+    body = ast.parse(python).body
     for index, node in enumerate(body):
-        first = min([node.lineno, *(one.lineno for one in getattr(node, "decorator_list", ()))])
-        shares_a_line = any(
-            other.lineno <= (node.end_lineno or 0) and first <= (other.end_lineno or 0)
-            for other in body[:index] + body[index + 1 :]
-        )
-        source = ast.unparse(node) if shares_a_line else "\n".join(lines[first - 1 : node.end_lineno])
+        first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+        others = body[:index] + body[index + 1 :]
+        if any(_overlaps(other, first, node.end_lineno or 0) for other in others):  # as in `a = 1; b = 2`
+            source = ast.unparse(node)
+        else:
+            source = "\n".join(lines[first - 1 : node.end_lineno])
         if not _DISTRIBUTED.search(source) and "__future__" not in source:
-            yield Step(cell.label, first, source, cell.time, trouble=cell.trouble, draws=cell.draws)
+            yield ScriptStep(cell.label, first, source, cell.time, trouble=cell.trouble, draws=cell.draws)
+
+
+def _overlaps(node: ast.stmt, first_line: int, last_line: int) -> bool:
+    return node.lineno <= last_line and first_line <= (node.end_lineno or 0)
 
 
 def _untimed(python: str) -> str:
-    """`%time`, `%%time` and `%%capture` only wrap code."""
+    """Replace `%time`, `%%time` and `%%capture` with the code that they wrap."""
     lines = []
     for line in python.split("\n"):
-        if (match := _MAGIC.match(line)) and re.match(r"get_ipython\(\)\.run_\w+_magic\('(time|capture)',", match[2]):
+        match = _MAGIC.match(line)
+        if match and re.match(r"get_ipython\(\)\.run_\w+_magic\('(time|capture)',", match[2]):
             line = textwrap.indent(global_names.to_python(ast.literal_eval(match[3])[-1]).strip("\n"), match[1])
         lines.append(line)
     return "\n".join(lines)
 
 
-def _plain(step: Step, problems: list[str], aliases: str) -> str:
+def _plain(step: ScriptStep, problems: list[str], aliases: str) -> str:
+    """Return the step's source without IPython and nbdist, and add to `problems` what has no plain equivalent.
+
+    `aliases` is a regular expression for the names under which nbdist was imported.
+    """
     lines = []
     for number, line in enumerate(_without_nbdist(step.source).split("\n"), step.line):
         line = re.sub(rf"\b({aliases})\.report\b", "report_metrics", line)
@@ -280,9 +308,14 @@ def _plain(step: Step, problems: list[str], aliases: str) -> str:
 
 
 def _indented(source: str) -> str:
-    """Lines inside a string stay as they are."""
-    strings = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant | ast.JoinedStr)]
-    inside = {line for node in strings for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
-    return "\n".join(
-        line if number in inside or not line else f"    {line}" for number, line in enumerate(source.split("\n"), 1)
-    )
+    """Indent code by one level. Lines inside a string stay as they are, or its value would change."""
+    inside_strings: set[int] = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant | ast.JoinedStr):
+            inside_strings.update(range(node.lineno + 1, (node.end_lineno or 0) + 1))
+    lines = []
+    for number, line in enumerate(source.split("\n"), 1):
+        if line and number not in inside_strings:
+            line = f"    {line}"
+        lines.append(line)
+    return "\n".join(lines)

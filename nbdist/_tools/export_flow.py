@@ -8,7 +8,7 @@ from typing import Any
 from .._base import libraries
 from .._serialize import memory
 from .._variables.blocks import ATOMS
-from .export_steps import Behaviour, Step, imports_in
+from .export_steps import Behaviour, ScriptStep, imports_in
 
 
 @dataclass(eq=False)
@@ -16,24 +16,24 @@ class Binding:
     """One value that a name had in the notebook."""
 
     name: str
-    step: Step
+    step: ScriptStep
     imported: str = ""  # its dotted path, if an import made it
     is_pulled: bool = False
     is_world: bool = False  # nbdist made it, so its methods may run things on the ranks
     is_last: bool = False  # the notebook still has it
     is_inert: bool = False  # an atom, a library or a plain definition, through which no object is shared
-    code: set[Step] = field(default_factory=set)  # the steps whose functions may run when it is used
-    earlier: "Binding | None" = None  # which the name may still have, since the step may not have assigned it
+    code: set[ScriptStep] = field(default_factory=set)  # the steps whose functions may run when it is used
+    earlier: "Binding | None" = None  # the value that the name may still have, if the step assigns it only sometimes
 
 
 @dataclass
 class Effects:
-    """Of one step, on the notebook's values."""
+    """What one step does to the notebook's values."""
 
     reads: dict[str, Binding]
     undefined: set[str]  # names that it reads, and that no earlier step assigned in the notebook
     binds: list[Binding] = field(default_factory=list)
-    changes_in_place: bool = False  # perhaps, any of what it reads
+    changes_in_place: bool = False  # whether it may mutate any of the values that it reads
     changes_process: bool = False
     seeds: set[str] = field(default_factory=set)
     draws: set[str] = field(default_factory=set)
@@ -41,10 +41,15 @@ class Effects:
 
 
 class Flow:
-    """Values that may share an object are in one region, so a change to any of them may be a change to all."""
+    """Works out the `effects` of each step, and the `bindings` that each name went through.
 
-    def __init__(self, steps: Sequence[Step], namespace: dict[str, Any]) -> None:
-        self.effects: dict[Step, Effects] = {}
+    The source does not tell which values share an object, so a change in place to one may be a change to another.
+    Values that might share one are put in the same region. The regions are the sets of a union-find structure, whose
+    members are the bindings, and this object itself as a stand-in for the user's own modules.
+    """
+
+    def __init__(self, steps: Sequence[ScriptStep], namespace: dict[str, Any]) -> None:
+        self.effects: dict[ScriptStep, Effects] = {}
         self.bindings: dict[str, list[Binding]] = {}
         self._current: dict[str, Binding] = {}
         self._parents: dict[object, object] = {}
@@ -57,6 +62,7 @@ class Flow:
                 self._bind(Binding(name, step, is_pulled=True, is_inert=True))
 
     def region(self, value: object) -> object:
+        """Return the member that represents the value's region."""
         root = value
         while root in self._parents:
             root = self._parents[root]
@@ -72,7 +78,8 @@ class Flow:
 
     def _join(self, values: Sequence[object]) -> None:
         for other in values[1:]:
-            if (root := self.region(other)) is not self.region(values[0]):
+            root = self.region(other)
+            if root is not self.region(values[0]):
                 self._parents[root] = self.region(values[0])
 
     def _bind(self, binding: Binding) -> None:
@@ -87,29 +94,34 @@ class Flow:
         return Effects(known, names - known.keys())
 
     def _count_earlier_as_read(self, binding: Binding) -> None:
-        """Only once the name is read, or every loop over `i` would depend on the one before."""
-        while (earlier := binding.earlier) is not None:
+        """Make a step that assigns a name only sometimes depend on the value that the name had before.
+
+        This waits until the name is read. Otherwise every loop over `i` would depend on the loop before it.
+        """
+        while binding.earlier is not None:
+            earlier = binding.earlier
             binding.earlier = None
             self.effects[binding.step].reads[binding.name] = earlier
             if not binding.is_inert and not earlier.is_inert:
                 self._join([binding, earlier])
             binding = earlier
 
-    def _of_ranks(self, step: Step) -> Effects:
+    def _of_ranks(self, step: ScriptStep) -> Effects:
         return self._look_up({name for use in step.uses.values() for name in use.from_notebook})
 
-    def _reach(self, step: Step) -> tuple[set[str], set[Step]]:
-        """The names that the step reads, through the functions that it may call too, and the steps that made those."""
+    def _reach(self, step: ScriptStep) -> tuple[set[str], set[ScriptStep]]:
+        """Return the names that the step reads, also through functions that it may call, and those functions' steps."""
         names = list(step.cell.reads)
-        code: set[Step] = set()
-        for name in names:
+        code: set[ScriptStep] = set()
+        for name in names:  # The list grows as functions are found.
             if name in self._current:
                 for definition in self._current[name].code - code:
                     code.add(definition)
                     names += definition.functions_globals.difference(names)
         return set(names), code
 
-    def _of_notebook(self, step: Step) -> Effects:
+    def _of_notebook(self, step: ScriptStep) -> Effects:
+        """Work out what a step that ran in the notebook reads, changes and assigns, and record its bindings."""
         names, code = self._reach(step)
         imports = {name: binding.imported for name, binding in self._current.items() if binding.imported}
         imports |= {name: "nbdist.World" for name, binding in self._current.items() if binding.is_world}
@@ -120,7 +132,10 @@ class Flow:
             nodes += [node for definition in code for node in _in_functions(definition)]
         behaviour = Behaviour(nodes, imports)
         # A definition that is given an attribute has state from then on.
-        for name in behaviour.stored_into().union(step.cell.reads if own_behaviour.stored_into() else ()):
+        changed_names = behaviour.stored_into()
+        if own_behaviour.stored_into():
+            changed_names.update(step.cell.reads)
+        for name in changed_names:
             if name in self._current and _is_definition(self._current[name].step):
                 self._current[name].is_inert = False
 
@@ -145,29 +160,34 @@ class Flow:
                 binding.code |= earlier.code
             binding.is_world = own_behaviour.calls_nbdist() and _is_world(self._namespace.get(name))
             effects.binds.append(binding)
-            # An own module may register things as it loads.
-            effects.changes_process |= bool(binding.imported) and not binding.is_inert
+            # One of the user's own modules may register things as it loads.
+            if binding.imported and not binding.is_inert:
+                effects.changes_process = True
 
-        for binding in effects.binds:
-            if _is_definition(step):
-                binding.code |= code
-        sharing = [binding for binding in (*effects.reads.values(), *effects.binds) if not binding.is_inert]
-        if changes_in_place or any(not binding.is_inert for binding in effects.binds):
-            self._join(sharing)
-        for binding in sharing:
-            may_take_code = binding.step is step or (changes_in_place and not _is_definition(binding.step))
-            if may_take_code and not (binding.is_last and memory.is_array(self._namespace[binding.name])):
-                binding.code |= code
+        self._record_sharing(step, effects, code)
         return effects
 
-    def _reads_state(self, step: Step) -> bool:
-        """As a definition does through a default argument or a base class."""
+    def _record_sharing(self, step: ScriptStep, effects: Effects, code: set[ScriptStep]) -> None:
+        """Note that the values which a step touches may now hold each other, and the functions made by `code`."""
+        if _is_definition(step):
+            for binding in effects.binds:
+                binding.code |= code
+        sharing = [binding for binding in (*effects.reads.values(), *effects.binds) if not binding.is_inert]
+        if effects.changes_in_place or any(not binding.is_inert for binding in effects.binds):
+            self._join(sharing)
+        for binding in sharing:
+            may_take_code = binding.step is step or (effects.changes_in_place and not _is_definition(binding.step))
+            if may_take_code and not (binding.is_last and memory.is_array(self._namespace[binding.name])):
+                binding.code |= code
+
+    def _reads_state(self, step: ScriptStep) -> bool:
+        """Whether the step reads a mutable value, as a definition can through a default argument or a base class."""
         return any(
             not self._current[name].is_inert
             for name in step.cell.reads.keys() & self._current.keys() - step.cell.stores
         )
 
-    def _new_binding(self, name: str, step: Step, imported: str) -> Binding:
+    def _new_binding(self, name: str, step: ScriptStep, imported: str) -> Binding:
         binding = Binding(name, step, imported)
         self._bind(binding)
         if imported.partition(".")[0] in self._own_packages:
@@ -179,21 +199,25 @@ class Flow:
         return binding
 
 
-def _bound_in_notebook(step: Step) -> frozenset[str]:
+def _bound_in_notebook(step: ScriptStep) -> frozenset[str]:
     return step.pulls if step.uses else step.cell.stores
 
 
-def _in_functions(step: Step) -> list[ast.AST]:
+def _in_functions(step: ScriptStep) -> list[ast.AST]:
     running = set(map(id, step.running_nodes))
     return [node for node in ast.walk(step.tree) if id(node) not in running]
 
 
-def _packages_of_submodules(step: Step) -> set[str]:
-    imports = (node for node in step.running_nodes if isinstance(node, ast.Import))
-    return {alias.name.partition(".")[0] for node in imports for alias in node.names if alias.asname is None}
+def _packages_of_submodules(step: ScriptStep) -> set[str]:
+    """Return the names that the step binds with a plain `import`, such as `a` for `import a.b`."""
+    packages: set[str] = set()
+    for node in step.running_nodes:
+        if isinstance(node, ast.Import):
+            packages.update(alias.name.partition(".")[0] for alias in node.names if alias.asname is None)
+    return packages
 
 
-def _is_definition(step: Step) -> bool:
+def _is_definition(step: ScriptStep) -> bool:
     return all(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in step.tree.body)
 
 
@@ -201,7 +225,7 @@ def _is_world(value: object) -> bool:
     return type(value).__module__ == "nbdist._api.world"
 
 
-def _has_no_state(step: Step) -> bool:
+def _has_no_state(step: ScriptStep) -> bool:
     """Whether it assigns a constant, or defines what holds nothing but code and constants."""
     match step.tree.body:
         case [ast.Assign(value=ast.Constant())]:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from .._variables.ledger import RANK_NAMES
 from .export_flow import Flow
-from .export_steps import Step, imports_in
+from .export_steps import ScriptStep, imports_in
 
 
 class _Value(NamedTuple):
     name: str
-    step: Step | None  # that made it; None for the script's opening
+    step: ScriptStep | None  # the step that made it, or None for the script's opening
     imported: str = ""
 
     def is_same(self, other: "_Value") -> bool:
@@ -25,38 +25,38 @@ class _Value(NamedTuple):
 class Sides:
     """Gives the lines that go before and after each step."""
 
-    def __init__(self, steps: Sequence[Step], flow: Flow, size: int) -> None:
+    def __init__(self, steps: Sequence[ScriptStep], flow: Flow, size: int) -> None:
         self._all_ranks = range(size)
         self._taken = {name for step in steps for name in (*step.cell.stores, *step.cell.reads)}
         opening = {name: _Value(name, None) for name in RANK_NAMES}
         self._in_script = [dict(opening) for _ in self._all_ranks]
         self._on_rank = [dict(opening) for _ in self._all_ranks]
         self._spare_names: dict[_Value, str] = {}
-        self._before: dict[Step, dict[str, set[int]]] = defaultdict(dict)
-        self._after: dict[Step | None, dict[str, set[int]]] = defaultdict(dict)
+        self._before: dict[ScriptStep, dict[str, set[int]]] = defaultdict(dict)
+        self._after: dict[ScriptStep | None, dict[str, set[int]]] = defaultdict(dict)
         for step in steps:
             self._enter(step, flow)
 
-    def before(self, step: Step) -> list[str]:
+    def before(self, step: ScriptStep) -> list[str]:
         return self._lines(self._before[step])
 
-    def after(self, step: Step | None) -> list[str]:
+    def after(self, step: ScriptStep | None) -> list[str]:
         return self._lines(self._after[step])
 
     def _lines(self, assignments: dict[str, set[int]]) -> list[str]:
-        """Those for every rank come first, since one of them may bring back `rank` itself."""
+        """Write out assignments for their ranks. Those for all ranks come first, since one may restore `rank`."""
         everywhere = [line for line, ranks in assignments.items() if len(ranks) == len(self._all_ranks)]
         others = [line for line in assignments if line not in everywhere]
         return everywhere + [f"if rank in {sorted(assignments[line])}:\n    {line}" for line in others]
 
-    def _enter(self, step: Step, flow: Flow) -> None:
+    def _enter(self, step: ScriptStep, flow: Flow) -> None:
+        """Play the step through for each rank, and restore first whatever the script holds another value of."""
         effects = flow.effects[step]
-        # A value that was pulled, or made by a cell that failed, is named as a problem instead.
-        in_notebook = {
-            name: _Value(name, binding.step, binding.imported)
-            for name, binding in effects.reads.items()
-            if not binding.is_pulled and not binding.step.trouble
-        }
+        in_notebook = {}
+        for name, binding in effects.reads.items():
+            # A value that was pulled, or made by a cell that failed, is reported as a problem instead.
+            if not binding.is_pulled and not binding.step.trouble:
+                in_notebook[name] = _Value(name, binding.step, binding.imported)
         imports = imports_in(step.running_nodes)
         for rank in self._all_ranks:
             on_rank = self._on_rank[rank]
@@ -81,16 +81,16 @@ class Sides:
             if step.ranks is not None:
                 on_rank.update(made)
 
-    def _bring_back(self, step: Step, rank: int, values: Iterable[_Value]) -> None:
+    def _bring_back(self, step: ScriptStep, rank: int, values: Iterable[_Value]) -> None:
+        """Save each overwritten value under a spare name where it was made, and assign it back before `step`."""
         for value in values:
             if self._in_script[rank].get(value.name, value).is_same(value):
                 continue
             spare = self._spare_name(value)
             # Only among the ranks is `rank` sure to be the rank's number.
             is_from_ranks = value.step is not None and bool(value.step.uses)
-            self._after[value.step].setdefault(f"{spare} = {value.name}", set()).update(
-                [rank] if is_from_ranks else self._all_ranks
-            )
+            saving_ranks = [rank] if is_from_ranks else self._all_ranks
+            self._after[value.step].setdefault(f"{spare} = {value.name}", set()).update(saving_ranks)
             ranks = self._all_ranks if step.ranks is None else [rank]
             self._before[step].setdefault(f"{value.name} = {spare}", set()).update(ranks)
             self._in_script[rank][value.name] = value

@@ -13,29 +13,36 @@ from .._variables import notebook_objects, places
 from .._variables.scan import Scan
 from .._variables.trail import Delivery, Trail
 from .export_flow import Binding, Flow
-from .export_steps import Step
+from .export_steps import ScriptStep
 
 
-def needed(steps: Sequence[Step], flow: Flow, trail: Trail) -> list[Step]:
-    """In order. `steps` end with a distributed cell."""
+def needed(steps: Sequence[ScriptStep], flow: Flow, trail: Trail) -> list[ScriptStep]:
+    """Return, in order, the steps that the script needs. The last of `steps` must be a distributed cell.
+
+    This is a backward slice: going from the last step to the first, it keeps those that affect what is kept already.
+    """
     deliveries = sorted(item for item in trail.deliveries.items() if item[0] <= steps[-1].time)
     kept = []
     wanted: set[Binding] = set()
-    regions: set[object] = set()  # in which a change matters
-    generators: set[str] = set()  # whose state matters
+    regions: set[object] = set()  # the regions in which a change matters
+    generators: set[str] = set()  # the random generators whose state matters
     for step in reversed(steps):
         while deliveries and deliveries[-1][0] >= step.time:
             regions |= _regions_delivered(*deliveries.pop(), flow)
         effects = flow.effects[step]
         read_regions = flow.regions(effects.reads.values())
-        matters = (
-            step.ranks is not None
-            or effects.changes_process
-            or not wanted.isdisjoint(effects.binds)
-            or (effects.changes_in_place and not regions.isdisjoint(read_regions))
-            or not generators.isdisjoint(effects.draws | effects.seeds)
+        runs_on_ranks = step.ranks is not None
+        assigns_wanted_value = not wanted.isdisjoint(effects.binds)
+        changes_wanted_value = effects.changes_in_place and not regions.isdisjoint(read_regions)
+        moves_wanted_generator = not generators.isdisjoint(effects.draws | effects.seeds)
+        reasons = (
+            runs_on_ranks,
+            effects.changes_process,
+            assigns_wanted_value,
+            changes_wanted_value,
+            moves_wanted_generator,
         )
-        if not matters:
+        if not any(reasons):
             continue
         kept.append(step)
         if step.trouble:
@@ -48,6 +55,7 @@ def needed(steps: Sequence[Step], flow: Flow, trail: Trail) -> list[Step]:
 
 
 def _regions_delivered(time: float, deliveries: set[Delivery], flow: Flow) -> set[object]:
+    """Return the regions of the values that were sent to the ranks for the cell that ran at `time`."""
     regions = set()
     for name, is_current in deliveries:
         so_far = [binding for binding in flow.bindings.get(name, ()) if binding.step.time < time]
@@ -57,8 +65,8 @@ def _regions_delivered(time: float, deliveries: set[Delivery], flow: Flow) -> se
     return regions
 
 
-def problems(kept: Sequence[Step], flow: Flow, trail: Trail, namespace: dict[str, Any]) -> Iterator[str]:
-    """The reasons for which a script of these steps may give other values than the notebook did."""
+def problems(kept: Sequence[ScriptStep], flow: Flow, trail: Trail, namespace: dict[str, Any]) -> Iterator[str]:
+    """Yield the reasons for which a script of these steps may give other values than the notebook did."""
     edits = _Edits(trail, {step.time for step in kept if step.ranks is not None}, flow, namespace)
     defined = {"torch", "dist", "os", "nbdist"}
     seeded: set[str] = set()
@@ -108,7 +116,8 @@ class _Edits:
             scan = Scan(False)
             return scan.graph(scan.roots(self._namespace[name]))[0]
 
-    def precede(self, step: Step, binding: Binding) -> bool:
+    def precede(self, step: ScriptStep, binding: Binding) -> bool:
+        """Whether the ranks had changed their copy of this value before the step ran."""
         earlier = [edit for edit in self._edits if edit.time < step.time]
         if not earlier or binding.is_inert:
             return False

@@ -13,7 +13,7 @@ from .._variables.trail import Use
 Imports = Mapping[str, str]  # from a name to the dotted path that was imported under it
 
 _ONLY_LOOK = {"print", "display", "len", "repr", "type", "help", "id", "isinstance"}
-# These draw what they are given, or work on copies of it.
+# These libraries plot what they are given, or work on copies of it.
 _LEAVE_ALONE = ("matplotlib.", "seaborn.", "plotly.", "IPython.", "nbdist.")
 _ACTING = (ast.AugAssign, ast.For, ast.comprehension, ast.Starred, ast.Await)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -38,11 +38,11 @@ _OWN_GENERATORS = {"numpy.random.default_rng", "numpy.random.RandomState", "rand
 
 
 @dataclass(eq=False)
-class Step:
+class ScriptStep:
     """A distributed cell, or one top-level statement of an ordinary cell."""
 
     label: str
-    line: int  # of its first line, in its cell
+    line: int  # where it starts in its cell
     source: str
     time: float
     ranks: tuple[int, ...] | None = None  # None for the notebook
@@ -66,7 +66,7 @@ class Step:
 
     @cached_property
     def running_nodes(self) -> list[ast.AST]:
-        """Those that are not inside a function."""
+        """The syntax nodes that run with the step, which are those outside any function."""
         return list(_outside_functions(self.tree))
 
     @cached_property
@@ -95,6 +95,7 @@ def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def imports_in(nodes: Iterable[ast.AST]) -> dict[str, str]:
+    """Map each name that these nodes import to its dotted path."""
     found = {}
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -107,7 +108,7 @@ def imports_in(nodes: Iterable[ast.AST]) -> dict[str, str]:
 
 
 class Behaviour:
-    """Of some syntax nodes that run, given what is imported."""
+    """Guesses from some syntax nodes what running them may do, given what is imported."""
 
     def __init__(self, nodes: list[ast.AST], imports: Imports) -> None:
         self._nodes = nodes
@@ -115,7 +116,7 @@ class Behaviour:
         self._calls = [(self._path(node.func), node) for node in nodes if isinstance(node, ast.Call)]
 
     def _path(self, node: ast.expr) -> str:
-        """Such as `numpy.random.seed` for `np.random.seed`."""
+        """Return the full dotted path, such as `numpy.random.seed` for `np.random.seed`."""
         written = ast.unparse(node)
         root = global_names.root_name(node)
         return self._imports.get(root, root) + written.removeprefix(root)
@@ -132,19 +133,24 @@ class Behaviour:
     def stored_into(self) -> set[str]:
         """The names in whose values it assigns or deletes a part."""
         owners = self._stores()
-        owners += [call.args[0] for path, call in self._calls if path in ("setattr", "delattr") and call.args]
+        for path, call in self._calls:
+            if path in ("setattr", "delattr") and call.args:
+                owners.append(call.args[0])
         return set(map(global_names.root_name, owners))
 
     def calls_nbdist(self) -> bool:
         return any(path.startswith("nbdist.") for path, _ in self._calls)
 
     def _real_calls(self) -> list[tuple[str, ast.Call]]:
-        return [
-            (path, call) for path, call in self._calls if path not in _ONLY_LOOK and not path.startswith(_LEAVE_ALONE)
-        ]
+        """Return the calls that may have an effect, which leaves out printing, plotting and the like."""
+        calls = []
+        for path, call in self._calls:
+            if path not in _ONLY_LOOK and not path.startswith(_LEAVE_ALONE):
+                calls.append((path, call))
+        return calls
 
     def may_change_values(self) -> bool:
-        """In place. Even a loop or an unpacking may use up an iterator."""
+        """Whether it may change a value in place. Even a loop or an unpacking may use up an iterator."""
         for node in self._nodes:
             is_unpacking = isinstance(node, ast.Tuple | ast.List) and isinstance(node.ctx, ast.Store)
             if is_unpacking or isinstance(node, _ACTING) or getattr(node, "decorator_list", None):
@@ -164,24 +170,32 @@ class Behaviour:
         return False
 
     def assigned_globals(self) -> set[str]:
-        return {name for node in self._nodes if isinstance(node, ast.Global) for name in node.names}
+        names: set[str] = set()
+        for node in self._nodes:
+            if isinstance(node, ast.Global):
+                names.update(node.names)
+        return names
 
     def seeds(self) -> set[str]:
         found: set[str] = set()
         for path, call in self._calls:
-            if path in _SEEDS and (call.args or call.keywords):
+            if path in _SEEDS and _has_arguments(call):
                 found |= _SEEDS[path]
             elif re.search(r"set_\w*seeds?$|seed_(everything|all)$", path):
                 found.update(GENERATORS)
         return found
 
     def draws(self, observed: Mapping[str, bool]) -> set[str]:
-        """The generators that it may move. `observed` is of its whole cell. Where that is silent, the calls tell."""
+        """Return the random generators that it may advance.
+
+        `observed` tells whether the whole cell advanced each. For a generator that it lacks, the calls' names decide.
+        """
         paths = [path for path, _ in self._real_calls() if path not in _SEEDS]
+        runs_code = bool(paths) or any(isinstance(node, _ACTING) for node in self._nodes)
         found = set()
         for generator, pattern in _LIKELY_DRAWS.items():
             if generator in observed:
-                may_draw = observed[generator] and (paths or any(isinstance(node, _ACTING) for node in self._nodes))
+                may_draw = observed[generator] and runs_code
             else:
                 may_draw = any(map(pattern.search, paths))
             if may_draw:
@@ -189,4 +203,8 @@ class Behaviour:
         return found
 
     def makes_unseeded_generator(self) -> bool:
-        return any(path in _OWN_GENERATORS and not (call.args or call.keywords) for path, call in self._calls)
+        return any(path in _OWN_GENERATORS and not _has_arguments(call) for path, call in self._calls)
+
+
+def _has_arguments(call: ast.Call) -> bool:
+    return bool(call.args or call.keywords)

@@ -9,9 +9,14 @@ _NUMBER = re.compile(r"(?:^|(?<=[.\[]))(\d+)(?=[.\]]|$)")
 
 
 def fold(facts: Mapping[str, Hashable]) -> dict[str, list[str]]:
-    """From each folded name to the names that it stands for. Only those with equal facts are folded."""
+    """Map each folded name to the names that it stands for. Only names with equal facts are folded.
+
+    A name is split into pieces, of which every second one is a number. The numbers are folded one position at a time,
+    from the last to the first.
+    """
     rows = [(tuple(_NUMBER.split(name)), [name]) for name in facts]
-    for place in reversed(range(1, max((len(pieces) for pieces, _ in rows), default=0), 2)):
+    most_pieces = max((len(pieces) for pieces, _ in rows), default=0)
+    for place in reversed(range(1, most_pieces, 2)):
         groups: dict[Hashable, list[tuple[tuple[str, ...], list[str]]]] = {}
         for pieces, names in rows:
             key = (pieces[:place], pieces[place + 1 :], len(pieces), facts[names[0]])
@@ -20,14 +25,17 @@ def fold(facts: Mapping[str, Hashable]) -> dict[str, list[str]]:
         for group in groups.values():
             pieces = group[0][0]
             if len(group) > 1:
-                numbers = text.spans(int(one[place]) for one, _ in group).replace(" ", "")
+                numbers = text.spans(int(member[place]) for member, _ in group).replace(" ", "")
                 pieces = (*pieces[:place], numbers, *pieces[place + 1 :])
             rows.append((pieces, [name for _, names in group for name in names]))
     return {"".join(pieces): names for pieces, names in rows}
 
 
 def tree(names: list[str], depth: int = 0, above: str = "") -> Iterator[tuple[int, str, str | None]]:
-    """Each line's depth, its words, and its whole name unless it is a heading. Short branches take no heading."""
+    """Lay out dotted names as a tree, with a heading for the prefix that three or more of them share.
+
+    Yield each line's depth, its text, and the whole name, which is None for a heading.
+    """
     branches: dict[str, list[str]] = {}
     for name in names:
         branches.setdefault(name.partition(".")[0], []).append(name)

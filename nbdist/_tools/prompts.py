@@ -15,16 +15,16 @@ from .._protocol import messages as m
 
 class Prompter:
     def __init__(self, job: Job, reply: Callable[[int, int, m.Answer], None], *, attended: bool) -> None:
-        self._job, self._reply, self._attended = job, reply, attended
+        self._job = job
+        self._reply = reply
+        self._attended = attended
         self._holder: int | None = None  # the rank whose debugger has the prompt
 
     def serve(self, interrupt: Callable[[], None], asking: Callable[[], AbstractContextManager[None]]) -> None:
         """Answer the prompts that are due. The user is asked inside `asking`."""
-        waiting = self._job.prompts
         if self._holder in self._job.over:
             self._holder = None
-        while due := next((entry for entry in list(waiting) if self._holder in (None, entry[0])), None):
-            waiting.remove(due)
+        while due := self._take_due_prompt():
             rank, number, prompt = due
             if rank in self._job.over or (self._job.interrupts and prompt.text is not None):
                 continue
@@ -33,6 +33,14 @@ class Prompter:
                 self._reply(rank, number, self._answer(rank, prompt, asking))
             except KeyboardInterrupt:
                 interrupt()
+
+    def _take_due_prompt(self) -> tuple[int, int, m.Prompt] | None:
+        """Remove and return the oldest prompt. While a debugger holds the prompt, only its rank is heard."""
+        for entry in list(self._job.prompts):  # It is copied, since the world's thread appends to it.
+            if self._holder in (None, entry[0]):
+                self._job.prompts.remove(entry)
+                return entry
+        return None
 
     def _answer(self, rank: int, prompt: m.Prompt, asking: Callable[[], AbstractContextManager[None]]) -> m.Answer:
         if not self._attended:
@@ -45,13 +53,15 @@ class Prompter:
             return self._ask(rank, prompt)
 
     def _ask(self, rank: int, prompt: m.Prompt) -> m.Answer:
-        # Only an exception gets a thread out of input().
-        ours = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler) if ours else None
+        """Ask the user. Only an exception gets a thread out of `input()`, so Ctrl-C must raise one meanwhile."""
+        ask = getpass.getpass if prompt.secret else builtins.input
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread:
+            previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            return m.Answer((getpass.getpass if prompt.secret else builtins.input)(f"[rank {rank}] {prompt.text}"))
+            return m.Answer(ask(f"[rank {rank}] {prompt.text}"))
         except Exception as error:
             return m.Answer(None, text.summary(error))
         finally:
-            if ours:
+            if is_main_thread:
                 signal.signal(signal.SIGINT, previous)

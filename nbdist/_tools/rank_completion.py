@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 
-from .._base import helper_thread
+from .._base import debug_log, helper_thread
 from .._protocol import messages as m
 
 T = TypeVar("T")
@@ -21,8 +21,14 @@ _PATIENCE = 0.4  # seconds; the notebook waits a little longer
 def complete(request: m.Complete) -> list[str]:
     shell: Any = get_ipython()
     first, *rest = request.name.split(".")
-    names = _keys if request.keys else dir
-    return _in_time(lambda: names(reduce(getattr, rest, shell.user_ns[first])) if first else list(shell.user_ns), [])
+
+    def candidates() -> list[str]:
+        if not first:
+            return list(shell.user_ns)
+        value = reduce(getattr, rest, shell.user_ns[first])
+        return _keys(value) if request.keys else dir(value)
+
+    return _in_time(candidates, [])
 
 
 def _keys(value: Any) -> list[str]:
@@ -37,6 +43,7 @@ def describe(request: m.Describe) -> str:
 
 
 def _in_time(look: Callable[[], T], otherwise: T) -> T:
-    with suppress(Exception, SystemExit):
+    """Call `look` on another thread. Return `otherwise` if it fails or takes too long."""
+    with suppress(SystemExit), debug_log.ignoring_errors("looking at a variable for the editor"):
         return helper_thread.start(look).result(_PATIENCE)
     return otherwise

@@ -17,6 +17,8 @@ from .._protocol.channel import Caller
 
 
 class Console:
+    """Takes over `input()`, `getpass()` and `breakpoint()` on a rank, and sends their prompts to the notebook."""
+
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         self._stepping: _Debugger | None = None
@@ -29,7 +31,7 @@ class Console:
         self._stepping.set_trace(sys._getframe(1))  # type: ignore[no-untyped-call]
 
     def end_cell(self) -> None:
-        """A step past the cell's last line ends the debugging. Otherwise it would stop in the next cell."""
+        """Stop stepping. After a step past the cell's last line, the debugger would stop in the next cell."""
         if self._stepping is not None:
             self._stepping.clear_all_breaks()
             self._stepping.set_continue()
@@ -73,7 +75,7 @@ def _works_for_user(frame: FrameType) -> bool:
 
 
 class _Debugger(Pdb):
-    """Its output goes with the next prompt, so that the two stay together in the notebook."""
+    """A debugger whose output is sent with its next prompt, so that the two stay together in the notebook."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -88,8 +90,11 @@ class _Debugger(Pdb):
         is nothing to see.
         """
         whole, _ = super().get_stack(frame, traceback)  # type: ignore[no-untyped-call]
-        start = next((index for index, (outer, _) in enumerate(whole) if sources.is_cell(outer.f_code.co_filename)), 0)
-        stack = [entry for entry in whole[start:] if not _is_hidden(entry[0])] or whole
+        in_cells = (index for index, (outer, _) in enumerate(whole) if sources.is_cell(outer.f_code.co_filename))
+        start = next(in_cells, 0)
+        stack = [entry for entry in whole[start:] if not _is_hidden(entry[0])]
+        if not stack:
+            stack = whole
         users = [index for index, (inner, _) in enumerate(stack) if stacks.is_users(inner.f_code.co_filename)]
         if traceback is not None and users:
             return stack, users[-1]
@@ -108,11 +113,11 @@ class _Debugger(Pdb):
         before, _, prompt = self._take().rpartition("\n")
         try:
             return self._console.read(m.Prompt(prompt, before, holds=True)) + "\n"
-        except KeyboardInterrupt:  # pdb would only ask again
+        except KeyboardInterrupt:  # If this got through, pdb would only ask again.
             return "quit\n"
 
     def interaction(self, frame: Any, tb_or_exc: Any) -> None:
         try:
             super().interaction(frame, tb_or_exc)  # type: ignore[no-untyped-call]
-        finally:  # a step may wait for another rank, so that one must get the prompt meanwhile
+        finally:  # Give up the prompt. A step may wait for another rank, whose debugger needs it meanwhile.
             self._console.caller.ask(m.Prompt(None, self._take()))

@@ -15,7 +15,7 @@ _MISSING = compare.Leaf(0, value="missing")
 
 
 def _facts(leaves: Mapping[int, compare.Leaf]) -> tuple[tuple[tuple[int, ...], object], ...]:
-    """The ranks that hold the same, and all about it that parts must share to be folded."""
+    """Group the ranks that hold the same leaf, each group with the facts that parts must share to be folded."""
     groups = text.alike({rank: leaf._replace(device="") for rank, leaf in leaves.items()})
     return tuple(
         (tuple(ranks), (leaf.shape or leaf.value, leaf.dtype, leaf.placements, bool(leaf.nans)))
@@ -24,45 +24,71 @@ def _facts(leaves: Mapping[int, compare.Leaf]) -> tuple[tuple[tuple[int, ...], o
 
 
 def comparison(by_rank: Mapping[int, Mapping[str, compare.Leaf]]) -> dict[str, str]:
+    """Return the MIME bundle for `%distributed compare`. The parts that differ come first."""
     differing = compare.differing(by_rank)
     paths = list(dict.fromkeys(path for leaves in by_rank.values() for path in leaves))
-    rows = []
     leaves = {path: {rank: own.get(path, _MISSING) for rank, own in by_rank.items()} for path in paths}
     facts = {path: _facts(leaves[path]) for path in [*differing, *paths]}
+    rows = []
     for name, members in folding.fold(facts).items():
-        for ranks, _ in facts[members[0]]:
-            own = [leaves[path][ranks[0]] for path in members]
-            leaf, devices = own[0], ", ".join(dict.fromkeys(leaves[members[0]][rank].device for rank in ranks))
-            value = f"{math.hypot(*(float(one.value) for one in own)):.6g}" if leaf.shape else leaf.value
-            described = [leaf.shape, leaf.dtype, devices, value, sum(one.nans for one in own) or "", leaf.placements]
-            rows.append([name, text.spans(ranks), *described, "differs" if members[0] in differing else ""])
-    shards = {len({own[path].shard for own in by_rank.values() if path in own}) for path in paths}
-    if differing:
-        path, sides = next(iter(differing.items()))
-        verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
-        verdict += " against ".join(map(text.who, sides)) + "."
-        if any(part.endswith(_RUNNING_STATISTICS) for part in differing):
-            verdict += " Batch-norm statistics normally differ, since each rank sees other batches."
-            if all(part.endswith(_RUNNING_STATISTICS) for part in differing):
-                verdict += " Nothing else does."
-    elif len(by_rank) > 1 and shards == {len(by_rank)}:
-        verdict = "Each rank holds its own shards, so there are no replicas to compare."
-    else:
-        sharded = any(any(leaf.shard) for leaves in by_rank.values() for leaf in leaves.values())
-        verdict = f"The replicas agree in {text.count(len(paths), 'part')}."
-        verdict += " Shards are not compared with each other." * sharded
-    more = [f"{len(rows) - _MOST_ROWS:,} more rows were cut."] * (len(rows) > _MOST_ROWS)
+        first = members[0]
+        remark = "differs" if first in differing else ""
+        for ranks, _ in facts[first]:
+            folded = [leaves[path][ranks[0]] for path in members]
+            devices = ", ".join(dict.fromkeys(leaves[first][rank].device for rank in ranks))
+            rows.append([name, text.spans(ranks), *_columns(folded, devices), remark])
+
+    notes = [_difference(differing, paths) if differing else _agreement(by_rank, paths)]
+    if len(rows) > _MOST_ROWS:
+        notes.append(f"{len(rows) - _MOST_ROWS:,} more rows were cut.")
     header = ["part", "ranks", "shape", "dtype", "device", "norm or value", "NaNs", "placements", ""]
-    return bundle([verdict, *more], header, rows[:_MOST_ROWS])
+    return bundle(notes, header, rows[:_MOST_ROWS])
+
+
+def _columns(folded: list[compare.Leaf], devices: str) -> list[object]:
+    """Describe the leaves that share a row. Their norms combine into the norm of them all."""
+    first = folded[0]
+    value = first.value
+    if first.shape:
+        value = f"{math.hypot(*(float(leaf.value) for leaf in folded)):.6g}"
+    nans = sum(leaf.nans for leaf in folded)
+    return [first.shape, first.dtype, devices, value, nans or "", first.placements]
+
+
+def _difference(differing: Mapping[str, list[list[int]]], paths: list[str]) -> str:
+    path, sides = next(iter(differing.items()))
+    verdict = f"The ranks differ in {len(differing)} of {text.count(len(paths), 'part')}, first at `{path}`: "
+    verdict += " against ".join(map(text.who, sides)) + "."
+    if any(part.endswith(_RUNNING_STATISTICS) for part in differing):
+        verdict += " Batch-norm statistics normally differ, since each rank sees other batches."
+        if all(part.endswith(_RUNNING_STATISTICS) for part in differing):
+            verdict += " Nothing else does."
+    return verdict
+
+
+def _agreement(by_rank: Mapping[int, Mapping[str, compare.Leaf]], paths: list[str]) -> str:
+    shard_counts = set()
+    for path in paths:
+        shards = {leaves[path].shard for leaves in by_rank.values() if path in leaves}
+        shard_counts.add(len(shards))
+    if len(by_rank) > 1 and shard_counts == {len(by_rank)}:
+        return "Each rank holds its own shards, so there are no replicas to compare."
+    verdict = f"The replicas agree in {text.count(len(paths), 'part')}."
+    if any(any(leaf.shard) for leaves in by_rank.values() for leaf in leaves.values()):
+        verdict += " Shards are not compared with each other."
+    return verdict
 
 
 def profile(by_rank: Mapping[int, profiles.Profile], trace: str) -> dict[str, str]:
-    slowest, longest = profiles.straggler(by_rank), max(one.seconds for one in by_rank.values())
+    """Return the MIME bundle for `--profile`. `trace` is the sentence that tells where the trace was written."""
+    slowest = profiles.straggler(by_rank)
+    longest = max(times.seconds for times in by_rank.values())
     verdict = "No rank stands out as a straggler." if slowest is None else f"Rank {slowest} is the straggler."
-    bars, lines = "", []
-    for rank, one in sorted(by_rank.items()):
-        figures = f"{one.computing:.3f} s computing, {one.in_collectives:.3f} s in collectives"
-        shares = bar(one.computing / longest, palette.colour(rank)) + bar(one.in_collectives / longest, "#b8bcc4")
+    bars = ""
+    lines = []
+    for rank, times in sorted(by_rank.items()):
+        figures = f"{times.computing:.3f} s computing, {times.in_collectives:.3f} s in collectives"
+        shares = bar(times.computing / longest, palette.colour(rank)) + bar(times.in_collectives / longest, "#b8bcc4")
         chart = f'<div style="display:flex;width:300px;margin-right:10px">{shares}</div>'
         bars += html_page.row([rank], f'<div style="display:flex;align-items:center">{chart}{figures}</div>', 62)
         lines += html_page.labelled([rank], [figures])
