@@ -1,5 +1,6 @@
 """Runs the user's own `ssh`, `srun` and their like, where they cannot prompt and Ctrl-C does not reach them."""
 
+import logging
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,11 @@ from contextlib import suppress
 from .._base import text
 from .._base.errors import BadOption
 
+_log = logging.getLogger(__name__)
+
 
 def start(words: Sequence[str], given: bytes, log: str, environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Start a command with `given` on its standard input, and its output appended to the file `log`."""
     with open(log, "ab") as file:
         try:
             process = subprocess.Popen(
@@ -20,6 +24,7 @@ def start(words: Sequence[str], given: bytes, log: str, environ: Mapping[str, st
     assert process.stdin is not None
     with suppress(OSError), process.stdin:
         process.stdin.write(given)
+    _log.debug("Started %s, with pid %s.", words[0], process.pid)
     return process
 
 
@@ -33,19 +38,22 @@ def run(words: Sequence[str], environ: Mapping[str, str], given: str = "") -> su
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
+    """Give the process a second to end by itself, then terminate it, and then kill it."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
     process.kill()
-    process.wait()
+    code = process.wait()
+    _log.debug("The command with pid %s ended with code %s.", process.pid, code)
 
 
 def tail(log: str) -> str:
     with suppress(OSError), open(log, "rb") as file:
         file.seek(max(0, os.path.getsize(log) - 20_000))
-        return text.shorten("\n".join(file.read().decode(errors="replace").strip().splitlines()[-20:]), 4000)
+        last_lines = file.read().decode(errors="replace").strip().splitlines()[-20:]
+        return text.shorten("\n".join(last_lines), 4000)
     return ""
 
 

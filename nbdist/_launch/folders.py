@@ -11,7 +11,7 @@ SHARED_MEMORY = "/dev/shm"
 
 
 class Folders:
-    """`sockets` has a path of at most `longest` bytes, since that of a Unix socket holds only about 100."""
+    """Makes the folders. `sockets` has a path of at most `longest` bytes, as a Unix socket's holds only about 100."""
 
     def __init__(self, longest: int) -> None:
         self.paths: list[str] = []
@@ -25,10 +25,11 @@ class Folders:
 
     def _make(self, parent: str | None) -> str:
         try:
-            self.paths.append(path := tempfile.mkdtemp(prefix="nbdist-", dir=parent))
+            path = tempfile.mkdtemp(prefix="nbdist-", dir=parent)
         except OSError as error:
             obstacle = spill.no_room("a folder", error.filename or "", error)
             raise RankCrashed(f"the ranks did not start: nbdist {obstacle}") from None
+        self.paths.append(path)
         return path
 
     def remove(self) -> None:

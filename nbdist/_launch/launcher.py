@@ -20,12 +20,12 @@ class Said(NamedTuple):
 
 class Wrote(NamedTuple):
     rank: int
-    stream: str  # "stdout", "stderr" or "stack dump", which holds stacks
+    stream: str  # "stdout", "stderr" or "stack dump"
     data: bytes
 
 
 class Exited(NamedTuple):
-    """Comes after all that the rank wrote."""
+    """A rank has ended. This news comes after all that the rank wrote."""
 
     rank: int
     code: int | None  # negative for a signal; None if nobody saw it end
@@ -33,6 +33,8 @@ class Exited(NamedTuple):
 
 
 class Woken(NamedTuple):
+    """One of the other sources that `poll` was given is readable."""
+
     source: Any
 
 
@@ -43,23 +45,23 @@ class Ending(NamedTuple):
     """The nodes are about to be taken away."""
 
     reason: str
-    name: str  # for what is saved
+    name: str  # under which the ranks' state is saved
     imminent: bool
 
 
 class Launcher(Protocol):
-    """The defaults suit ranks on this machine."""
+    """A way to start ranks and talk to them. The defaults suit ranks on this machine."""
 
     folder: str  # private, on the notebook's machine, and emptied with the ranks
     shared_memory: str | None
     remote: bool  # the ranks share neither files nor an environment with the notebook
 
     def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
-        """Wait until no rank is absent. `check` may raise, and `poll` must call ours."""
+        """Wait until no rank is absent. `check` may raise, and `poll` must call this launcher's `poll`."""
         return
 
     def absent(self) -> list[int]:
-        """The ranks that have no node to start on."""
+        """Return the ranks that have no node to start on."""
         return []
 
     def expects_return(self) -> bool:
@@ -70,7 +72,7 @@ class Launcher(Protocol):
         return None
 
     def nodes(self) -> list[Node]:
-        """In rank order."""
+        """Return the machines, in rank order."""
 
     def skew(self, rank: int) -> float:
         """The seconds by which a rank's wall clock is ahead of ours."""
@@ -84,7 +86,7 @@ class Launcher(Protocol):
         """Wait for news, or until one of these descriptors or sockets is readable. It may return early."""
 
     def signal(self, rank: int, number: int) -> None:
-        """SIGKILL also ends all that the rank started."""
+        """Send a signal to a rank. SIGKILL also ends all that the rank started."""
 
     def remove_strays(self) -> None:
         """Remove every spill file. A rank that died may have been writing one."""

@@ -1,6 +1,7 @@
 """Ranks on this machine, as children of a supervisor."""
 
 import fcntl
+import logging
 import os
 import signal
 import socket
@@ -20,64 +21,81 @@ from . import supervisor, warm_supervisors
 from .folders import Folders
 from .launcher import Exited, Launcher, News, Said, Woken, Wrote, readable
 
+_log = logging.getLogger(__name__)
+
 _STREAMS = ("stdout", "stderr", "stack dump")
 
 
 @dataclass
 class _Process:
     rank: int
-    key: str
-    pipes: dict[int, str]
+    key: str  # what the supervisor knows it by
+    pipes: dict[int, str]  # the stream that each open descriptor carries
 
 
 class LocalLauncher(Launcher):
     remote = False
 
     def __init__(self, overrides: Mapping[str, str], size: int, check: Callable[[], None]) -> None:
-        self._overrides, self._size = overrides, size
-        self._answers: list[News] = []
-        self._processes: dict[int, _Process] = {}
-        self._owners: dict[int, _Process] = {}
+        self._overrides = overrides
+        self._size = size
+        self._answers: list[News] = []  # to requests that are answered here, without asking a rank
+        self._processes: dict[int, _Process] = {}  # by rank
+        self._owners: dict[int, _Process] = {}  # by the descriptor of each open pipe
         self._supervisor = warm_supervisors.get(overrides, hold=True)
         with ExitStack() as undo:
             undo.callback(warm_supervisors.release, self._supervisor)
             self._accelerators = self._supervisor.ready(check)
-            self._folders = folders = Folders(longest=70)
+            self._folders = Folders(longest=70)
             undo.callback(self._remove_folders)
-            self._supervisor.send(supervisor.Track(tuple(folders.paths), keep_track=True))
-            self.folder, self.shared_memory = folders.main, folders.shared_memory
-            self._address = f"ipc://{folders.sockets}/control"
+            self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=True))
+            self.folder = self._folders.main
+            self.shared_memory = self._folders.shared_memory
+            self._address = f"ipc://{self._folders.sockets}/control"
             self._hub = Hub(self._address)
             undo.pop_all()
 
     def nodes(self) -> list[Node]:
         names = (*process_state.GPU_VISIBILITY, "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-        room = (self._accelerators, hardware.allowed_cpus(), hardware.available_memory(), warm_supervisors.forks())
-        reach = (network.LOOPBACK, network.LOOPBACK_INTERFACE)
-        environ = {name: os.environ[name] for name in names if name in os.environ}
-        return [Node(socket.gethostname(), tuple(range(self._size)), *room, *reach, environ)]
+        node = Node(
+            host=socket.gethostname(),
+            ranks=tuple(range(self._size)),
+            accelerators=self._accelerators,
+            cpus=hardware.allowed_cpus(),
+            memory=hardware.available_memory(),
+            forks=warm_supervisors.forks(),
+            address=network.LOOPBACK,
+            interface=network.LOOPBACK_INTERFACE,
+            environ={name: os.environ[name] for name in names if name in os.environ},
+        )
+        return [node]
 
     def start(self, boot: Boot) -> None:
         folders = spill.Spill(self.folder, self.shared_memory, boot.spill.threshold)
         boot = replace(boot, address=self._address, spill=folders)
         if not self._supervisor.alive():
-            dead, self._supervisor = self._supervisor, warm_supervisors.get(self._overrides, hold=True)
-            warm_supervisors.release(dead)
-            self._supervisor.ready()
-            self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=True))
+            self._replace_supervisor()
         ours, theirs = zip(*(os.pipe() for _ in _STREAMS), strict=True)
-        process = self._processes[boot.rank] = _Process(
-            boot.rank, uuid.uuid4().hex, dict(zip(ours, _STREAMS, strict=True))
-        )
+        process = _Process(rank=boot.rank, key=uuid.uuid4().hex, pipes=dict(zip(ours, _STREAMS, strict=True)))
+        self._processes[boot.rank] = process
         for descriptor in ours:
             os.set_blocking(descriptor, False)
             self._owners[descriptor] = process
-        if boot.world_size <= 16:  # pipe memory is rationed
+        if boot.world_size <= 16:  # Linux limits a user's memory in pipes, so only small worlds get a larger stdout.
             with suppress(OSError, AttributeError):
                 fcntl.fcntl(ours[0], fcntl.F_SETPIPE_SZ, 1 << 20)
-        self._supervisor.send(supervisor.Start(process.key, boot, "torch._dynamo" in sys.modules), theirs)
+        self._supervisor.send(supervisor.Start(process.key, boot, trains="torch._dynamo" in sys.modules), theirs)
         for descriptor in theirs:
             os.close(descriptor)
+        _log.debug("Asked the supervisor to start rank %s of %s.", boot.rank, boot.world_size)
+
+    def _replace_supervisor(self) -> None:
+        _log.debug("The supervisor has died, and is replaced.")
+        dead = self._supervisor
+        self._supervisor = warm_supervisors.get(self._overrides, hold=True)
+        warm_supervisors.release(dead)
+        self._supervisor.ready()
+        self._supervisor.send(supervisor.Track(tuple(self._folders.paths), keep_track=True))
 
     def send(self, peer: Peer, number: int, message: object) -> None:
         if isinstance(message, Gauge):
@@ -90,12 +108,20 @@ class LocalLauncher(Launcher):
         for source in readable([self._hub.socket, *also, *self._owners], 0 if news else timeout):
             if source is self._hub.socket:
                 news += map(Said._make, self._hub.receive())
+            elif source in also:
+                news.append(Woken(source))
             else:
-                news += [Woken(source)] if source in also else self._read(source)
+                news += self._read(source)
         return news
 
     def _read(self, descriptor: int) -> list[News]:
-        if (process := self._owners.get(descriptor)) is None:
+        """Read what waits in one of a rank's pipes.
+
+        The third pipe also tells of the rank's end. The supervisor writes the exit code there, and if the supervisor
+        died too, the pipe just closes.
+        """
+        process = self._owners.get(descriptor)
+        if process is None:
             return []
         stream = process.pipes[descriptor]
         try:
@@ -103,20 +129,28 @@ class LocalLauncher(Launcher):
         except BlockingIOError:
             return []
         if stream != "stack dump":
-            if not data:
+            if data:
+                return [Wrote(process.rank, stream, data)]
+            self._close_pipe(descriptor)
+            return []
+
+        stacks, exit_mark, code = data.partition(supervisor.EXIT_MARK)
+        news: list[News] = [Wrote(process.rank, stream, stacks)] if stacks else []
+        if exit_mark or not data:
+            self._close_pipe(descriptor)
+            news += self._finish(process, int(code) if exit_mark else None)
+        return news
+
+    def _finish(self, process: _Process, code: int | None) -> list[News]:
+        """Return the last output of a rank that has ended, and then the news of its end."""
+        news: list[News] = []
+        for descriptor in list(process.pipes):
+            news += self._read(descriptor)
+            if descriptor in process.pipes:
                 self._close_pipe(descriptor)
-            return [Wrote(process.rank, stream, data)] if data else []
-        words, ended, code = data.partition(supervisor.EXIT_MARK)
-        news: list[News] = [Wrote(process.rank, stream, words)] if words else []
-        if data and not ended:
-            return news
-        self._close_pipe(descriptor)
-        for other in list(process.pipes):
-            news += self._read(other)
-            if other in process.pipes:
-                self._close_pipe(other)
         del self._processes[process.rank]
-        return [*news, Exited(process.rank, int(code) if ended else None)]
+        _log.debug("Rank %s ended with code %s.", process.rank, code)
+        return [*news, Exited(process.rank, code)]
 
     def _close_pipe(self, descriptor: int) -> None:
         del self._owners.pop(descriptor).pipes[descriptor]
@@ -125,6 +159,7 @@ class LocalLauncher(Launcher):
     def signal(self, rank: int, number: int) -> None:
         if rank in self._processes:
             self._supervisor.send(supervisor.Signal(self._processes[rank].key, number))
+            _log.debug("Asked the supervisor to send signal %s to rank %s.", number, rank)
 
     def remove_strays(self) -> None:
         spill.remove_all(self._folders.paths)

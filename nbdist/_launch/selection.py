@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class LauncherSource:
-    """A cluster is kept from one set of ranks to the next, so that a restart does not cost the user's allocation."""
+    """Makes a launcher for each set of ranks. A cluster is kept, so that a restart does not cost the allocation."""
 
     def __init__(self, where: Placement) -> None:
         self._where = where
@@ -26,21 +26,22 @@ class LauncherSource:
     def launcher(self, options: Options, check: Callable[[], None]) -> Launcher:
         if self._where.launcher == "local":
             return LocalLauncher(options.env, self._where.size, check)
-        if self._cluster is not None and (
-            self._opened_with != options.those_that(Effect.AT_START) or not self._cluster.expects_return()
-        ):
+        start_options = options.those_that(Effect.AT_START)
+        if self._cluster is not None and (self._opened_with != start_options or not self._cluster.expects_return()):
             self.close()
         if self._cluster is None:
-            self._cluster, self._opened_with = _open(self._where, options), options.those_that(Effect.AT_START)
+            self._cluster = _open(self._where, options)
+            self._opened_with = start_options
         self._cluster.prepare(process_state.changed_environment() | options.env)
         return self._cluster
 
     def describe(self) -> str:
-        """On any thread."""
-        return cluster.provider.describe() if (cluster := self._cluster) else ""
+        """Return what the provider says of the nodes. Any thread may call this."""
+        cluster = self._cluster  # It is read once, since the world's thread may close it meanwhile.
+        return cluster.provider.describe() if cluster else ""
 
     def wait(self, wakeup: Wakeup) -> None:
-        """Until the alarm rings, at most. Workers can join meanwhile."""
+        """Wait until `wakeup` rings, or less long. Workers can join meanwhile."""
         if self._cluster is None:
             readable([wakeup.descriptor], None)
         else:
@@ -61,8 +62,16 @@ def _open(where: Placement, options: Options) -> Cluster:
     if where.hosts:
         return ssh.connect(where.size, where.hosts, options.python)
     if where.launcher == "ray":
-        gpus = True if options.backend == "nccl" else None if options.device is None else options.device == "cuda"
-        return on_ray.reserve(where.size, where.nodes, options.threads or 1, gpus, options.host)
+        return on_ray.reserve(where.size, where.nodes, options.threads or 1, _wants_gpus(options), options.host)
     if options.join_file is None:
         return torchrun.run_here(where.size, options.elastic)
     return torchrun.invite(where.size, where.nodes or 1, options.join_file, options.host, options.elastic)
+
+
+def _wants_gpus(options: Options) -> bool | None:
+    """Return None if the options leave it open."""
+    if options.backend == "nccl":
+        return True
+    if options.device is None:
+        return None
+    return options.device == "cuda"

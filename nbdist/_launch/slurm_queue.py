@@ -38,13 +38,15 @@ def environment() -> dict[str, str]:
 
 
 def ask(*words: str, given: str = "") -> str:
-    if (done := commands.run(words, environment(), given)).returncode:
+    """Run one of Slurm's commands with `given` as its input, and return its output."""
+    done = commands.run(words, environment(), given)
+    if done.returncode:
         raise BadOption(done.stderr.strip() or f"{words[0]} failed with code {done.returncode}")
     return done.stdout
 
 
 def facts(job: str, *where: str) -> Facts:
-    """Raises BadOption if Slurm does not answer."""
+    """Ask squeue about a job. Raise BadOption if Slurm does not answer."""
     columns = ",".join(f"{field}:|" for field in _FIELDS)
     try:
         lines = ask("squeue", *where, "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").splitlines()
@@ -55,17 +57,30 @@ def facts(job: str, *where: str) -> Facts:
     if not lines or "|" not in lines[-1]:
         return Facts("UNKNOWN")
     state, reason, start, left, limit, nodes, tasks, resources, *_ = map(str.strip, lines[-1].split("|"))
-    return Facts(state, reason, start, _seconds(left), _seconds(limit), _count(nodes), _count(tasks), _gpus(resources))
+    return Facts(
+        state=state,
+        reason=reason,
+        start=start,
+        left=_seconds(left),
+        limit=_seconds(limit),
+        nodes=_count(nodes),
+        tasks=_count(tasks),
+        gpus=_gpus(resources),
+    )
 
 
 def _seconds(written: str) -> float:
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)):
-        return 0 if written == "INVALID" else math.inf  # it is over its time, or has no limit
+    if written == "INVALID":  # The job is over its time.
+        return 0
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)
+    if not match:  # The job has no limit.
+        return math.inf
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True))
 
 
 def _count(written: str) -> int:
-    return int(match[0]) if (match := re.match(r"\d+", written)) else 1
+    match = re.match(r"\d+", written)
+    return int(match[0]) if match else 1
 
 
 def _gpus(resources: str) -> int:
@@ -73,9 +88,10 @@ def _gpus(resources: str) -> int:
 
 
 def has_gpus(partitions: str | None, *where: str) -> bool:
-    """None is the default partition."""
+    """Whether any of these comma-separated partitions has GPUs. None stands for the default partition."""
     for line in ask("sinfo", *where, "--noheader", "--format=%P|%G").splitlines():
         name, _, resources = line.partition("|")
-        if "gpu" in resources and (name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")):
+        is_chosen = name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")
+        if is_chosen and "gpu" in resources:
             return True
     return False

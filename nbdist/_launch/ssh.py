@@ -1,5 +1,6 @@
 """Workers on machines that ssh reaches. Each comes back through a port that its own ssh forwards."""
 
+import logging
 import os
 import random
 import shlex
@@ -7,6 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from .._base.errors import BadOption, RankCrashed
 from .._environment import network
@@ -14,6 +16,8 @@ from . import commands
 from .cluster import agent_process, node
 from .cluster.launcher import Cluster
 from .cluster.provider import Provider
+
+_log = logging.getLogger(__name__)
 
 _PATIENCE = 300
 _PORTS = range(20_000, 32_000)  # below those that Linux hands out
@@ -32,7 +36,7 @@ def _ssh(host: str, command: str, *more: str) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    return os.environ | {"SSH_ASKPASS_REQUIRE": "never"}  # BatchMode does not reach a jump host
+    return os.environ | {"SSH_ASKPASS_REQUIRE": "never"}  # BatchMode does not apply to a jump host.
 
 
 def _complaint(host: str, output: str, python: str | None) -> str:
@@ -53,22 +57,31 @@ def count_gpus(host: str, python: str | None) -> int:
 def connect(size: int, hosts: Sequence[str], python: str | None) -> Cluster:
     with Cluster.opening(size, network.LOOPBACK, _PATIENCE) as cluster:
         cluster.drive(agent_process.idle)
-        cluster.provider = sessions = _Sessions(python)
+        sessions = _Sessions(python)
+        cluster.provider = sessions
         for index, host in enumerate(hosts):
             there = replace(cluster.join_info, port=random.SystemRandom().choice(_PORTS))
             forward = f"-R{network.LOOPBACK}:{there.port}:{network.LOOPBACK}:{cluster.join_info.port}"
             log = os.path.join(cluster.agent_folder, f"ssh-{index}")
             plan = node.plan(there, size, len(hosts), index, host)
-            sessions.started.append(
-                (host, commands.start(_ssh(host, node.command(python), forward), plan, log, _environment()), log)
-            )
+            process = commands.start(_ssh(host, node.command(python), forward), plan, log, _environment())
+            sessions.started.append(_SshSession(host, process, log))
+            _log.debug("Started a worker on host %s, through the ssh with pid %s.", host, process.pid)
         return cluster
 
 
+class _SshSession(NamedTuple):
+    host: str
+    process: subprocess.Popen[bytes]
+    log: str
+
+
 class _Sessions(Provider):
+    """Explains a missing or lost worker from the output of its ssh."""
+
     def __init__(self, python: str | None) -> None:
         self._python = python
-        self.started: list[tuple[str, subprocess.Popen[bytes], str]] = []
+        self.started: list[_SshSession] = []
 
     def delay(self) -> None:
         for host, process, log in self.started:
@@ -76,12 +89,12 @@ class _Sessions(Provider):
                 raise RankCrashed(_complaint(host, commands.tail(log), self._python))
 
     def cause_of_loss(self, host: str) -> str | None:
-        _, process, log = next(one for one in self.started if one[0] == host)
+        session = next(session for session in self.started if session.host == host)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
-            return ": ".join(["its ssh ended", *commands.tail(log).splitlines()[-1:]]).rstrip(".")
+            session.process.wait(0.5)
+            return ": ".join(["its ssh ended", *commands.tail(session.log).splitlines()[-1:]]).rstrip(".")
         return None
 
     def close(self) -> None:
-        for _, process, _ in self.started:
-            commands.end(process)
+        for session in self.started:
+            commands.end(session.process)

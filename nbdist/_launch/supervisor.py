@@ -1,7 +1,7 @@
 """The process that imports torch once, forks the ranks, and outlives none of them.
 
     notebook --- socket: Start, Signal, Track ----->  supervisor  --- fork --->  rank
-        ^---------------- three pipes per rank: stdout, stderr, last words -------'
+        ^---------------- three pipes per rank: stdout, stderr, stack dump -------'
 
 It has one thread and never touches a GPU, so forking it is safe. When a rank ends, it kills what the rank
 left running and writes the exit code to the rank's third pipe. When the notebook goes away, however that
@@ -35,11 +35,13 @@ if TYPE_CHECKING:
     from .._protocol.messages import Boot
 
 # Slurm sends these to every process of a job that is about to end, which is when the ranks' state must be saved.
-WARNINGS, OUTLAST_WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2), "_NBDIST_OUTLAST_WARNINGS"
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+OUTLAST_WARNINGS = "_NBDIST_OUTLAST_WARNINGS"  # With this variable set, the supervisor and the ranks survive them.
 RANK_PROGRAM = "nbdist._rank.main"
 EXIT_MARK = b"\0exit "
 _TAG = "NBDIST_RANK_PID"  # in the environment of all that a rank starts
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Start(NamedTuple):
@@ -61,7 +63,11 @@ class Track(NamedTuple):
 
 
 def command(module: str, function: str, *arguments: object) -> list[str]:
-    """Runs a function of ours in a new Python that finds the same packages, and no stray file of the user's."""
+    """Return a command that runs a function of ours in a new Python.
+
+    That Python finds the same packages as this one, but not the user's files in the working directory, which could
+    shadow them.
+    """
     here = os.getcwd() if os.path.isdir(".") and os.stat(".").st_nlink else ""
     path = [str(entry) for entry in sys.path if entry not in ("", ".", here)]
     package = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
@@ -80,10 +86,13 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _outlast_warnings() -> bool:
-    for number in WARNINGS if (wanted := OUTLAST_WARNINGS in os.environ) else ():
+    """Survive Slurm's warning signals, if the environment asks for that. Return whether it does."""
+    if OUTLAST_WARNINGS not in os.environ:
+        return False
+    for number in WARNINGS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
-    return wanted
+    return True
 
 
 def _heed_warnings() -> None:
@@ -92,16 +101,18 @@ def _heed_warnings() -> None:
 
 
 def _warm(step: str) -> None:
+    """Import ahead of time what the ranks need, by calling the function named `step` in their program."""
     gc.disable()
     getattr(importlib.import_module(RANK_PROGRAM), step)()
-    gc.freeze()  # or each rank's collector would copy the pages that they share
+    gc.freeze()  # Otherwise each rank's garbage collector would write to the pages that they share, and so copy them.
     gc.enable()
-    with suppress(AttributeError):  # only glibc has it
+    with suppress(AttributeError):  # Only glibc has this function.
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def supervise(descriptor: int, notebook: int, fork: bool) -> NoReturn:
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT in all that it starts
+    """Be the supervisor. `descriptor` is the socket to the notebook, and `notebook` is its pid."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT in all that it starts.
     if fork:
         _warm("warm")
     supervisor = _Supervisor(Connection(descriptor), fork)
@@ -116,15 +127,17 @@ def supervise(descriptor: int, notebook: int, fork: bool) -> NoReturn:
 
 class _Supervisor:
     def __init__(self, connection: Connection, fork: bool) -> None:
-        self._connection, self._fork = connection, fork
+        self._connection = connection
+        self._fork = fork
         self._ranks: dict[int, tuple[str, int]] = {}  # by pid: the key, and the third pipe
         self._folders: set[str] = set()
         self._wakeup = os.pipe()
         self._could_warm = False
 
     def serve(self, notebook: int) -> None:
-        self._connection.send(found := self._probe())
-        self._could_warm = self._fork and not found.gpus  # the compiler may start a GPU's driver
+        accelerators = self._probe()
+        self._connection.send(accelerators)
+        self._could_warm = self._fork and not accelerators.gpus  # Importing the compiler may start a GPU's driver.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
@@ -143,15 +156,18 @@ class _Supervisor:
                 self._handle(self._connection.recv())
 
     def _warm_further(self) -> None:
-        if self._could_warm and not self._ranks:  # a rank's death must not wait for an import
+        """Import what training needs, but only while there are no ranks, whose deaths would go unreported meanwhile."""
+        if self._could_warm and not self._ranks:
             self._could_warm = False
             _warm("warm_further")
 
     def _probe(self) -> hardware.Accelerators:
+        """Look for GPUs. That is done in a child, since a process that has started a driver cannot be forked safely."""
         if not self._fork:
             return hardware.find_accelerators()
         source, sink = os.pipe()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 os.write(sink, pickle.dumps(hardware.find_accelerators()))
             finally:
@@ -170,14 +186,26 @@ class _Supervisor:
                 self._warm_further()
             self._start(request, *pipes)
         elif isinstance(request, Track):
-            (self._folders.update if request.keep_track else self._folders.difference_update)(request.paths)
+            if request.keep_track:
+                self._folders.update(request.paths)
+            else:
+                self._folders.difference_update(request.paths)
         else:
-            for pid in [pid for pid, (key, _) in self._ranks.items() if key == request.key]:
-                os.kill(pid, request.number) if request.number != signal.SIGKILL else _kill_family(pid)
+            self._signal(request)
+
+    def _signal(self, request: Signal) -> None:
+        for pid, (key, _) in self._ranks.items():
+            if key != request.key:
+                continue
+            if request.number == signal.SIGKILL:
+                _kill_family(pid)
+            else:
+                os.kill(pid, request.number)
 
     def _start(self, request: Start, out: int, err: int, stack_dump: int) -> None:
         try:
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if pid == 0:
                 self._become_rank(request.boot, out, err, stack_dump)
             self._ranks[pid] = (request.key, stack_dump)
         except OSError as error:
@@ -187,13 +215,14 @@ class _Supervisor:
         os.close(err)
 
     def _become_rank(self, boot: Boot, out: int, err: int, stack_dump: int) -> NoReturn:
+        """In the forked child, drop what belongs to the supervisor and run the rank, in a new Python if need be."""
         try:
-            os.setsid()  # Jupyter interrupts its kernel's whole process group
+            os.setsid()  # Jupyter interrupts its kernel's whole process group.
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if _outlast_warnings():  # the rank's own children must still end when they are told to
+            if _outlast_warnings():  # The rank's own children must still end when they are told to.
                 os.register_at_fork(after_in_child=_heed_warnings)
             os.dup2(out, 1)
             os.dup2(err, 2)
@@ -214,12 +243,16 @@ class _Supervisor:
         os._exit(1)
 
     def _reap(self) -> None:
+        """Collect the children that have ended. For each rank among them, kill what it left and report its end."""
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in self._ranks:
-                    _, stack_dump = self._ranks.pop(ended[0])
-                    _kill_leftovers(ended[0], spare=self._ranks)
-                    _report_exit(stack_dump, os.waitstatus_to_exitcode(ended[1]))
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                if pid in self._ranks:
+                    _, stack_dump = self._ranks.pop(pid)
+                    _kill_leftovers(pid, spare=self._ranks)
+                    _report_exit(stack_dump, os.waitstatus_to_exitcode(status))
 
     def shut_down(self) -> None:
         kill_all(psutil.Process().children(recursive=True))
@@ -233,13 +266,14 @@ class _Supervisor:
 
 
 def spawned(boot: int, stack_dump: int) -> NoReturn:
+    """Be a rank that was not forked. The descriptor `boot` holds its pickled `Boot`."""
     with open(boot, "rb") as file:
         loaded = pickle.load(file)
     _run_rank(loaded, stack_dump)
 
 
 def _run_rank(boot: Boot, stack_dump: int) -> NoReturn:
-    leave = os._exit
+    leave = os._exit  # It is looked up now, since the rank replaces it.
     os.set_inheritable(stack_dump, False)
     try:
         importlib.import_module(RANK_PROGRAM).serve(boot, stack_dump)
@@ -263,11 +297,16 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
 
 def _kill_family(pid: int) -> None:
     with suppress(psutil.Error):
-        kill_all([*(top := psutil.Process(pid)).children(recursive=True), top])
+        parent = psutil.Process(pid)
+        kill_all([*parent.children(recursive=True), parent])
 
 
 def _kill_leftovers(rank: int, spare: Container[int]) -> None:
-    """On Linux a dead rank's orphans become our children, even those that left its process group."""
+    """Kill what the dead rank with the pid `rank` left running.
+
+    On Linux its orphans become our children, even those that left its process group. They are recognized by their
+    session, or by the tag in their environment.
+    """
     with suppress(OSError):
         os.killpg(rank, signal.SIGKILL)
     for pid in _children():

@@ -1,5 +1,6 @@
 """Workers through torchrun: the command for the user's nodes, or torch's elastic agent on this machine."""
 
+import logging
 import os
 import shlex
 import signal
@@ -18,8 +19,10 @@ from . import supervisor
 from .cluster import agent_process
 from .cluster.launcher import Cluster
 
+_log = logging.getLogger(__name__)
+
 _PATIENCE = 900  # torch's own default for a rendezvous
-_LINGER = 5
+_LINGER = 5  # the seconds for which the rendezvous store waits for the agents to leave
 # torch takes a node whose clock is 15 s behind for dead. This allows a day.
 _RENDEZVOUS = "is_host=0,keep_alive_max_attempt=18000"
 
@@ -31,7 +34,7 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
         ours: dict[str, str] = {}
         if "rdzv_endpoint" in elastic:
             cluster.drive(agent_process.idle)
-        else:  # torchrun would serve its rendezvous on a node, but which machines those are is not known here
+        else:  # torchrun would serve its rendezvous on a node, but the nodes are not known here, so we serve it.
             with socket.create_server((cluster.join_info.host, 0), backlog=1024) as listener:
                 cluster.drive(partial(_serve_store, listener.fileno()), descriptors=[listener.fileno()])
                 ours = {
@@ -39,22 +42,27 @@ def invite(size: int, nodes: int, join_file: str, host: str | None, elastic: Map
                     "rdzv_configs": _RENDEZVOUS,
                 }
         words = ["torchrun", *_arguments(size, nodes, ours, elastic)]
-        if assignments := [f"{name}={value}" for name, value in _variables(elastic).items()]:
+        assignments = [f"{name}={value}" for name, value in _variables(elastic).items()]
+        if assignments:
             words = ["env", *assignments, *words]
         cluster.instructions = _instructions(words, nodes, join_file, elastic.get("rdzv_backend") == "static")
+        _log.debug("Wrote the join file, for the user to run torchrun on %s nodes.", nodes)
         return cluster
 
 
 def run_here(size: int, elastic: Mapping[str, str]) -> Cluster:
+    """Run torch's elastic agent on this machine, in the agent process."""
     with Cluster.opening(size, network.LOOPBACK, _patience(elastic)) as cluster:
-        cluster.publish(path := os.path.join(cluster.agent_folder, "join"))
+        path = os.path.join(cluster.agent_folder, "join")
+        cluster.publish(path)
         ours = {"local_addr": network.LOOPBACK}
-        if "rdzv_endpoint" not in elastic:  # a TCP store would listen on every interface
+        if "rdzv_endpoint" not in elastic:  # A TCP store would listen on every interface.
             ours |= {"rdzv_endpoint": os.path.join(cluster.agent_folder, "store"), "rdzv_configs": "store_type=file"}
         arguments = [*_arguments(size, 1, ours, elastic), "--log-dir", cluster.agent_folder, "--no-python"]
         worker = supervisor.command(f"{__package__}.cluster.relay", "under_torchrun", path)
         environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **_variables(elastic)}
         cluster.drive(partial(_run_agent, [*arguments, *worker]), environ)
+        _log.debug("Started torch's elastic agent for %s ranks.", size)
         return cluster
 
 
@@ -67,12 +75,16 @@ def _variables(elastic: Mapping[str, str]) -> dict[str, str]:
 
 
 def _arguments(size: int, nodes: int, ours: Mapping[str, str], elastic: Mapping[str, str]) -> list[str]:
+    """Return torchrun's flags. The user's `elastic` options win over `ours`, but `rdzv_configs` add up."""
     chosen = {"rdzv_backend": "c10d", "run_id": uuid.uuid4().hex[:8], **ours, **elastic}
     configs = [ours.get("rdzv_configs"), elastic.get("rdzv_configs")]
     if timeout := chosen.pop("rdzv_timeout", None):
         configs.append(f"{'timeout' if chosen['rdzv_backend'] == 'static' else 'join_timeout'}={timeout}")
     chosen["rdzv_configs"] = ",".join(filter(None, configs))
-    flags = [f"{FLAGS[name]}={value}" for name, value in chosen.items() if value and name in FLAGS]
+    flags = []
+    for name, value in chosen.items():
+        if value and name in FLAGS:
+            flags.append(f"{FLAGS[name]}={value}")
     return [f"--nnodes={nodes}", f"--nproc-per-node={size // nodes}", *flags]
 
 
@@ -83,7 +95,8 @@ def _instructions(words: list[str], nodes: int, join_file: str, numbered: bool) 
     wrote = "Wrote the join file. It holds the keys to this notebook: copy it to any node that cannot read it."
     if numbered:
         return [wrote, *(f"On node {node}, run: {command(f'--node-rank={node}')}" for node in range(nodes))]
-    return [wrote, f"On {'the node' if nodes == 1 else 'each of ' + text.count(nodes, 'node')}, run: {command()}"]
+    where = "the node" if nodes == 1 else f"each of {text.count(nodes, 'node')}"
+    return [wrote, f"On {where}, run: {command()}"]
 
 
 def _serve_store(listener: int, stop: threading.Event) -> None:
@@ -94,10 +107,15 @@ def _serve_store(listener: int, stop: threading.Event) -> None:
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     stop.wait()
     # The agents meet here once more as they end. One connection is the store's own.
-    deadline, connections = time.monotonic() + _LINGER, python.connections
-    while time.monotonic() < deadline and sum(bool(one.raddr) and one.laddr.port == port for one in connections()) > 1:
+    deadline = time.monotonic() + _LINGER
+    while time.monotonic() < deadline and _count_clients(port) > 1:
         time.sleep(0.05)
     del store
+
+
+def _count_clients(port: int) -> int:
+    connected = [connection for connection in python.connections() if connection.raddr]
+    return sum(connection.laddr.port == port for connection in connected)
 
 
 def _run_agent(arguments: list[str], stop: threading.Event) -> None:

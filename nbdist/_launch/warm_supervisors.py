@@ -1,6 +1,7 @@
 """The notebook's handles on supervisors. One is kept warm for the environment that torch would see now."""
 
 import atexit
+import logging
 import os
 import resource
 import socket
@@ -17,9 +18,11 @@ from .._environment import process_state
 from .._environment.hardware import Accelerators
 from . import supervisor
 
+_log = logging.getLogger(__name__)
+
 
 def forks() -> bool:
-    """macOS frameworks do not survive a fork, so there each rank is spawned."""
+    """Whether ranks are forked. macOS frameworks do not survive a fork, so there each rank is spawned."""
     method = os.environ.get("NBDIST_START_METHOD") or ("spawn" if sys.platform == "darwin" else "fork")
     if method not in ("fork", "spawn"):
         raise BadOption(f"NBDIST_START_METHOD must be fork or spawn, not {method!r}")
@@ -27,11 +30,14 @@ def forks() -> bool:
 
 
 class Supervisor:
+    """Starts a supervisor process, and talks to it from any thread."""
+
     def __init__(self, environ: Mapping[str, str], fork: bool) -> None:
-        self.key, self.users = (process_state.read_at_import(environ), fork), 0
+        self.key = _key(environ, fork)
+        self.users = 0  # the launchers that hold it
         self._lock = threading.Lock()
         self._accelerators: Accelerators | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
         self._connection = Connection(os.dup(self._socket.fileno()))
@@ -42,11 +48,12 @@ class Supervisor:
                 supervisor.command(supervisor.__name__, "supervise", theirs.fileno(), os.getpid(), fork),
                 env={**environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=self._output,
+                stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        _log.debug("Started a supervisor, with pid %s.", self._process.pid)
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -57,32 +64,42 @@ class Supervisor:
             check()
             with self._lock:
                 if self._accelerators is None and self._connection.poll(0.05):
-                    try:
-                        self._accelerators = self._connection.recv()
-                    except (EOFError, OSError):
-                        code = self._process.wait()
-                        self._log.seek(0)
-                        log = self._log.read()[-4000:].decode(errors="replace")
-                        raise RankCrashed(
-                            f"the ranks cannot start: importing torch ended with code {code}.\n{log}"
-                        ) from None
+                    self._accelerators = self._receive_accelerators()
         return self._accelerators
 
+    def _receive_accelerators(self) -> Accelerators:
+        try:
+            accelerators: Accelerators = self._connection.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+            self._output.seek(0)
+            output = self._output.read()[-4000:].decode(errors="replace")
+            raise RankCrashed(f"the ranks cannot start: importing torch ended with code {code}.\n{output}") from None
+        _log.debug("The supervisor with pid %s is ready, and sees %s GPUs.", self._process.pid, accelerators.gpus)
+        return accelerators
+
     def send(self, request: object, descriptors: Sequence[int] = ()) -> None:
-        """A supervisor that died shows in its ranks' pipes, so it is no error here."""
+        """Send a request. A supervisor's death shows in its ranks' pipes, so it is no error here."""
         with self._lock, suppress(OSError):
             self._connection.send(request)
             if descriptors:
                 socket.send_fds(self._socket, [b"."], descriptors)
 
     def close(self) -> None:
-        if self._accelerators is None:  # still importing, and without ranks
+        if self._accelerators is None:  # It is still importing, and has no ranks to clean up after.
             self._process.kill()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._process.wait()
-        for resource_ in (self._connection, self._socket, self._log):
-            resource_.close()
+        code = self._process.wait()
+        self._connection.close()
+        self._socket.close()
+        self._output.close()
+        _log.debug("The supervisor with pid %s ended with code %s.", self._process.pid, code)
+
+
+def _key(environ: Mapping[str, str], fork: bool) -> object:
+    """Return what must be equal for a running supervisor to serve in the place of a new one."""
+    return process_state.read_at_import(environ), fork
 
 
 _lock = threading.RLock()
@@ -90,13 +107,17 @@ _all: list[Supervisor] = []  # the last is the warm one
 
 
 def get(overrides: Mapping[str, str] | None = None, *, hold: bool = False) -> Supervisor:
-    """The supervisor for the present environment, started if need be. What is held must be released."""
-    environ, fork = {**os.environ, **(overrides or {})}, forks()
+    """Return the supervisor for the present environment, started if need be. One that is held must be released."""
+    environ = {**os.environ, **(overrides or {})}
+    fork = forks()
+    key = _key(environ, fork)
     with _lock:
-        fitting = [one for one in _all if one.key == (process_state.read_at_import(environ), fork) and one.alive()]
-        chosen = fitting[0] if fitting else Supervisor(environ, fork)
-        _all[:] = [*(one for one in _all if one is not chosen), chosen]
-        chosen.users += hold
+        fitting = [candidate for candidate in _all if candidate.key == key]
+        alive = [candidate for candidate in fitting if candidate.alive()]
+        chosen = alive[0] if alive else Supervisor(environ, fork)
+        _all[:] = [*(other for other in _all if other is not chosen), chosen]
+        if hold:
+            chosen.users += 1
         _retire()
         return chosen
 
@@ -108,14 +129,15 @@ def release(held: Supervisor) -> None:
 
 
 def _retire() -> None:
-    for one in _all[:-1]:
-        if not one.users:
-            _all.remove(one)
-            one.close()
+    """Close the supervisors that nobody holds, except for the warm one."""
+    for candidate in _all[:-1]:
+        if not candidate.users:
+            _all.remove(candidate)
+            candidate.close()
 
 
 def _allow_descriptors() -> None:
-    """Each rank takes five in the notebook, and one in each other rank for every group."""
+    """Raise the limit on open files. Each rank takes five in the notebook, and one in each other rank per group."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 8192:
         with suppress(OSError, ValueError):

@@ -28,7 +28,9 @@ class Disconnected(Exception):
 
 def _socket(context: zmq.Context[Any], kind: int) -> Any:
     made = new_socket(context, kind)
-    made.heartbeat_ivl, made.heartbeat_timeout, made.handshake_ivl = 1000, SILENCE * 1000, 120_000
+    made.heartbeat_ivl = 1000
+    made.heartbeat_timeout = SILENCE * 1000
+    made.handshake_ivl = 120_000
     return made
 
 
@@ -42,9 +44,12 @@ class Gateway:
         self._authenticator = new_socket(self._context, zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket = _socket(self._context, zmq.ROUTER)
-        ours, theirs = zmq.curve_keypair(), zmq.curve_keypair()
-        self._socket.curve_secretkey, self._socket.curve_server = ours[1], True
-        self._socket.router_mandatory, self._socket.backlog = True, 1024
+        notebook_public, notebook_secret = zmq.curve_keypair()
+        worker_public, worker_secret = zmq.curve_keypair()
+        self._socket.curve_secretkey = notebook_secret
+        self._socket.curve_server = True
+        self._socket.router_mandatory = True  # Sending to a worker that is gone then fails, which is how we notice.
+        self._socket.backlog = 1024
         try:
             port = self._socket.bind_to_random_port(f"tcp://{socket.gethostbyname(host)}")
         except (OSError, UnicodeError, zmq.ZMQError) as error:
@@ -52,20 +57,30 @@ class Gateway:
             raise BadOption(
                 f"cannot listen on {host}, which must be an IPv4 address of this machine: {error}"
             ) from None
-        self.join_info = JoinInfo(host, port, *(key.decode() for key in (ours[0], *theirs)))
+        self.join_info = JoinInfo(
+            host=host,
+            port=port,
+            notebook_key=notebook_public.decode(),
+            public_key=worker_public.decode(),
+            secret_key=worker_secret.decode(),
+        )
         self.sources = [self._socket, self._authenticator]
 
     def receive(self) -> list[tuple[bytes, bytes]]:
-        """Frames that have arrived, each with its sender."""
+        """Return the frames that have arrived, each with its sender."""
+        self._answer_handshakes()
+        return [(sender, frame) for sender, frame in drain(self._socket)]
+
+    def _answer_handshakes(self) -> None:
+        """Admit the peers that have the join file's key. ZeroMQ asks about each one, as its RFC 27 describes."""
         with suppress(zmq.Again):
-            while True:  # ZeroMQ RFC 27
+            while True:
                 version, request, _, _, _, mechanism, *keys = self._authenticator.recv_multipart(zmq.NOBLOCK)
                 known = mechanism == b"CURVE" and keys == [z85.decode(self.join_info.public_key)]
                 self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
-        return [(sender, frame) for sender, frame in drain(self._socket)]
 
     def post(self, receiver: bytes, frame: bytes) -> bool:
-        """False if the connection is gone."""
+        """Send a frame. Return False if the connection is gone."""
         try:
             self._socket.send_multipart([receiver, frame])
         except zmq.ZMQError as error:
@@ -113,7 +128,7 @@ class Uplink:
                 raise Disconnected(f"{self._where} does not take this join file's key. Each start writes a new file.")
 
     def receive(self) -> list[bytes]:
-        """Frames that have arrived. Once there are none left of a broken connection, raises Disconnected."""
+        """Return the frames that have arrived. Raise Disconnected once a broken connection has none left."""
         broken = self._monitor.poll(0)
         frames = [frame for (frame,) in drain(self._socket)]
         if broken and not frames:

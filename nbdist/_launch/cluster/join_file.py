@@ -15,8 +15,9 @@ from zmq.utils import z85
 from ..._base.errors import BadOption
 from ..._compat import torchrun
 
-FORMAT, VERSION = "nbdist join file", 1
-_LARGEST = 4096
+FORMAT = "nbdist join file"
+VERSION = 1
+_LARGEST = 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class JoinInfo:
     secret_key: str = field(repr=False)
 
     def write(self, path: str) -> None:
-        """Nobody else can read it at any moment, and a reader never finds half of it."""
+        """Write the join file, so that no other user can ever read it and no reader finds half of it."""
         try:
             if os.path.lexists(path):
                 try:
@@ -43,6 +44,7 @@ class JoinInfo:
             raise BadOption(f"cannot write the join file {path}: {error.strerror}") from None
 
     def withdraw(self, path: str) -> None:
+        """Remove the join file, unless another world has written its own there since."""
         with suppress(BadOption, OSError):
             if read(path) == self:
                 os.unlink(path)
@@ -71,22 +73,33 @@ def read(path: str) -> JoinInfo:
             f"{path} has version {found.get('version')!r}, and this nbdist reads version {VERSION}. "
             "Install the notebook's nbdist on this node."
         )
-    host, port = found.get("host"), found.get("port")
-    if not isinstance(host, str) or not host.isascii() or not host.isprintable() or not host:
+    host = found.get("host")
+    if not _is_host(host):
         raise BadOption(f"{path} is damaged: its host is no address")
+    port = found.get("port")
     if type(port) is not int or not 0 < port < 65536:
         raise BadOption(f"{path} is damaged: its port is no port number")
     keys = [str(found.get(name)) for name in ("notebook_key", "public_key", "secret_key")]
     if not all(len(key) == 40 and set(key.encode(errors="replace")) <= set(z85.Z85CHARS) for key in keys):
         raise BadOption(f"{path} is damaged: a key is missing or malformed")
-    return JoinInfo(host, port, *keys)
+    return JoinInfo(str(host), port, *keys)
+
+
+def _is_host(value: object) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    return value.isascii() and value.isprintable()
 
 
 @cache
 def versions() -> dict[str, str]:
-    """What must be the same in the notebook and on a node, since they exchange pickles."""
-    package, digest = Path(__file__).parents[2], xxhash.xxh3_64()
-    for path in sorted(package.rglob("[!.]*.py")):  # installs from git all have one version number
+    """Return what must be the same in the notebook and on a node, since they exchange pickles.
+
+    nbdist is known by a hash of its source, because all installs from git have the same version number.
+    """
+    package = Path(__file__).parents[2]
+    digest = xxhash.xxh3_64()
+    for path in sorted(package.rglob("[!.]*.py")):
         if ".ipynb_checkpoints" not in path.parts:
             digest.update(path.read_bytes())
     torch = torchrun.torch_version()

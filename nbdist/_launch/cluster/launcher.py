@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,39 +24,54 @@ from . import relay
 from .agent_process import AgentProcess, Program
 from .connection import SILENCE, Gateway
 from .provider import Provider
-from .relay import Arrival, Order, Ping
+from .relay import Arrival, LauncherCall, Ping
 from .roster import CLOCK_SAMPLES, Roster, Worker
+
+_log = logging.getLogger(__name__)
 
 _PING_PERIOD = 1.0
 _STRAGGLING = 60  # seconds that the other ranks may take once one has joined, and that lost ones may take to return
-_published: set[str] = set()
+_published: set[str] = set()  # the paths of the join files that this notebook's worlds have written
 
 
 class Cluster:
+    """A `Launcher` that passes each call on to the worker of the rank's node.
+
+    It is opened once, and then `prepare`, `gather` and `close` are called for each set of ranks. `dismiss` ends it.
+    """
+
     remote = True
 
     def __init__(self, size: int, host: str, patience: float) -> None:
-        """`patience` is how long the first worker may take."""
+        """`patience` is the seconds that the first worker may take to join."""
         self._patience = patience
         self._gateway = Gateway(host)
         self.join_info = self._gateway.join_info
-        self.instructions: list[str] = []
+        self.instructions: list[str] = []  # what to tell the user while the workers are first awaited
         self.provider = Provider()
-        self._folders = folders = Folders(longest=34)  # Ray puts sockets deep in its folder
-        self.folder, self.agent_folder, self.shared_memory = folders.main, folders.sockets, folders.shared_memory
+        self._folders = Folders(longest=34)  # Ray puts sockets deep in its folder.
+        self.folder = self._folders.main
+        self.agent_folder = self._folders.sockets
+        self.shared_memory = self._folders.shared_memory
         self._roster = Roster(size)
         self._relays: dict[int, Worker] = {}  # for each rank that was started, the last worker to do so
-        self._gone: dict[bytes, str] = {}  # with the reason, until `poll` reports it
+        self._gone: dict[bytes, str] = {}  # lost connections with the reasons, until `poll` reports them
         self._agent: AgentProcess | None = None
         self._join_file: str | None = None
-        self._prepare: relay.Prepare | None = None
-        self._complaint: Exception | None = None
-        self._serial, self._next_ping = 0, 0.0
-        self._formed = self._given_up = self._agent_ended = self._leaving = False
+        self._prepare: relay.Prepare | None = None  # what each node is sent as it joins; None after `close`
+        self._complaint: Exception | None = None  # what `gather` will raise
+        self._serial = 0  # of the latest `Prepare`
+        self._next_ping = 0.0
+        self._formed = False  # All ranks have been present at some time.
+        self._given_up = False  # The missing workers are not expected to come.
+        self._agent_ended = False
+        self._leaving = False
+        _log.debug("Opened a cluster for %s ranks, which listens on %s:%s.", size, host, self.join_info.port)
 
     @classmethod
     @contextmanager
     def opening(cls, size: int, host: str, patience: float) -> Iterator[Cluster]:
+        """Make a cluster, and dismiss it again only if the block that sets it up fails."""
         cluster = cls(size, host, patience)
         try:
             yield cluster
@@ -64,6 +80,7 @@ class Cluster:
             raise
 
     def publish(self, path: str) -> None:
+        """Write the join file."""
         if os.path.realpath(path) in _published:
             raise BadOption(
                 f"another world of this notebook's has the join file {path}. "
@@ -76,11 +93,14 @@ class Cluster:
     def drive(
         self, program: Program, environ: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
     ) -> None:
+        """Run `program` in an agent process, which also removes this cluster's files if the notebook dies."""
         withdraw = partial(self.join_info.withdraw, self._join_file or "")
         self._agent = AgentProcess(program, self._folders.paths, withdraw, environ or {}, descriptors)
 
     def _spill_folders(self) -> list[str]:
-        return list(filter(None, (self.folder, self.shared_memory)))
+        if self.shared_memory:
+            return [self.folder, self.shared_memory]
+        return [self.folder]
 
     def prepare(self, environ: dict[str, str]) -> None:
         """Have each node get ready to start ranks, now or when it joins. `close` undoes it."""
@@ -90,49 +110,76 @@ class Cluster:
             worker.stream.send_now(self._prepare)
 
     def absent(self) -> list[int]:
-        return [
-            rank for rank in range(self._roster.size) if getattr(self._roster.relay_for(rank), "node", None) is None
-        ]
+        absent = []
+        for rank in range(self._roster.size):
+            worker = self._roster.relay_for(rank)
+            if worker is None or worker.node is None:
+                absent.append(rank)
+        return absent
 
     def expects_return(self) -> bool:
         return not self._roster.missing() or not (self._given_up or self._agent_ended)
 
     def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
-        for line in self.instructions if not self._formed else ():
-            note(line)
-        began, shown = time.monotonic(), set(range(self._roster.size)) - set(self.absent())
-        allowed, heard = min(self._patience, _STRAGGLING) if self._formed else self._patience, self._formed
+        """Wait until every rank has a node that is prepared, and tell the user how that goes.
+
+        The first worker may take long, since somebody may have to start it by hand. Once one has come, the others get
+        a short time. The time that a job spends in a queue does not count.
+        """
+        if not self._formed:
+            for line in self.instructions:
+                note(line)
+        announced = set(range(self._roster.size)) - set(self.absent())
+        began = time.monotonic()
+        any_has_joined = self._formed
+        allowed = min(self._patience, _STRAGGLING) if any_has_joined else self._patience
         delay = None
         try:
             while self.absent():
-                if delay := self._delay():
+                delay = self._delay()
+                if delay:
                     note(delay)
                     began = time.monotonic()
+                if self._roster.workers and not any_has_joined:
+                    any_has_joined = True
+                    began = time.monotonic()
+                    allowed = min(allowed, _STRAGGLING)
                 missing = self._roster.missing()
-                if self._roster.workers and not heard:
-                    began, allowed, heard = time.monotonic(), min(allowed, _STRAGGLING), True
                 if missing and time.monotonic() > began + allowed:
                     self._given_up = True
                     raise RankCrashed(f"{self._roster.roll_call()} within {allowed:g} s.", min(missing))
-                if complaint := self._complaint:
-                    self._complaint, self._given_up = None, True
-                    raise complaint
+                self._raise_complaint()
                 check()
                 poll()
-                for node in self.nodes() if self.instructions or self._formed else ():
-                    if not shown.issuperset(node.ranks):
-                        shown.update(node.ranks)
-                        who = text.who(node.ranks).capitalize()
-                        note(f"{who} joined from {node.host} ({len(shown)} of {self._roster.size}).")
+                if self.instructions or self._formed:
+                    self._announce_new_nodes(announced, note)
         except KeyboardInterrupt:
             if delay:
                 raise interruption("stopped waiting. The job stays in the queue, until `%distributed stop`.") from None
             raise interruption(f"stopped waiting: {self._roster.roll_call()} yet. They still can.") from None
-        self._formed, self._given_up = True, False
+        self._formed = True
+        self._given_up = False
+
+    def _raise_complaint(self) -> None:
+        complaint = self._complaint
+        if complaint:
+            self._complaint = None
+            self._given_up = True
+            raise complaint
+
+    def _announce_new_nodes(self, announced: set[int], note: Callable[[str], None]) -> None:
+        for node in self.nodes():
+            if not announced.issuperset(node.ranks):
+                announced.update(node.ranks)
+                who = text.who(node.ranks).capitalize()
+                note(f"{who} joined from {node.host} ({len(announced)} of {self._roster.size}).")
 
     def _delay(self) -> str | None:
+        """Return the provider's reason why no worker can come yet, if it has one."""
+        if self._complaint:
+            return None
         try:
-            return None if self._complaint else self.provider.delay()
+            return self.provider.delay()
         except Exception:
             self._given_up = True
             raise
@@ -144,50 +191,68 @@ class Cluster:
         return self._roster.nodes()
 
     def skew(self, rank: int) -> float:
-        """From the recent ping that was quickest, and so is the most exact."""
-        return min(self._relays[rank].clock, default=(0.0, 0.0))[1]
+        """Use the recent ping that was quickest, since that one is the most exact."""
+        _round_trip, skew = min(self._relays[rank].clock, default=(0.0, 0.0))
+        return skew
 
     def start(self, boot: m.Boot) -> None:
         worker = self._roster.relay_for(boot.rank)
         assert worker is not None
         self._relays[boot.rank] = worker
         worker.running.add(boot.rank)
-        worker.stream.send_now(Order("start", (boot,)))
+        worker.stream.send_now(LauncherCall("start", (boot,)))
+        _log.debug("Asked host %s to start rank %s.", worker.arrival.host, boot.rank)
 
     def send(self, peer: Peer, number: int, message: object) -> None:
-        if peer.rank in (worker := self._relays[peer.rank]).running:
-            order = Order("send", (peer, number, message))
-            worker.stream.send(order) if peer.role == m.MAIN else worker.stream.send_now(order)
+        worker = self._relays[peer.rank]
+        if peer.rank not in worker.running:
+            return
+        call = LauncherCall("send", (peer, number, message))
+        if peer.role == m.MAIN:
+            worker.stream.send(call)
+        else:  # A control message must not wait behind a large value.
+            worker.stream.send_now(call)
 
     def signal(self, rank: int, number: int) -> None:
-        if rank in (worker := self._relays[rank]).running:
-            worker.stream.send_now(Order("signal", (rank, number)))
+        worker = self._relays[rank]
+        if rank in worker.running:
+            worker.stream.send_now(LauncherCall("signal", (rank, number)))
+            _log.debug("Asked host %s to send signal %s to rank %s.", worker.arrival.host, number, rank)
 
     def remove_strays(self) -> None:
         spill.remove_all(self._spill_folders())
         for worker in self._roster.relaying():
-            worker.stream.send(Order("remove_strays"))
+            worker.stream.send(LauncherCall("remove_strays"))
 
     def poll(self, timeout: float | None, also: Sequence[Any]) -> list[News]:
         for worker in self._roster.workers.values():
             worker.stream.recall()
-        engine = [self._agent.descriptor] if self._agent and not self._agent_ended else []
+        sources = list(also)
+        running_agent = None if self._agent_ended else self._agent
+        if running_agent is not None:
+            sources.append(running_agent.descriptor)
+        sources += self._gateway.sources
         pause = 0 if self._gone else self._next_ping - time.monotonic()
-        ready = readable([*also, *engine, *self._gateway.sources], pause if timeout is None else min(timeout, pause))
+        if timeout is not None:
+            pause = min(timeout, pause)
+        ready = readable(sources, pause)
+
         news: list[News] = [Woken(source) for source in also if source in ready]
         for sender, frame in self._gateway.receive():
             if sender in self._roster.workers:
                 news += self._hear(sender, self._roster.workers[sender].stream.receive(frame))
-            elif frame.startswith(b"{"):
+            elif frame.startswith(b"{"):  # A new worker introduces itself in JSON.
                 news += self._admit(sender, json.loads(frame))
-        if self._agent and engine and engine[0] in ready:
-            self._complaint, self._agent_ended = self._complaint or self._agent.failure(), True
+        if running_agent is not None and running_agent.descriptor in ready:
+            self._complaint = self._complaint or running_agent.failure()
+            self._agent_ended = True
+            _log.debug("The agent's program has ended.")
         if time.monotonic() >= self._next_ping:
             self._ping()
         return news + self._drop_gone()
 
     def _ping(self) -> None:
-        """Shows which connections ZeroMQ has given up, and measures the clocks."""
+        """Ping every worker. This reveals the connections that ZeroMQ has given up, and measures the clocks."""
         self._next_ping = time.monotonic() + _PING_PERIOD
         for worker in self._roster.workers.values():
             worker.stream.send_now(Ping(time.time()))
@@ -197,54 +262,77 @@ class Cluster:
             self._gone.setdefault(receiver, f"its connection closed, or was silent for {SILENCE} s")
 
     def _hear(self, sender: bytes, message: Any) -> list[News]:
+        """Handle a message from a worker. Return it as news if it is about a rank."""
         worker = self._roster.workers[sender]
         if isinstance(message, Ping):
             now = time.time()
             if message.warned:
                 self.provider.hear_warning()
-            worker.clock.append((now - message.sent, message.answered - (message.sent + now) / 2))
+            round_trip = now - message.sent
+            skew = message.answered - (message.sent + now) / 2
+            worker.clock.append((round_trip, skew))
             if len(worker.clock) < CLOCK_SAMPLES // 2:
                 worker.stream.send_now(Ping(time.time()))
         elif isinstance(message, relay.Prepared):
-            worker.node = message.node if self._prepare and message.serial == self._serial else None
-            worker.clock.clear()  # the pings so far have waited for torch to load
+            is_current = self._prepare is not None and message.serial == self._serial
+            worker.node = message.node if is_current else None
+            worker.clock.clear()  # The pings so far are inexact, because they waited for torch to load.
             worker.stream.send_now(Ping(time.time()))
         elif isinstance(message, relay.Leaving):
             self._gone[sender] = message.reason
         elif message is not None and self._prepare is not None:
             if isinstance(message, Exited):
                 worker.running.discard(message.rank)
+                _log.debug("Rank %s on host %s ended with code %s.", message.rank, worker.arrival.host, message.code)
             return [message]
         return []
 
     def _admit(self, sender: bytes, fields: dict[str, Any]) -> list[News]:
-        self._ping()  # a worker that torchrun has restarted may come before its forerunner is missed
+        """Enter a new worker in the roster, or turn it away. `fields` are those of its `Arrival`."""
+        # A worker that torchrun has restarted may come before the one that it replaces is missed, so look for losses.
+        self._ping()
         news = self._drop_gone()
-        if problem := self._roster.objection(fields):
+        problem = self._roster.objection(fields)
+        if problem:
             self._gateway.post(sender, json.dumps({"refused": problem}).encode())
-            self._complaint = RankCrashed(f"{problem}.") if self._roster.missing() else self._complaint
+            if self._roster.missing():
+                self._complaint = RankCrashed(f"{problem}.")
+            _log.debug("Refused a worker: %s.", problem)
             return news
         where = spill.Spill(self.folder, self.shared_memory, 0)
-        worker = Worker(Arrival(**fields), MessageStream(partial(self._post, sender), lambda: where, lends=True))
+        stream = MessageStream(partial(self._post, sender), lambda: where, lends=True)
+        worker = Worker(Arrival(**fields), stream)
         self._roster.add(sender, worker)
         if worker.relays and self._prepare is not None:
             worker.stream.send_now(self._prepare)
+        _log.debug("A worker joined from host %s, for ranks %s.", worker.arrival.host, worker.arrival.ranks)
         return news
 
     def _drop_gone(self) -> list[News]:
+        """Take the lost workers off the roster, and report the ranks that they were running as exited."""
         news: list[News] = []
-        for sender, reason in [(sender, self._gone.pop(sender)) for sender in list(self._gone)]:
-            if (worker := self._roster.remove(sender)) is None:
+        gone, self._gone = self._gone, {}
+        for sender, reason in gone.items():
+            worker = self._roster.remove(sender)
+            if worker is None:
                 continue
-            self._given_up |= not worker.arrival.restarts
-            reason = (not self._leaving and self.provider.cause_of_loss(worker.arrival.host)) or reason
-            host = worker.arrival.host + (f" ({worker.node.address})" if worker.node else "")
-            loss = f"host {host} was lost with {text.who(worker.running or worker.arrival.ranks)}: {reason}"
-            if not self._formed and not worker.arrival.restarts:
-                self._complaint = self._complaint or RankCrashed(f"{loss}.", worker.arrival.ranks[0])
+            loss = self._describe_loss(worker, reason)
+            if not worker.arrival.restarts:
+                self._given_up = True
+                if not self._formed and self._complaint is None:
+                    self._complaint = RankCrashed(f"{loss}.", worker.arrival.ranks[0])
             news += [Exited(rank, None, loss) for rank in sorted(worker.running)]
             worker.running.clear()
+            _log.debug("The worker on host %s, for ranks %s, is gone.", worker.arrival.host, worker.arrival.ranks)
         return news
+
+    def _describe_loss(self, worker: Worker, reason: str) -> str:
+        host = worker.arrival.host
+        if not self._leaving:  # The provider may know better, as when Slurm has cancelled the job.
+            reason = self.provider.cause_of_loss(host) or reason
+        if worker.node:
+            host += f" ({worker.node.address})"
+        return f"host {host} was lost with {text.who(worker.running or worker.arrival.ranks)}: {reason}"
 
     def close(self) -> None:
         self._prepare = None
@@ -252,8 +340,9 @@ class Cluster:
             worker.node = None
             worker.running.clear()
             worker.stream.abandon()
-            worker.stream.send_now(Order("close"))
+            worker.stream.send_now(LauncherCall("close"))
         spill.remove_all(self._spill_folders(), "*")
+        _log.debug("Told the nodes to end their ranks.")
 
     def dismiss(self) -> None:
         """Let the workers end with 0, and give back all that was taken."""
@@ -273,3 +362,4 @@ class Cluster:
             self.join_info.withdraw(self._join_file)
             _published.discard(self._join_file)
         self._folders.remove()
+        _log.debug("Dismissed the cluster.")

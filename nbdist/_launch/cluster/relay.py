@@ -37,8 +37,8 @@ class Arrival:
     world_size: int
     ranks: list[int]
     first: int  # the lowest rank on its node, whose worker relays
-    identity: dict[str, str]
-    restarts: bool  # torchrun would start it again
+    identity: dict[str, str]  # the variables, such as RANK, that torchrun gave it
+    restarts: bool  # whether torchrun would start it again
 
 
 class Prepare(NamedTuple):
@@ -53,8 +53,8 @@ class Prepared(NamedTuple):
     node: Any
 
 
-class Order(NamedTuple):
-    """A call of the node's launcher."""
+class LauncherCall(NamedTuple):
+    """Asks a worker to call a method of its node's `LocalLauncher`."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -63,7 +63,7 @@ class Order(NamedTuple):
 class Ping(NamedTuple):
     sent: float
     answered: float = 0
-    warned: bool = False  # of the job's end
+    warned: bool = False  # whether the worker has been warned of the job's end
 
 
 class Dismiss(NamedTuple):
@@ -75,8 +75,13 @@ class Leaving(NamedTuple):
 
 
 class _Relay:
+    """Passes the notebook's calls to a `LocalLauncher`, and that launcher's news back."""
+
     def __init__(self, uplink: Uplink, address: str, cpus: int | None, warned: Sized) -> None:
-        self._uplink, self._address, self._cpus, self._warned = uplink, address, cpus, warned
+        self._uplink = uplink
+        self._address = address
+        self._cpus = cpus
+        self._warned = warned
         self._local: LocalLauncher | None = None
         self.stream = MessageStream(uplink.post, self._spill, lends=False)
 
@@ -86,7 +91,8 @@ class _Relay:
 
     def serve(self) -> None:
         while True:
-            if self._local is None or self.stream.congested:  # then the ranks' pipes fill, and hold a flood back
+            # While the stream is congested the ranks' pipes are left to fill, which holds back a flood of output.
+            if self._local is None or self.stream.congested:
                 readable(self._uplink.sources, None)
             else:
                 for news in self._local.poll(None, self._uplink.sources):
@@ -97,7 +103,8 @@ class _Relay:
             for frame in self._uplink.receive():
                 if frame.startswith(b"{"):
                     raise BadOption(f"the notebook turned this worker away: {json.loads(frame)['refused']}")
-                if isinstance(message := self.stream.receive(frame), Dismiss):
+                message = self.stream.receive(frame)
+                if isinstance(message, Dismiss):
                     return
                 self._handle(message)
 
@@ -108,12 +115,13 @@ class _Relay:
             self.release()
             self._local = LocalLauncher(message.environ, 0, lambda: None)
             (node,) = self._local.nodes()
-            reach = {"address": self._address, "interface": network.interface_of(self._address)}
-            self.stream.send_now(Prepared(message.serial, replace(node, cpus=self._cpus or node.cpus, **reach)))  # type: ignore[arg-type]
-        elif isinstance(message, Order) and message.method == "close":
+            interface = network.interface_of(self._address)
+            node = replace(node, cpus=self._cpus or node.cpus, address=self._address, interface=interface)
+            self.stream.send_now(Prepared(message.serial, node))
+        elif isinstance(message, LauncherCall) and message.method == "close":
             self.release()
-        elif isinstance(message, Order) and self._local is not None:
-            getattr(self._local, message.method)(*map(_at_home, message.arguments))
+        elif isinstance(message, LauncherCall) and self._local is not None:
+            getattr(self._local, message.method)(*map(_adapted_to_node, message.arguments))
 
     def release(self) -> None:
         local, self._local = self._local, None
@@ -122,7 +130,8 @@ class _Relay:
             local.close()
 
 
-def _at_home(argument: object) -> object:
+def _adapted_to_node(argument: object) -> object:
+    """Lay the notebook's process state over this node's own, in the messages that carry it."""
     if isinstance(argument, m.Boot | m.Follow):
         return replace(argument, state=process_state.over_this_process(argument.state))
     return argument
@@ -131,7 +140,7 @@ def _at_home(argument: object) -> object:
 def work(
     key: JoinInfo, arrival: Arrival, cpus: int | None = None, address: str | None = None, warned: Sized = ()
 ) -> None:
-    """Returns when the world stops. Raises Disconnected, BadOption or RankCrashed if this worker must give up."""
+    """Serve until the world stops. Raise Disconnected, BadOption or RankCrashed if this worker must give up."""
     uplink = Uplink(key)
     relay = _Relay(uplink, address or network.address_towards(key.host), cpus, warned)
     try:
@@ -146,6 +155,8 @@ def work(
 
 
 def under_torchrun(path: str) -> None:
+    """Be a worker that torchrun started. `path` is that of the join file."""
+
     def end(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_IGN)
         sys.exit(f"its worker got {signal.Signals(number).name}, as when torchrun stops or restarts its workers")
@@ -166,8 +177,16 @@ def _from_environment() -> Arrival:
         raise BadOption(
             "RANK, LOCAL_RANK and WORLD_SIZE are not set. Run the torchrun command that the notebook printed."
         ) from None
-    if os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default, and not the user's choice
+    if os.environ.get("OMP_NUM_THREADS") == "1":  # This is torchrun's default, and not the user's choice.
         del os.environ["OMP_NUM_THREADS"]
     identity = {name: value for name, value in os.environ.items() if process_state.is_ranks_own(name)}
     identity = {name: value for name, value in identity.items() if name not in process_state.GPU_VISIBILITY}
-    return Arrival(socket.gethostname(), join_file.versions(), size, [rank], rank - local_rank, identity, restarts)
+    return Arrival(
+        host=socket.gethostname(),
+        versions=join_file.versions(),
+        world_size=size,
+        ranks=[rank],
+        first=rank - local_rank,
+        identity=identity,
+        restarts=restarts,
+    )

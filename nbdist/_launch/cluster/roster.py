@@ -20,7 +20,8 @@ class Worker:
     stream: MessageStream
     node: Node | None = None  # once it is prepared
     running: set[int] = field(default_factory=set)
-    clock: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=CLOCK_SAMPLES))  # delay and skew
+    # The round-trip time and the clock skew that each recent ping measured.
+    clock: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=CLOCK_SAMPLES))
 
     @property
     def relays(self) -> bool:
@@ -34,17 +35,23 @@ class Roster:
         self._by_rank: dict[int, Worker] = {}
 
     def objection(self, fields: Mapping[str, Any]) -> str | None:
-        """Why a worker that says this of itself cannot join."""
-        host, theirs, ours = fields.get("host"), fields.get("versions", {}), join_file.versions()
-        if odd := [name for name in ours if theirs.get(name) != ours[name]]:
-            there, here = (" and ".join(f"{name} {one.get(name)}" for name in odd) for one in (theirs, ours))
+        """Return why the worker with this `Arrival` cannot join, if it cannot."""
+        host = fields.get("host")
+        theirs = fields.get("versions", {})
+        ours = join_file.versions()
+        differing = [name for name in ours if theirs.get(name) != ours[name]]
+        if differing:
+            there = " and ".join(f"{name} {theirs.get(name)}" for name in differing)
+            here = " and ".join(f"{name} {ours[name]}" for name in differing)
             return (
                 f"host {host} has {there}, but the notebook has {here}. They must be the same, so install those there"
             )
-        if (size := fields["world_size"]) != self.size:
+        size = fields["world_size"]
+        if size != self.size:
             return f"torchrun on host {host} started {size} ranks in all, but the notebook asked for {self.size}"
-        if twice := self._by_rank.keys() & fields["ranks"]:
-            return f"host {host} brings {text.who(twice)}, which joined already"
+        already_joined = self._by_rank.keys() & fields["ranks"]
+        if already_joined:
+            return f"host {host} brings {text.who(already_joined)}, which joined already"
         return None
 
     def add(self, connection: bytes, worker: Worker) -> None:
@@ -53,33 +60,40 @@ class Roster:
 
     def remove(self, connection: bytes) -> Worker | None:
         worker = self.workers.pop(connection, None)
-        for rank in worker.arrival.ranks if worker else ():
-            del self._by_rank[rank]
+        if worker is not None:
+            for rank in worker.arrival.ranks:
+                del self._by_rank[rank]
         return worker
 
     def relaying(self) -> list[Worker]:
-        return sorted((one for one in self.workers.values() if one.relays), key=lambda one: one.arrival.first)
+        """Return the one worker of each node that relays for it, in rank order."""
+        relays = [worker for worker in self.workers.values() if worker.relays]
+        return sorted(relays, key=lambda worker: worker.arrival.first)
 
     def relay_for(self, rank: int) -> Worker | None:
-        return self._by_rank.get(self._by_rank[rank].arrival.first) if rank in self._by_rank else None
+        if rank not in self._by_rank:
+            return None
+        return self._by_rank.get(self._by_rank[rank].arrival.first)
 
     def missing(self) -> set[int]:
         return set(range(self.size)) - self._by_rank.keys()
 
     def roll_call(self) -> str:
+        """Say who has joined and who has not, as the start of a sentence."""
         hosts = text.alike({rank: worker.arrival.host for rank, worker in self._by_rank.items()})
         present = "".join(f"{text.who(ranks)} joined from {host}, " for host, ranks in hosts.items())
         if not self.missing():
             return f"{present}but not all are ready"
-        return f"{present}{'but ' * bool(present)}{text.who(self.missing())} did not join"
+        absent = f"{text.who(self.missing())} did not join"
+        return f"{present}but {absent}" if present else absent
 
     def nodes(self) -> list[Node]:
-        """Those that are prepared."""
+        """Return the nodes that are prepared, each with the ranks that have joined from it."""
         found = []
         for relay in self.relaying():
-            if relay.node is not None:
-                own = {
-                    rank: one.arrival.identity for rank, one in self._by_rank.items() if self.relay_for(rank) is relay
-                }
-                found.append(replace(relay.node, ranks=tuple(sorted(own)), identities=own))
+            if relay.node is None:
+                continue
+            ranks = [rank for rank in self._by_rank if self.relay_for(rank) is relay]
+            identities = {rank: self._by_rank[rank].arrival.identity for rank in ranks}
+            found.append(replace(relay.node, ranks=tuple(sorted(ranks)), identities=identities))
         return found
