@@ -35,7 +35,7 @@ class Node:
 
 
 def find_accelerators() -> Accelerators:
-    """May start the GPU driver, so it must not run in the notebook, or in a process that forks ranks."""
+    """This may start the GPU driver, so it must not run in the notebook, or in a process that forks ranks."""
     import torch
     import torch.distributed as dist
 
@@ -43,7 +43,7 @@ def find_accelerators() -> Accelerators:
 
 
 def _limits(*names: str) -> list[list[int]]:
-    """The numbers in these cgroup files, for our own cgroup and each one above it that sets them."""
+    """Return the numbers in these cgroup files, for our own cgroup and each one above it that sets them."""
     folders = {CGROUPS}
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -52,19 +52,22 @@ def _limits(*names: str) -> list[list[int]]:
                 folders |= {folder for folder in (own, *own.parents) if folder.is_relative_to(CGROUPS)}
     found = []
     for folder in folders:
-        with suppress(OSError, ValueError):  # "max" is no limit
+        with suppress(OSError, ValueError):  # A file that says "max" sets no limit.
             found.append([int(word) for name in names for word in (folder / name).read_text().split()])
     return found
 
 
 def allowed_cpus() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = len(os.sched_getaffinity(0))
+    else:
+        count = os.cpu_count() or 1
     quotas = _limits("cpu.max") + _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return min([count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
 def usage(pid: int) -> tuple[float, int]:
-    """A process's percent of a core, and its resident bytes."""
+    """Return the percentage of a core that a process uses, and its resident bytes."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return process.cpu_percent(0.02), process.memory_info().rss
@@ -79,5 +82,11 @@ def available_memory() -> int:
 
 
 def is_in_memory(folder: str) -> bool:
-    mounts = [one for one in psutil.disk_partitions(all=True) if Path(folder).resolve().is_relative_to(one.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda one: len(one.mountpoint)).fstype in ("tmpfs", "ramfs")
+    """Whether the folder's files take up memory, because it lies on a tmpfs or the like."""
+    path = Path(folder).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return False
+    # Of several mounts on one point, the last hides the others.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return innermost.fstype in ("tmpfs", "ramfs")

@@ -12,14 +12,15 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def _interfaces() -> dict[str, str]:
-    """By address, for those that are up."""
+    """Map the address of each interface that is up to the interface's name."""
     stats = psutil.net_if_stats()
-    return {
-        one.address: name
-        for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if one.family == socket.AF_INET and getattr(stats.get(name), "isup", True)
-    }
+    found = {}
+    for name, entries in psutil.net_if_addrs().items():
+        is_up = getattr(stats.get(name), "isup", True)
+        for entry in entries:
+            if is_up and entry.family == socket.AF_INET:
+                found[entry.address] = name
+    return found
 
 
 def interface_of(address: str) -> str:
@@ -27,16 +28,18 @@ def interface_of(address: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """Our end of a connection to `host`. Raises OSError if there is no route."""
+    """Return our address in a connection to `host`. Raise OSError if there is no route."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return str(probe.getsockname()[0])
 
 
 def public_address() -> str:
-    """The one that other machines most likely reach: that of the host's name, or else the first."""
+    """Return the address that other machines most likely reach: that of the host's name, or else the first."""
     addresses = [address for address in _interfaces() if not ipaddress.ip_address(address).is_loopback]
-    with suppress(OSError):
-        if len(addresses) > 1 and (named := socket.gethostbyname(socket.gethostname())) in addresses:
-            return named
+    if len(addresses) > 1:
+        with suppress(OSError):
+            named = socket.gethostbyname(socket.gethostname())
+            if named in addresses:
+                return named
     return next(iter(addresses), LOOPBACK)

@@ -22,24 +22,33 @@ def library() -> ctypes.CDLL:
 
 
 def nodes() -> dict[int, set[int]]:
-    """Each node with CPUs that this process may use, and those CPUs."""
-    allowed, found = os.sched_getaffinity(0), {}
+    """Map each node that has CPUs which this process may use to those CPUs."""
+    allowed = os.sched_getaffinity(0)
+    found = {}
     for path in SYSTEM.glob("devices/system/node/node*/cpulist"):
-        spans = [span.split("-") for span in path.read_text().strip().split(",") if span]
-        if cpus := allowed & {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}:
+        cpus = allowed & _parse_cpu_list(path.read_text())
+        if cpus:
             found[int(path.parent.name.removeprefix("node"))] = cpus
     return dict(sorted(found.items()))
 
 
+def _parse_cpu_list(written: str) -> set[int]:
+    """Read a list such as `0-3,8`."""
+    spans = [span.split("-") for span in written.strip().split(",") if span]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
 def choose(usable: list[int], rank: int, size: int, gpu: str | None) -> int:
-    """The node of the GPU at this PCI address. Without one, ranks fill the nodes in blocks."""
+    """Return the node of the GPU at this PCI address. Without one, ranks fill the nodes in blocks."""
     path = SYSTEM / f"bus/pci/devices/{gpu}/numa_node"
     own = int(path.read_text()) if gpu and path.exists() else -1
     return own if own in usable else usable[rank * len(usable) // size]
 
 
 def bind(node: int) -> None:
-    libnuma, cpus = library(), nodes()[node]
+    """Bind all of this process's threads, and the memory that it allocates from now on, to a node."""
+    libnuma = library()
+    cpus = nodes()[node]
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), cpus)
     mask = (ctypes.c_ulong * (node // 64 + 2))()

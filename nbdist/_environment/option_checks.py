@@ -33,11 +33,13 @@ def choice(name: str, value: object, allowed: Iterable[str]) -> str:
 
 
 def rank_list(given: object, size: int) -> tuple[int, ...]:
-    """None is every rank."""
+    """Take one rank or several. None stands for every rank."""
     if given is None:
         return tuple(range(size))
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    ranks: Any = given if is_several else [given]
     chosen = set()
-    for rank in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+    for rank in ranks:
         if isinstance(rank, Integral) and not 0 <= int(rank) < size:
             raise BadOption(f"there is no rank {rank}: the world has {text.count(size, 'rank')}, counted from 0")
         chosen.add(whole_number("a rank", rank, 0))
@@ -46,11 +48,22 @@ def rank_list(given: object, size: int) -> tuple[int, ...]:
     return tuple(sorted(chosen))
 
 
+def _words(value: Any) -> list[str]:
+    """Take a comma-separated string, a collection, or a single item."""
+    if isinstance(value, str):
+        items = value.split(",")
+    elif isinstance(value, Iterable):
+        items = list(value)
+    else:
+        items = [value]
+    return [str(item).strip() for item in items]
+
+
 def gpus(value: Any) -> tuple[int | str, ...]:
-    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
-    words = [str(item).strip() for item in items]
-    valid = {word for word in words if word.isdecimal() or word.startswith(("GPU-", "MIG-"))}
-    if not words or len(valid) < len(words):
+    words = _words(value)
+    are_valid = all(word.isdecimal() or word.startswith(("GPU-", "MIG-")) for word in words)
+    are_distinct = len(set(words)) == len(words)
+    if not (words and are_valid and are_distinct):
         raise BadOption(f"gpus must list distinct GPU numbers or UUIDs, not {value!r}")
     return tuple(int(word) if word.isdecimal() else word for word in words)
 
@@ -78,20 +91,24 @@ def environment(value: object) -> dict[str, str]:
 
 
 def path(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not (given := os.fsdecode(value)) or "\0" in given:
+    given = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not given or "\0" in given:
         raise BadOption(f"{name} must be a path, not {value!r}")
     return os.path.abspath(os.path.expanduser(given))
 
 
 def room(value: object) -> int | str:
+    """Return the bytes that snapshots may take, or "auto" or "off"."""
     if isinstance(value, str) and value.lower() in ("auto", "off"):
         return value.lower()
-    if not (
-        match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).lower().replace("_", ""))
-    ):
+    written = str(value).lower().replace("_", "")
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", written)
+    if not match:
         raise BadOption(f"snapshots must be auto, off, or a size such as 500000000 or 2GiB, not {value!r}")
-    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * unit) or "off"
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    unit = base ** " kmgt".index(prefix or " ")
+    return int(float(number) * unit) or "off"
 
 
 def host(value: object) -> str:
@@ -110,24 +127,27 @@ def elastic(value: object) -> dict[str, str]:
         choice("a key of elastic", name, torchrun.FIELDS)
         if version := torchrun.first_torch_with(name):
             raise BadOption(f"{name} needs torch {version} or later")
-        checked[name] = ",".join(f"{k}={v}" for k, v in item.items()) if isinstance(item, Mapping) else str(item)
+        if isinstance(item, Mapping):
+            checked[name] = ",".join(f"{key}={entry}" for key, entry in item.items())
+        else:
+            checked[name] = str(item)
         if name in ("max_restarts", "rdzv_timeout", "shutdown_timeout"):
-            whole_number(name, int(checked[name]) if checked[name].isdecimal() else item, int(name == "rdzv_timeout"))
+            number = int(checked[name]) if checked[name].isdecimal() else item
+            whole_number(name, number, least=1 if name == "rdzv_timeout" else 0)
         elif name == "monitor_interval" and not re.fullmatch(r"\d*\.?\d+", checked[name]):
             raise BadOption(f"monitor_interval must be a number of seconds, not {item!r}")
     return checked
 
 
 def hosts(value: Any) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
-    names = tuple(str(item).strip() for item in items)
+    names = tuple(_words(value))
     if not names or not all(re.fullmatch(r"[\w\[][\w.@:/%+\[\]-]*", name) for name in names):
         raise BadOption(f"hosts must list machines as ssh takes them, such as a,me@b, not {value!r}")
     return names
 
 
 def python(value: Any) -> str:
-    """A path on other machines, so it is left as it is."""
+    """The path is one on other machines, so it is not made absolute."""
     path("python", value)
     return os.fsdecode(value)
 

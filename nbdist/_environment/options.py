@@ -21,39 +21,42 @@ class Effect(Enum):
     AT_START = "options for a cluster, which take effect as its world starts"
 
 
-class Kind(NamedTuple):
-    shown: str  # in the help
+class OptionType(NamedTuple):
+    """The values that an option takes."""
+
+    shown: str  # how the help writes the value
     check: Callable[[Any], object]
-    typed: type = str  # how a magic reads its text. A dict is given as KEY=VALUE, and adds to what is there
+    typed: type = str  # how a magic reads its text. A dict is given as KEY=VALUE, and adds to what is there.
 
 
 class Option(NamedTuple):
     effect: Effect
-    kind: Kind
+    kind: OptionType
     help: str
-    tied_to: tuple[str, ...]  # a change of one of these puts it back to its default
+    tied_to: tuple[str, ...]  # A change to one of these options puts this one back to its default.
 
 
-def _option(effect: Effect, kind: Kind, help: str, default: object = None, tied_to: tuple[str, ...] = ()) -> Any:
+def _option(effect: Effect, kind: OptionType, help: str, default: object = None, tied_to: tuple[str, ...] = ()) -> Any:
     make = dict if kind.typed is dict else lambda: default
     return field(default_factory=make, metadata={"option": Option(effect, kind, help, tied_to)})
 
 
-def _one_of(name: str, shown: str) -> Kind:
-    return Kind(shown, partial(checks.choice, name, allowed=shown.split("|")))
+def _one_of(name: str, shown: str) -> OptionType:
+    return OptionType(shown, partial(checks.choice, name, allowed=shown.split("|")))
 
 
-def _whole(name: str, shown: str, *limits: int) -> Kind:
-    return Kind(shown, lambda value: checks.whole_number(name, value, *limits), int)
+def _whole(name: str, shown: str, *limits: int) -> OptionType:
+    return OptionType(shown, lambda value: checks.whole_number(name, value, *limits), int)
 
 
-_chooses, _adjusts = partial(_option, Effect.CHOOSES), partial(_option, Effect.ADJUSTS)
+_chooses = partial(_option, Effect.CHOOSES)
+_adjusts = partial(_option, Effect.ADJUSTS)
 _at_start = partial(_option, Effect.AT_START, tied_to=("launcher",))
 
 
 @dataclass(frozen=True)
 class Options:
-    """None leaves the choice to `placement`."""
+    """An option that is None leaves the choice to `placement`."""
 
     n: int | None = _chooses(
         _whole("the number of ranks", "N", 1, MAX_RANKS),
@@ -63,7 +66,9 @@ class Options:
         _one_of("device", "cpu|cuda|mps"), "where tensors go (default: cuda if there is a GPU, else cpu)"
     )
     gpus: tuple[int | str, ...] | None = _chooses(
-        Kind("0,2", checks.gpus), "which visible GPUs to use, by number or UUID (default: all)", tied_to=("device",)
+        OptionType("0,2", checks.gpus),
+        "which visible GPUs to use, by number or UUID (default: all)",
+        tied_to=("device",),
     )
     backend: str | None = _chooses(
         _one_of("backend", "gloo|nccl"),
@@ -71,7 +76,9 @@ class Options:
         tied_to=("device",),
     )
     numa: int | str = _chooses(
-        Kind("auto|NODE|off", checks.numa), "bind each rank's CPUs and memory to a node; auto takes its GPU's", "off"
+        OptionType("auto|NODE|off", checks.numa),
+        "bind each rank's CPUs and memory to a node; auto takes its GPU's",
+        "off",
     )
     init_method: str | None = _chooses(
         _one_of("the init method", "env|tcp|file"),
@@ -87,7 +94,7 @@ class Options:
         tied_to=("launcher",),
     )
     hosts: tuple[str, ...] | None = _chooses(
-        Kind("a,b", checks.hosts), "the machines, as ssh knows them", tied_to=("launcher",)
+        OptionType("a,b", checks.hosts), "the machines, as ssh knows them", tied_to=("launcher",)
     )
     threads: int | None = _adjusts(
         _whole("threads", "N", 1, 4096), "threads per rank (default: the allowed CPUs divided by the ranks)"
@@ -99,7 +106,7 @@ class Options:
         tied_to=("device", "launcher"),
     )
     collective_timeout: float = _adjusts(
-        Kind("S", partial(checks.seconds, "the collective timeout"), float),
+        OptionType("S", partial(checks.seconds, "the collective timeout"), float),
         "how long a collective may take (default: 1800)",
         1800,
     )
@@ -107,34 +114,47 @@ class Options:
         _whole("the spill threshold", "BYTES", 0), "larger values go through a temp file (default: 1000000)", 1_000_000
     )
     snapshots: int | str = _adjusts(
-        Kind("auto|off|BYTES", checks.room), "the room that snapshots may take on each machine (default: auto)", "auto"
+        OptionType("auto|off|BYTES", checks.room),
+        "the room that snapshots may take on each machine (default: auto)",
+        "auto",
     )
     env: dict[str, str] = _adjusts(
-        Kind("KEY=VALUE", checks.environment, dict), "set an environment variable on the ranks"
+        OptionType("KEY=VALUE", checks.environment, dict), "set an environment variable on the ranks"
     )
     join_file: str | None = _at_start(
-        Kind("PATH", partial(checks.path, "the join file")), "write the keys here, and wait for torchrun on the nodes"
+        OptionType("PATH", partial(checks.path, "the join file")),
+        "write the keys here, and wait for torchrun on the nodes",
     )
-    host: str | None = _at_start(Kind("ADDRESS", checks.host), "where the nodes reach this machine")
-    elastic: dict[str, str] = _at_start(Kind("KEY=VALUE", checks.elastic, dict), "a field of torch's LaunchConfig")
-    slurm: dict[str, str] = _at_start(Kind("KEY=VALUE", checks.slurm, dict), "a long option of sbatch, or jobid=N")
-    python: str | None = _at_start(Kind("PATH", checks.python), "the nodes' interpreter (default: the notebook's path)")
+    host: str | None = _at_start(OptionType("ADDRESS", checks.host), "where the nodes reach this machine")
+    elastic: dict[str, str] = _at_start(
+        OptionType("KEY=VALUE", checks.elastic, dict), "a field of torch's LaunchConfig"
+    )
+    slurm: dict[str, str] = _at_start(
+        OptionType("KEY=VALUE", checks.slurm, dict), "a long option of sbatch, or jobid=N"
+    )
+    python: str | None = _at_start(
+        OptionType("PATH", checks.python), "the nodes' interpreter (default: the notebook's path)"
+    )
 
     def updated(self, given: Mapping[str, Any]) -> Options:
-        """These options, with those that are given and not None in their place."""
+        """Return these options, with those that are given and not None in their place."""
         for name in given.keys() - DECLARED:
             close = difflib.get_close_matches(name, DECLARED, 1)
             raise BadOption(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        new: dict[str, Any] = {key: DECLARED[key].kind.check(one) for key, one in given.items() if one is not None}
+        new: dict[str, Any] = {
+            name: DECLARED[name].kind.check(value) for name, value in given.items() if value is not None
+        }
         if not new:
             return self
         changed = {name for name, value in new.items() if value != getattr(self, name)}
-        reset = {name: getattr(Options(), name) for name, one in DECLARED.items() if changed.intersection(one.tied_to)}
-        base = replace(self, **reset)
-        return replace(base, **{k: getattr(base, k) | one if isinstance(one, dict) else one for k, one in new.items()})
+        tied = [name for name, option in DECLARED.items() if changed.intersection(option.tied_to)]
+        base = replace(self, **{name: getattr(Options(), name) for name in tied})
+        merged = {name: getattr(base, name) | value for name, value in new.items() if isinstance(value, dict)}
+        return replace(base, **(new | merged))
 
     def those_that(self, effect: Effect) -> list[object]:
+        """Return the values of the options that have this effect."""
         return [getattr(self, name) for name, option in DECLARED.items() if option.effect is effect]
 
 
-DECLARED: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Options)}
+DECLARED: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Options)}

@@ -15,19 +15,21 @@ class Device:
     def __init__(self, boot: Boot) -> None:
         self.torch = torch.device(boot.device)
         self.address: str | None = None  # a GPU's, on the PCI bus
-        self._activity, self._process = 0, psutil.Process()
+        self._activity = 0  # what `_count` gave after the last tidying
+        self._process = psutil.Process()
         if self.torch.type == "cuda":
             torch.cuda.set_device(self.torch)
-            torch.cuda.synchronize()  # makes the context, by which the rank shows among the GPU's processes
+            torch.cuda.synchronize()  # This makes the context, by which the rank shows among the GPU's processes.
             gpu: Any = torch.cuda.get_device_properties(self.torch)
             self.address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         if boot.numa is not None:
-            place, count = int(boot.environ["LOCAL_RANK"]), int(boot.environ["LOCAL_WORLD_SIZE"])
-            automatic = numa.choose(list(numa.nodes()), place, count, self.address)
+            local_rank = int(boot.environ["LOCAL_RANK"])
+            local_size = int(boot.environ["LOCAL_WORLD_SIZE"])
+            automatic = numa.choose(list(numa.nodes()), local_rank, local_size, self.address)
             numa.bind(automatic if boot.numa == "auto" else int(boot.numa))
 
     def synchronize(self) -> None:
-        """Raises the error of a kernel that has failed."""
+        """Wait for the GPU, which raises the error of any kernel that has failed."""
         if self.torch.type == "cuda":
             torch.cuda.synchronize(self.torch)
 
@@ -39,7 +41,7 @@ class Device:
         return False
 
     def resident(self) -> int:
-        with suppress(OSError):  # no descriptor is left
+        with suppress(OSError):  # The user's code may have used up the file descriptors.
             return self._process.memory_info().rss
         return 0
 
@@ -49,14 +51,18 @@ class Device:
         return torch.cuda.memory_reserved(self.torch) if self.torch.type == "cuda" else None
 
     def tidy(self) -> None:
-        """After a cell that allocated or freed GPU memory."""
+        """Give cached GPU memory back, if any was allocated or freed since the last time."""
         if self.torch.type == "cpu" or self._activity == self._count():
             return
         gc.collect()
-        (torch.cuda if self.torch.type == "cuda" else torch.mps).empty_cache()
+        if self.torch.type == "cuda":
+            torch.cuda.empty_cache()
+        else:
+            torch.mps.empty_cache()
         self._activity = self._count()
 
     def _count(self) -> int:
+        """Return a number that changes when GPU memory is allocated or freed."""
         if self.torch.type == "mps":
             return torch.mps.driver_allocated_memory() + torch.mps.current_allocated_memory()
         stats = torch.cuda.memory_stats(self.torch)

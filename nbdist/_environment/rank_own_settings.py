@@ -16,11 +16,12 @@ from typing import Any
 import cloudpickle
 import torch
 
-from .._base import after_import
+from .._base import after_import, debug_log
 from . import process_state, settings
 
 Key = tuple[str, str]  # a group of settings, and a name in it
-_ENVIRON, _PROCESS = "environ", "process"
+_ENVIRON = "environ"
+_PROCESS = "process"
 _UNSET = "<unset>"
 
 
@@ -52,16 +53,18 @@ class OwnSettings:
         self._baseline |= {key: after.get(key, _UNSET) for key in _differing(before, after)}
 
     def capture(self) -> dict[Key, bytes]:
+        """Return the rank's own settings, each pickled. One that cannot be pickled is left out."""
         self.begin()
         assert self._baseline is not None
         now = _read_all()
         own = {}
         for key in _differing(self._baseline, now):
-            with suppress(Exception):  # a logging handler, say, may not be picklable
+            with debug_log.ignoring_errors("pickling one of the rank's own settings"):
                 own[key] = cloudpickle.dumps(now.get(key, _UNSET))
         return own
 
     def restore(self, own: dict[Key, bytes], *, only_undoable: bool) -> None:
+        """Go back to what `capture` returned. Settings that were changed since then return to their baseline."""
         assert self._baseline is not None
         for key in self.capture().keys() - own.keys():
             if is_undoable(key):
@@ -80,7 +83,7 @@ def is_undoable(key: Key) -> bool:
 
 
 def _differing(old: dict[Key, Any], new: dict[Key, Any]) -> list[Key]:
-    """In the order in which they must be written."""
+    """Return the keys whose values differ, in the order in which they must be written."""
     return [key for key in new | old if not _is_same(old.get(key, _UNSET), new.get(key, _UNSET))]
 
 
@@ -105,8 +108,9 @@ def _read_process() -> dict[Key, Any]:
 
 
 def _read_group(group: str) -> dict[Key, Any]:
-    with suppress(Exception):  # reading a setting must never fail a snapshot
-        return {(group, name): value for name, value in (settings.read(settings.GROUPS[group]) or {}).items()}
+    with debug_log.ignoring_errors("reading a library's settings"):  # That must never fail a snapshot.
+        values = settings.read(settings.GROUPS[group]) or {}
+        return {(group, name): value for name, value in values.items()}
     return {}
 
 
@@ -129,5 +133,5 @@ def _write_process(name: str, value: Any) -> None:
     elif name == "path":
         sys.path[:] = dict.fromkeys((*value, *sys.path))
     else:
-        with suppress(FileNotFoundError):  # it has been removed since
+        with suppress(FileNotFoundError):  # The directory may have been removed since.
             os.chdir(value)

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-Filter = tuple[str, str, str, str, int]
-_followed: list[Filter] = []
-_first: list[Any] = []
-_MUTE = re.compile("(?#nbdist)")
+Filter = tuple[str, str, str, str, int]  # action, message, category, module and line
+_followed: list[Filter] = []  # on a rank, the filters that it last got from the notebook
+_first: list[Any] = []  # on a rank, the filters that it had before it got any
+_MUTE = re.compile("(?#nbdist)")  # It matches every message, and marks the filter that `muted` adds.
 
 
 def _name(category: type) -> str:
@@ -18,6 +18,8 @@ def _name(category: type) -> str:
 
 
 class _ByName(type):
+    """The metaclass of stand-ins for categories. A stand-in matches by name, so the real class is never imported."""
+
     def __subclasscheck__(cls, other: type) -> bool:
         return _name(cls) in map(_name, other.__mro__)
 
@@ -33,32 +35,33 @@ def _described(action: str, message: Any, category: Any, module: Any, line: int)
 
 
 def read() -> tuple[Filter, ...]:
-    return tuple([_described(*one) for one in warnings.filters if one[1] is not _MUTE])
+    return tuple([_described(*entry) for entry in warnings.filters if entry[1] is not _MUTE])
 
 
 def write(_: object, __: str, filters: tuple[Filter, ...]) -> None:
-    """The rank's own come first, as they would if it had added them last. Those that it began with come last."""
+    """Install the notebook's filters behind those that the rank has added, and ahead of those that it began with."""
     if not _followed:
         _first[:] = warnings.filters
-    now = list(warnings.filters)
-    own = [one for one in now if one not in _first and _described(*one) not in _followed]
+    added = [entry for entry in list(warnings.filters) if entry not in _first]
+    own = [entry for entry in added if _described(*entry) not in _followed]
     theirs = [
         (action, re.compile(text, re.I), _category(kind), re.compile(where), line)
         for action, text, kind, where, line in filters
     ]
-    warnings.resetwarnings()  # which also makes `warnings` forget what it has shown
+    warnings.resetwarnings()  # This also makes `warnings` forget what it has shown.
     warnings.filters.extend([*own, *theirs, *_first])  # type: ignore[attr-defined]
     _followed[:] = filters
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For nbdist's own work, which must not fail where the user has made errors of warnings.
+    """Ignore warnings during nbdist's own work, which must not fail where the user has made errors of them.
 
     Unlike `catch_warnings`, it keeps the filters that a library adds meanwhile, as it is imported.
     """
     filters: Any = warnings.filters
-    filters.insert(0, mute := ("ignore", _MUTE, Warning, None, 0))
+    mute = ("ignore", _MUTE, Warning, None, 0)
+    filters.insert(0, mute)
     try:
         yield
     finally:
