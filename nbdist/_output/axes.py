@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .metrics import Points
 
-_DECADES = 100  # times the smallest value, from which the scale is logarithmic
+_LOG_RATIO = 100  # The scale is logarithmic if the largest value is at least this many times the smallest.
 _MOST_OUTLIERS = 4
 
 
@@ -18,54 +18,71 @@ class Axis(NamedTuple):
     is_log: bool = False
 
     def share(self, value: float) -> float:
-        """0 at the low end, and 1 at the high one."""
-        value, low, high = (math.log10(one) if self.is_log else one for one in (value, self.low, self.high))
+        """Return where a value lies on the axis, from 0 at the low end to 1 at the high one."""
+        low, high = self.low, self.high
+        if self.is_log:
+            value, low, high = map(math.log10, (value, low, high))
         return (value - low) / (high - low) if high > low else 0.5
 
 
 def _round_numbers(low: float, high: float, about: int) -> list[float]:
-    """They span from `low` to `high`."""
-    if high - low <= max(1e-9 * max(abs(low), abs(high)), 1e-300):
-        low, high = (
-            low - (max(abs(low) / 10, 1e-290) if low else 1),
-            high + (max(abs(high) / 10, 1e-290) if high else 1),
-        )
+    """Return evenly spaced round numbers that span from `low` to `high`, in roughly `about` steps."""
+    if high - low <= max(1e-9 * max(abs(low), abs(high)), 1e-300):  # The values are as good as constant.
+        low -= _margin(low)
+        high += _margin(high)
     rough = (high - low) / about
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
     return [step * index for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
+def _margin(value: float) -> float:
+    return max(abs(value) / 10, 1e-290) if value else 1
+
+
 def _labelled(ticks: list[float], least: int) -> dict[float, str]:
-    """With as many digits as it takes to be true to each."""
+    """Label the ticks with at least `least` digits, and with more if it takes more to show each one's true value."""
     step = min((high - low for low, high in pairwise(ticks)), default=1)
-    digits = next((n for n in range(least, 16) if all(abs(float(f"{t:.{n}g}") - t) < step / 100 for t in ticks)), 16)
-    return {tick: f"{tick:.{digits}g}" for tick in ticks}
+    for digits in range(least, 17):
+        labels = {tick: f"{tick:.{digits}g}" for tick in ticks}
+        if all(abs(float(label) - tick) < step / 100 for tick, label in labels.items()):
+            break
+    return labels
 
 
 def for_values(values: list[float]) -> Axis:
     low, high = min(values), max(values)
-    if low < 1e-300 or high < _DECADES * low:
+    if low < 1e-300 or high < _LOG_RATIO * low:
         ticks = _round_numbers(low, high, 4)
         return Axis(ticks[0], ticks[-1], _labelled(ticks, 4))
-    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    first = math.floor(math.log10(low))
+    last = math.ceil(math.log10(high))
     ticks = [10.0**power for power in range(first, last + 1, math.ceil((last - first) / 5))]
     return Axis(10.0**first, 10.0**last, {tick: f"{tick:g}" for tick in ticks}, is_log=True)
 
 
 def for_steps(first: float, last: float, about: int) -> Axis:
     ticks = [tick for tick in _round_numbers(first, last, about) if first <= tick <= last]
-    return Axis(first, last, _labelled([tick for tick in ticks if tick.is_integer() or last - first < 1], 7))
+    if last - first >= 1:
+        ticks = [tick for tick in ticks if tick.is_integer()]
+    return Axis(first, last, _labelled(ticks, 7))
 
 
-class Spread(NamedTuple):
+class Envelope(NamedTuple):
+    """The median of many ranks' curves, and the band in which all but the outliers lie."""
+
     median: Points
-    low: Points  # of the ranks that are no outliers
+    low: Points
     high: Points
     outliers: list[int]
 
 
-def spread(lines: Mapping[int, Points], axis: Axis) -> Spread:
+def spread(lines: Mapping[int, Points], axis: Axis) -> Envelope:
+    """Summarize more curves than a chart could tell apart.
+
+    The ranks may have reported at different steps, so each curve is interpolated at the same ones. An outlier is a rank
+    that lies much further from the median than most do, measured as the axis draws it.
+    """
     import numpy as np
 
     steps = np.array(sorted({x for points in lines.values() for x, _ in points}), float)
@@ -77,10 +94,11 @@ def spread(lines: Mapping[int, Points], axis: Axis) -> Spread:
     with np.errstate(invalid="ignore"):
         gaps = np.nan_to_num(abs(scaled(values) - scaled(median)))
     odd = np.zeros(len(lines), bool)
-    for distance, least in ((gaps.mean(axis=1), 0.03), (gaps.max(axis=1), 0.2)):  # a drift, and a spike
+    # The mean distance finds a rank that drifts away, and the greatest distance finds a spike.
+    for distance, least in ((gaps.mean(axis=1), 0.03), (gaps.max(axis=1), 0.2)):
         odd |= distance > max(least, 4 * np.median(distance))
     outliers = [index for index in np.argsort(-gaps.mean(axis=1)) if odd[index]][:_MOST_OUTLIERS]
     usual = np.vstack([np.delete(values, np.array(outliers, int), axis=0), median])
     curves = (median, np.nanmin(usual, axis=0), np.nanmax(usual, axis=0))
     middle, low, high = (list(zip(steps.tolist(), curve.tolist(), strict=True)) for curve in curves)
-    return Spread(middle, low, high, sorted(list(lines)[index] for index in outliers))
+    return Envelope(middle, low, high, sorted(list(lines)[index] for index in outliers))

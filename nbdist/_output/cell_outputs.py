@@ -13,13 +13,14 @@ from .._compat import ipython
 
 class CellOutputs:
     def __init__(self) -> None:
-        self._send, self._thread = ipython.cell_publisher(), threading.current_thread()
+        self._send = ipython.cell_publisher()
+        self._thread = threading.current_thread()
         self._prefix = uuid.uuid4().hex
         self._shown: dict[str, object] = {}
         self.are_captured = self._send is None
 
     def sibling(self) -> "CellOutputs":
-        """More outputs of the same cell, with keys of their own. Any thread may ask for them."""
+        """Return more outputs of the same cell, with keys of their own. Any thread may ask for them."""
         other = copy.copy(self)
         other._prefix = uuid.uuid4().hex
         other._shown = {}
@@ -29,11 +30,15 @@ class CellOutputs:
         return key in self._shown
 
     def put(self, key: str, bundle: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
-        """The first bundle under a key comes after the cell's other outputs, and later ones replace it."""
-        if self._shown.get(key, {}) == bundle and (key in self._shown or not bundle):
+        """Show a bundle. The first under a key comes after the cell's other outputs, and later ones replace it.
+
+        An empty bundle blanks the output, if there is one.
+        """
+        if self._shown.get(key, {}) == bundle:
             return
-        update, self._shown[key] = key in self._shown, bundle
-        data = {kind: text.encodable(one) if isinstance(one, str) else one for kind, one in bundle.items()}
+        update = key in self._shown
+        self._shown[key] = bundle
+        data = {kind: text.encodable(value) if isinstance(value, str) else value for kind, value in bundle.items()}
         content = {
             "data": data or {"text/plain": ""},
             "metadata": metadata or {},

@@ -12,8 +12,12 @@ from . import ansi, axes, html_displays, palette
 from .metrics import CHART_POINTS, Metric, Points, thin
 
 MOST_PANELS = 12
-_FEW = 8  # ranks, which have colours that can be told apart
-_HEIGHT, _RIGHT, _TOP, _BOTTOM = 150, 16, 8, 22
+_FEW = 8  # Up to this many ranks have colours that can be told apart.
+# A panel's height and its margins, in pixels.
+_HEIGHT = 150
+_RIGHT = 16
+_TOP = 8
+_BOTTOM = 22
 _BAD = "#e5484d"
 
 
@@ -26,14 +30,15 @@ def to_html(metrics: Mapping[str, Metric]) -> str:
 
 
 def to_text(metrics: Mapping[str, Metric]) -> str:
-    return "; ".join(", ".join([f"{name}: {_latest(one)}", *_bad(one)]) for name, one in metrics.items())
+    return "; ".join(", ".join([f"{name}: {_latest(metric)}", *_bad(metric)]) for name, metric in metrics.items())
 
 
 def _latest(metric: Metric) -> str:
     values = [curve.points[-1][1] for curve in metric.values()]
     if any(not math.isfinite(value) for value in values):
         return ", ".join(sorted({f"{value:.4g}" for value in values if not math.isfinite(value)}))
-    low, high = f"{min(values):.4g}", f"{max(values):.4g}"
+    low = f"{min(values):.4g}"
+    high = f"{max(values):.4g}"
     return low if low == high else f"{low} to {high}"
 
 
@@ -42,6 +47,7 @@ def _x_name(metric: Metric) -> str:
 
 
 def _bad(metric: Metric) -> list[str]:
+    """Say where each rank first reported a NaN or an infinity."""
     x_name = _x_name(metric)
     firsts = {rank: (curve.first_bad[0], str(curve.first_bad[1])) for rank, curve in metric.items() if curve.first_bad}
     groups = sorted(text.alike(firsts).items())
@@ -49,7 +55,7 @@ def _bad(metric: Metric) -> list[str]:
 
 
 def _drawable(x: float, y: float) -> bool:
-    return abs(x) < 1e300 and abs(y) < 1e300  # false for NaN too
+    return abs(x) < 1e300 and abs(y) < 1e300  # This is false for NaN too.
 
 
 def _panel(name: str, metric: Metric, width: int) -> str:
@@ -60,10 +66,13 @@ def _panel(name: str, metric: Metric, width: int) -> str:
     parts = [f'<div style="display:flex;flex-wrap:wrap"><b>{escape(ansi.strip(name))}&nbsp;&nbsp;</b>{latest}</div>']
     count = max(40, min(CHART_POINTS, 1600 // len(metric)))
     lines = {rank: thin(curve.points, count) for rank, curve in metric.items()}
-    if finite := [point for points in lines.values() for point in points if _drawable(*point)]:
-        marks = {
-            rank: one.first_bad[0] for rank, one in metric.items() if one.first_bad and _drawable(one.first_bad[0], 0)
-        }
+    all_points = [point for points in lines.values() for point in points]
+    finite = [point for point in all_points if _drawable(*point)]
+    if finite:
+        marks = {}  # for each rank, the x of its first NaN or infinity
+        for rank, curve in metric.items():
+            if curve.first_bad and _drawable(curve.first_bad[0], 0):
+                marks[rank] = curve.first_bad[0]
         plot = _Plot(finite, marks.values(), width, _x_name(metric))
         legend = plot.draw(lines)
         for rank, x in marks.items():
@@ -78,11 +87,14 @@ def _key(sign: str, colour: str, words: str) -> str:
 
 
 class _Plot:
+    """Collects the SVG shapes of one panel, beginning with its grid and its axes' labels."""
+
     def __init__(self, finite: Points, marks: Iterable[float], width: int, x_name: str) -> None:
         self._y = axes.for_values([y for _, y in finite])
         xs = [*(x for x, _ in finite), *marks]
         self._x = axes.for_steps(min(xs), max(xs), width // 90)
-        self._width, self._x_name = width, x_name
+        self._width = width
+        self._x_name = x_name
         self._left = 14 + round(6.3 * max(map(len, self._y.ticks.values())))
         self._parts: list[str] = []
         for level, label in self._y.ticks.items():
@@ -104,29 +116,45 @@ class _Plot:
         return _HEIGHT - _BOTTOM - self._y.share(y) * (_HEIGHT - _TOP - _BOTTOM)
 
     def draw(self, lines: Mapping[int, Points]) -> list[str]:
-        """Return the legend."""
-        named, legend = list(lines), []
+        """Draw the ranks' curves, and return the legend. With many ranks, only outliers show beside the spread."""
         if len(lines) > _FEW:
-            finite = {rank: sorted(point for point in own if _drawable(*point)) for rank, own in lines.items()}
-            spread = axes.spread({rank: own for rank, own in finite.items() if own}, self._y)
-            band = self._path([*spread.low, *reversed(spread.high)])
-            self._parts.append(f'<path class="nbd-crowd" d="{band}z" fill="{palette.SHARED}" opacity=".3"/>')
-            self._line(spread.median, "median", palette.SHARED, 'class="nbd-crowd"')
-            named = spread.outliers
+            named = self._draw_spread(lines)
             legend = [_key("━", palette.SHARED, f"median of {len(lines)} ranks"), _key("▒", palette.SHARED, "spread")]
+            legend += [_key("━", palette.colour(rank), f"rank {rank} (outlier)") for rank in named]
+        else:
+            named = list(lines)
+            legend = [_key("━", palette.colour(rank), f"rank {rank}") for rank in named]
         for rank, points in lines.items():
             shown = f'class="nbd-of nbd-r{rank}"' if rank in named else f'class="nbd-s{rank}" display="none"'
             self._line(points, f"rank {rank}", palette.colour(rank), shown)
-        outlier = " (outlier)" * (len(lines) > _FEW)
-        legend += [_key("━", palette.colour(rank), f"rank {rank}{outlier}") for rank in named]
-        return legend + ["log scale"] * self._y.is_log
+        if self._y.is_log:
+            legend.append("log scale")
+        return legend
+
+    def _draw_spread(self, lines: Mapping[int, Points]) -> list[int]:
+        """Draw the median and the band around it, and return the ranks that are outliers."""
+        finite = {}
+        for rank, points in lines.items():
+            drawable = sorted(point for point in points if _drawable(*point))
+            if drawable:
+                finite[rank] = drawable
+        spread = axes.spread(finite, self._y)
+        band = self._path([*spread.low, *reversed(spread.high)])
+        self._parts.append(f'<path class="nbd-crowd" d="{band}z" fill="{palette.SHARED}" opacity=".3"/>')
+        self._line(spread.median, "median", palette.SHARED, 'class="nbd-crowd"')
+        return spread.outliers
 
     def _path(self, points: Points) -> str:
-        path, pen_down = "", False
+        """Return SVG path data, with a gap at each point that cannot be drawn. `h0` makes a lone point show."""
+        path = ""
+        pen_down = False
         for x, y in points:
-            if drawable := _drawable(x, y):
-                path += ("L{:.1f} {:.1f}" if pen_down else "M{:.1f} {:.1f}h0").format(self._across(x), self._down(y))
-            pen_down = drawable
+            if not _drawable(x, y):
+                pen_down = False
+                continue
+            position = f"{self._across(x):.1f} {self._down(y):.1f}"
+            path += f"L{position}" if pen_down else f"M{position}h0"
+            pen_down = True
         return path
 
     def _line(self, points: Points, who: str, colour: str, attributes: str) -> None:

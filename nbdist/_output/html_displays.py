@@ -23,7 +23,7 @@ def pre(text: str) -> str:
 
 
 def drawing(shapes: str, width: int, height: int, description: str, kind: str = "nbd-drawing", more: str = "") -> str:
-    """An SVG as an image, which an untrusted notebook keeps."""
+    """Return an SVG wrapped in an image, since an untrusted notebook keeps images but not inline SVG."""
     lettering = f'font-family="system-ui,sans-serif" font-size="11" fill="{palette.SHARED}"'
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {lettering} {more}>{shapes}</svg>'
@@ -36,13 +36,13 @@ def widget_bundle(model_id: str) -> dict[str, Any]:
 
 
 def still(shown: Shown, widgets: WidgetMirror) -> str:
-    """What an interactive widget shows now, for when its kernel is gone."""
+    """Return what an interactive widget shows now, to stand in for it when its kernel is gone."""
     parts = widgets.contents(shown.data[WIDGET]["model_id"]) if WIDGET in shown.data else []
     return "".join(to_html(Shown(data, {}), widgets) or "" for data in parts)
 
 
 def to_html(shown: Shown, widgets: WidgetMirror) -> str | None:
-    """None for what only the front end can draw: an interactive widget, a script or a type of its own."""
+    """Return None for what only the front end can draw: an interactive widget, a script or a type of its own."""
     data = shown.data
     if WIDGET in data:
         return widgets.to_html(data[WIDGET]["model_id"])
@@ -56,44 +56,59 @@ def to_html(shown: Shown, widgets: WidgetMirror) -> str | None:
         return f"<div>{escape(str(data['text/latex']))}</div>"
     for kind in _IMAGES:
         if kind in data:
-            encoded = base64.b64encode(data[kind].encode()).decode() if kind.endswith("xml") else data[kind]
-            sizes = shown.metadata.get(kind) or shown.metadata
-            size = "".join(f' {side}="{escape(str(sizes[side]))}"' for side in ("width", "height") if side in sizes)
-            alt = escape(screen.plain(shown)[:200])
-            return f'<img class="nbd-image" src="data:{kind};base64,{escape(encoded.strip())}" alt="{alt}"{size}>'
+            return _image(shown, kind)
     if "application/json" in data:
         return pre(json.dumps(data["application/json"], indent=2, default=str)[:20_000])
     return None if "application/pdf" in data else pre(screen.plain(shown))
 
 
+def _image(shown: Shown, kind: str) -> str:
+    encoded = shown.data[kind]
+    if kind == "image/svg+xml":  # The other kinds come in base64 already.
+        encoded = base64.b64encode(encoded.encode()).decode()
+    sizes = shown.metadata.get(kind) or shown.metadata
+    size = "".join(f' {side}="{escape(str(sizes[side]))}"' for side in ("width", "height") if side in sizes)
+    alt = escape(screen.plain(shown)[:200])
+    return f'<img class="nbd-image" src="data:{kind};base64,{escape(encoded.strip())}" alt="{alt}"{size}>'
+
+
 class _Inspector(HTMLParser):
-    depth, safe = 0, True
+    """Checks that HTML has no script or frame, and closes no `<div>` that it did not open."""
+
+    depth = 0
+    safe = True
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
-        self.depth += tag == "div"
-        self.safe &= tag not in ("script", "iframe", "html")
+        if tag == "div":
+            self.depth += 1
+        elif tag in ("script", "iframe", "html"):
+            self.safe = False
 
     def handle_endtag(self, tag: str) -> None:
-        self.depth -= tag == "div"
-        self.safe &= self.depth >= 0
+        if tag == "div":
+            self.depth -= 1
+        if self.depth < 0:
+            self.safe = False
 
 
 @lru_cache(maxsize=64)
 def _contained(html: str) -> str | None:
-    """`html`, if it needs no script and cannot break out of its row."""
+    """Return `html` if it needs no script and cannot break out of its row, and otherwise None."""
     if len(html) > _LONGEST:
         return None
     inspector = _Inspector()
     inspector.feed(html)
-    return html if inspector.safe and not inspector.depth and not inspector.rawdata else None
+    is_complete = inspector.depth == 0 and not inspector.rawdata
+    return html if inspector.safe and is_complete else None
 
 
 def _markdown(source: str) -> str:
+    """Render Markdown. That would eat a formula's underscores and backslashes, so formulas are set aside meanwhile."""
     from markdown_it import MarkdownIt
 
     formulas: list[str] = []
 
-    def protect(match: re.Match[str]) -> str:  # Markdown would eat a formula's underscores and backslashes
+    def protect(match: re.Match[str]) -> str:
         if match[0].startswith("`"):
             return match[0]
         formulas.append(escape(match[0]))

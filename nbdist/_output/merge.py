@@ -17,31 +17,44 @@ class Row(NamedTuple):
 
 
 def _key(entry: Entry) -> Hashable:
+    """Return what must be equal for two ranks' entries to be shown as one."""
     if isinstance(entry, Line):
-        return id(entry) if entry.rewritten else (entry.stream, entry.text, entry.dropped)  # each rank keeps its bar
+        if entry.rewritten:  # Each rank keeps its own progress bar.
+            return id(entry)
+        return entry.stream, entry.text, entry.dropped
     if isinstance(entry, Shown):
-        # Next to a richer form, the plain one often holds nothing but an address.
-        kinds = [kind for kind in entry.data if kind != "text/plain"] or list(entry.data)
-        return tuple((kind, item if isinstance(item := entry.data[kind], str) else repr(item)) for kind in kinds)
+        forms = dict(entry.data)
+        if len(forms) > 1:  # Next to a richer form, the plain one often holds nothing but an address.
+            forms.pop("text/plain", None)
+        return tuple((kind, form if isinstance(form, str) else repr(form)) for kind, form in forms.items())
     return entry
 
 
 def rows(outputs: Mapping[int, Sequence[Entry]]) -> list[Row]:
-    """Each rank's entries keep their order, so hiding the rows without a rank gives exactly that rank's output."""
-    keys = {rank: [_key(entry) for entry in entries] for rank, entries in outputs.items() if entries}
+    """Merge the outputs, like a diff of many files.
+
+    Entries that all ranks have are anchors, and stand once. What lies between two anchors is merged paragraph by
+    paragraph. Each rank's entries keep their order, so hiding the rows without a rank gives exactly that rank's output.
+    """
+    keys = {rank: list(map(_key, entries)) for rank, entries in outputs.items() if entries}
+    if not keys:
+        return []
+    all_ranks = tuple(keys)
+    first = all_ranks[0]
+    ends = {rank: len(own) for rank, own in keys.items()}
     result: list[Row] = []
     starts = dict.fromkeys(keys, 0)
-    for stops in [*_anchors(keys, outputs), {rank: len(own) for rank, own in keys.items()}]:
+    for stops in [*_anchors(keys, outputs), ends]:
         # Between anchors, every rank's first paragraph comes before any rank's second, so bars stand together.
         between = {rank: _paragraphs(outputs[rank], starts[rank], stop) for rank, stop in stops.items()}
-        for level in range(max(map(len, between.values()), default=0)):
+        for level in range(max(map(len, between.values()))):
             spans = {rank: own[level] for rank, own in between.items() if level < len(own)}
             groups = text.alike({rank: tuple(keys[rank][span]) for rank, span in spans.items()}).values()
             paragraphs = [Row(tuple(ranks), list(outputs[ranks[0]][spans[ranks[0]]])) for ranks in groups]
             for paragraph in _by_arrival(paragraphs):
                 _add(result, paragraph.ranks, paragraph.entries)
-        for first in list(keys)[:1]:
-            _add(result, tuple(keys), outputs[first][stops[first] : stops[first] + 1])
+        anchor = outputs[first][stops[first] : stops[first] + 1]  # This is empty at the end.
+        _add(result, all_ranks, anchor)
         starts = {rank: stop + 1 for rank, stop in stops.items()}
     return result
 
@@ -64,17 +77,22 @@ def _by_arrival(paragraphs: list[Row]) -> list[Row]:
 
 
 def _paragraphs(entries: Sequence[Entry], start: int, stop: int) -> list[slice]:
-    """Alternately a run of lines, which may be empty, and one bar or display."""
+    """Split the entries into paragraphs, which are by turns a run of lines (maybe empty) and one bar or display."""
     spans = []
     for index in range(start, stop):
-        if isinstance(entry := entries[index], Shown) or (isinstance(entry, Line) and entry.rewritten):
+        entry = entries[index]
+        if isinstance(entry, Shown) or (isinstance(entry, Line) and entry.rewritten):
             spans += [slice(start, index), slice(index, index + 1)]
             start = index + 1
     return [*spans, slice(start, stop)]
 
 
 def _anchors(keys: Mapping[int, list[Hashable]], outputs: Mapping[int, Sequence[Entry]]) -> list[dict[int, int]]:
-    """The entries that every rank has, in an order on which all agree, as each rank's index of them."""
+    """Find the entries that every rank has, in an order on which all agree. Return each rank's index of each.
+
+    An entry that repeats is matched by its count, so the second on one rank pairs with the second on the others. Blank
+    lines are no anchors.
+    """
     places: dict[int, dict[tuple[Hashable, int], int]] = {}
     for rank, own in keys.items():
         seen: Counter[Hashable] = Counter()
@@ -84,16 +102,19 @@ def _anchors(keys: Mapping[int, list[Hashable]], outputs: Mapping[int, Sequence[
             if not isinstance(entry, Line) or entry.text.strip():
                 places[rank][key, seen[key]] = index
     anchors: list[dict[int, int]] = []
+    previous = dict.fromkeys(places, -1)
     for candidate in next(iter(places.values()), ()):
-        if all(own.get(candidate, -1) > (anchors[-1][rank] if anchors else -1) for rank, own in places.items()):
-            anchors.append({rank: own[candidate] for rank, own in places.items()})
+        if all(own.get(candidate, -1) > previous[rank] for rank, own in places.items()):
+            previous = {rank: own[candidate] for rank, own in places.items()}
+            anchors.append(previous)
     return anchors
 
 
 def _add(result: list[Row], ranks: tuple[int, ...], entries: Sequence[Entry]) -> None:
+    """Append entries. Lines of the same ranks share a row, and each display gets its own."""
     for entry in entries:
-        last = result[-1] if result else None
-        if last and last.ranks == ranks and not isinstance(entry, Shown) and not isinstance(last.entries[0], Shown):
-            last.entries.append(entry)
+        follows_same_ranks = result and result[-1].ranks == ranks
+        if follows_same_ranks and not isinstance(entry, Shown) and not isinstance(result[-1].entries[0], Shown):
+            result[-1].entries.append(entry)
         else:
             result.append(Row(ranks, [entry]))

@@ -75,7 +75,7 @@ class Metrics:
         return gone_bad
 
     def of(self, ranks: Collection[int]) -> dict[str, Metric]:
-        """What the user reports under a name hides what a framework logs under it."""
+        """Return these ranks' metrics. What the user reports under a name hides what a framework logs under it."""
         found = {}
         for (name, automatic), by_rank in self._series.items():
             is_hidden = automatic and (name, False) in self._series
@@ -93,16 +93,23 @@ def _on_one_axis(by_rank: dict[int, _Series]) -> Metric:
 
 
 def thin(points: Points, count: int) -> Points:
-    """About `count` points that keep the ends, every spike and every gap: the extremes of equal stretches of x."""
+    """Reduce a curve to about `count` points that keep its ends, every spike and every gap.
+
+    Taking every n-th point would lose those. So x is cut into equal stretches, and each keeps its lowest and its
+    highest point. A NaN or an infinity counts as the lowest.
+    """
     if len(points) <= count:
         return points
-    finite = [x for x, _ in points if math.isfinite(x)] or [0]
-    low, span = min(finite), (max(finite) - min(finite)) or 1
+    finite = [x for x, _ in points if math.isfinite(x)]
+    low = min(finite, default=0)
+    span = (max(finite, default=0) - low) or 1
     stretches: dict[int, list[int]] = {}
     for index, (x, _) in enumerate(points):
-        stretches.setdefault(int((x - low) / span * (count // 2 - 1)) if math.isfinite(x) else 0, []).append(index)
+        stretch = int((x - low) / span * (count // 2 - 1)) if math.isfinite(x) else 0
+        stretches.setdefault(stretch, []).append(index)
+    heights = [y if math.isfinite(y) else -math.inf for _, y in points]
     kept = {0, len(points) - 1}
     for indices in stretches.values():
-        kept.add(min(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
-        kept.add(max(indices, key=lambda i: points[i][1] if math.isfinite(points[i][1]) else -math.inf))
+        kept.add(min(indices, key=heights.__getitem__))
+        kept.add(max(indices, key=heights.__getitem__))
     return [points[index] for index in sorted(kept)]

@@ -20,13 +20,16 @@ from typing import Any
 from .._base import text
 from . import html_displays, html_page
 from .cell_outputs import CellOutputs
-from .html_page import Block, Page
+from .html_page import Page, PageBlock
 from .screen import ALL_SECTIONS
 from .transcript import Transcript
 from .widget_mirror import WIDGET
 
-_QUICK, _QUIET = 0.4, 1.0  # seconds before a cell with output, and a silent one, is shown
-_BUSY_RATE, _IDLE_RATE = 2e6, 3e4  # characters a second for news, and for the clock alone
+_QUICK = 0.4  # the seconds before a cell with output is shown
+_QUIET = 1.0  # the seconds before a silent cell is shown
+# Repainting is paced by the page's size. These are characters a second, for new output and for the clock alone.
+_BUSY_RATE = 2e6
+_IDLE_RATE = 3e4
 _FEED_PERIOD = 2.0
 _SYNC = "<script>window.nbdistView2?.()</script>"
 _feeds: deque["_Feed"] = deque()
@@ -35,11 +38,12 @@ _feeds: deque["_Feed"] = deque()
 @cache
 def _script() -> str:
     lines = files(__package__).joinpath("view.js").read_text().splitlines()
-    return "\n".join(line for line in map(str.strip, lines) if line and not line.startswith("//"))
+    filled = filter(None, map(str.strip, lines))
+    return "\n".join(line for line in filled if not line.startswith("//"))
 
 
 class _Feed:
-    """A page that was reloaded gets no more updates of displays, but does get those of widgets."""
+    """A hidden widget that repeats the page. After a reload, a browser gets updates of widgets, but not of displays."""
 
     def __init__(self) -> None:
         import ipywidgets
@@ -49,7 +53,8 @@ class _Feed:
         self.due = 0.0
         _feeds.append(self)
         if len(_feeds) > 20:
-            for widget in ((oldest := _feeds.popleft()).box, *oldest.parts.values()):
+            oldest = _feeds.popleft()
+            for widget in (oldest.box, *oldest.parts.values()):
                 widget.close()
 
 
@@ -57,17 +62,23 @@ class NotebookView:
     is_live = True
 
     def __init__(self, transcript: Transcript, plain: bool, at_once: bool) -> None:
-        self._transcript, self._plain, self._page = transcript, plain, Page(transcript)
+        self._transcript = transcript
+        self._plain = plain
+        self._page = Page(transcript)
         self._outputs = CellOutputs()  # These are the stage and its page.
         self._others = CellOutputs()  # These are the displays that only the front end can draw.
         self._name = uuid.uuid4().hex[:8]
         self._sections = ALL_SECTIONS  # The page shows these.
         self._staged_in = 0  # This section was the latest when the stage was made.
-        self._earlier: list[tuple[CellOutputs, range]] = []
+        self._earlier: list[tuple[CellOutputs, range]] = []  # the stages above prompts, with their sections
         self._feed: _Feed | None = None
-        self._painted: object = None
-        self._began = self._news_due = self._clock_due = time.monotonic()
-        self._pictures, self._number, self._foreign = "", 0, 0
+        self._painted: object = None  # what the last painting was made from, to tell whether anything has changed
+        self._began = time.monotonic()
+        self._news_due = self._began
+        self._clock_due = self._began
+        self._pictures = ""  # as they were last sent
+        self._number = 0  # of the last update
+        self._foreign = 0  # how many of `_others` are in use
         if at_once:
             self._make_stage()
             self._outputs.put("page", {"text/plain": "Running in the background."})
@@ -76,17 +87,23 @@ class NotebookView:
             self._outputs.put("feed", html_displays.widget_bundle(self._feed.box.model_id))
 
     def paint(self, urgent: bool = False) -> None:
-        transcript, now = self._transcript, time.monotonic()
+        transcript = self._transcript
+        now = time.monotonic()
         if self._outputs.are_captured or (now - self._began < _QUICK and not urgent):
             return
         with transcript.lock:
-            states = [pane.state[:2] for pane in transcript.panes.values()]
+            states = [(pane.state.phase, pane.state.detail) for pane in transcript.panes.values()]
             revision = (transcript.revision, transcript.widgets.revision, states)
-            if now < (self._clock_due if revision == self._painted else 0 if urgent else self._news_due):
+            if revision == self._painted:
+                is_due = now >= self._clock_due
+            else:
+                is_due = urgent or now >= self._news_due
+            if not is_due:
                 return
             body = self._body()
-            worth = body or transcript.notes or (transcript.panes and transcript.seconds > _QUIET)
-        if worth:
+            has_run_for_long = transcript.panes and transcript.seconds > _QUIET
+            is_worth_showing = body or transcript.notes or has_run_for_long
+        if is_worth_showing:
             self._painted = revision
             self._show(body, ended=False)
 
@@ -98,7 +115,7 @@ class NotebookView:
             self._transcript.widgets.follow(self._refresh)
 
     def _refresh(self) -> None:
-        """A widget may change, and its callback may print, long after its cell has ended."""
+        """Paint again, since a widget may change, and its callback may print, long after its cell has ended."""
         with self._transcript.lock:
             body = self._body()
             blocks = [block for _, sections in self._earlier for block in self._page.rows_alone(sections)] + body
@@ -108,7 +125,7 @@ class NotebookView:
             self._painted = look
             self._show(body, ended=True)
 
-    def _body(self) -> list[Block]:
+    def _body(self) -> list[PageBlock]:
         after_answer = ALL_SECTIONS[self._staged_in + 1 :]
         was_answered = self._transcript.section in after_answer
         if was_answered and "stage" in self._outputs and self._transcript.has_output_in(after_answer):
@@ -123,8 +140,8 @@ class NotebookView:
         self._name = uuid.uuid4().hex[:8]
         self._sections = after_answer
 
-    def _show_earlier(self) -> list[Block]:
-        """A bar or a display from before a prompt may still change. Return all that is shown above the stage."""
+    def _show_earlier(self) -> list[PageBlock]:
+        """Redraw the stages above prompts, where a bar or a display may still change. Return their blocks."""
         shown = []
         for outputs, sections in self._earlier:
             with self._transcript.lock:
@@ -134,7 +151,8 @@ class NotebookView:
             shown += blocks
         return shown
 
-    def _show(self, body: list[Block], ended: bool) -> None:
+    def _show(self, body: list[PageBlock], ended: bool) -> None:
+        """Update the outputs. A cell that ends before it was ever shown gets a page alone, unless it needs a script."""
         earlier = self._show_earlier()
         with self._transcript.lock:
             plain = self._page.text(self._sections)
@@ -143,13 +161,19 @@ class NotebookView:
         beat = min(10.0, max(0.5, size / _IDLE_RATE))
         if not ended or any(block.needs_script for block in body):
             self._make_stage()
-        bundle = {"text/plain": plain or "The ranks are running."} if body or plain or not ended else {}
+        bundle = {}
+        if body or plain or not ended:
+            bundle["text/plain"] = plain or "The ranks are running."
         if "stage" in self._outputs:
             size += self._carry(bundle, html, body, 0 if ended else beat)
         else:
-            self._outputs.put("page", bundle | ({"text/html": html} if bundle and html else {}))
+            if bundle and html:
+                bundle["text/html"] = html
+            self._outputs.put("page", bundle)
         self._show_foreign([block for block in earlier + body if block.foreign])
-        self._news_due, self._clock_due = time.monotonic() + size / _BUSY_RATE, time.monotonic() + beat
+        now = time.monotonic()
+        self._news_due = now + size / _BUSY_RATE
+        self._clock_due = now + beat
 
     def _make_stage(self) -> None:
         if not self._plain and "stage" not in self._outputs:
@@ -161,35 +185,48 @@ class NotebookView:
         facts = "".join(f' data-{name}="{value}"' for name, value in more.items())
         return f'<div class="nbd-piece" data-view="{self._name}" data-part="{part}"{facts}>{html}</div>'
 
-    def _carry(self, bundle: dict[str, str], html: str, body: list[Block], beat: float) -> int:
-        """Pictures travel apart, and only when they change. Return how much of them was sent."""
-        self._number += 1
-        heavy = "".join(block.html for block in body if block.light and beat)
-        pictures = heavy and self._part("pictures", html_page.standalone(heavy))
-        page = self._part("page", html if bundle else "", number=self._number, beat=beat, fed=int(bool(self._feed)))
-        if not bundle and not self._feed:
-            self._outputs.put("stage", {})
-        self._outputs.put(
-            "page", {"text/plain": "", **bundle, "text/html": page + _SYNC} if bundle or self._feed else {}
-        )
-        self._outputs.put("pictures", {"text/plain": "", "text/html": pictures + _SYNC} if pictures else {})
-        if not beat:
-            self._outputs.put("feed", {})
-        if self._feed and (not beat or time.monotonic() >= self._feed.due):
-            self._feed.due = time.monotonic() + _FEED_PERIOD
-            for name, value in (("pictures", pictures), ("page", page)):
-                self._feed.parts[name].value = text.encodable(value)
-        sent, self._pictures = len(pictures) * (pictures != self._pictures), pictures
-        return sent
+    def _carry(self, bundle: dict[str, str], html: str, body: list[PageBlock], beat: float) -> int:
+        """Send an update for `view.js` to carry into the stage. Return how many characters of pictures were sent.
 
-    def _label(self, block: Block) -> str:
+        `beat` is the seconds until the next update, or 0 if the cell has ended. Until then, pictures are kept out of
+        the page and have an output of their own, which is sent only when they change.
+        """
+        self._number += 1
+        is_running = beat > 0
+        pictures = self._pictures_part(body) if is_running else ""
+        page = self._part("page", html if bundle else "", number=self._number, beat=beat, fed=int(bool(self._feed)))
+        if bundle or self._feed:
+            self._outputs.put("page", {"text/plain": "", **bundle, "text/html": page + _SYNC})
+        else:
+            self._outputs.put("stage", {})
+            self._outputs.put("page", {})
+        self._outputs.put("pictures", {"text/plain": "", "text/html": pictures + _SYNC} if pictures else {})
+        if not is_running:
+            self._outputs.put("feed", {})
+        if self._feed and (not is_running or time.monotonic() >= self._feed.due):
+            self._feed.due = time.monotonic() + _FEED_PERIOD
+            self._feed.parts["pictures"].value = text.encodable(pictures)
+            self._feed.parts["page"].value = text.encodable(page)
+        if pictures == self._pictures:
+            return 0
+        self._pictures = pictures
+        return len(pictures)
+
+    def _pictures_part(self, body: list[PageBlock]) -> str:
+        heavy = "".join(block.html for block in body if block.light)
+        return self._part("pictures", html_page.standalone(heavy)) if heavy else ""
+
+    def _label(self, block: PageBlock) -> str:
+        """Return the output that goes above a foreign display, and names its ranks."""
         assert block.foreign is not None
         still = html_displays.still(block.foreign, self._transcript.widgets)
-        row = html_page.row(block.ranks, f'<div class="nbd-still">{still}</div>' * bool(still), 62)
+        if still:
+            still = f'<div class="nbd-still">{still}</div>'
+        row = html_page.row(block.ranks, still, 62)
         return self._part("label", html_page.standalone(row)) + _SYNC
 
-    def _show_foreign(self, blocks: list[Block]) -> None:
-        """An output cannot be taken away, so one that was cleared is emptied, and used again."""
+    def _show_foreign(self, blocks: list[PageBlock]) -> None:
+        """Show the displays that only the front end can draw. Outputs cannot be removed, so spare ones are blanked."""
         for index, block in enumerate(blocks):
             shown = block.foreign
             assert shown is not None

@@ -11,11 +11,12 @@ _AFTER = 0.3  # seconds
 
 class Notice:
     def __init__(self) -> None:
-        self._due, self._said = time.monotonic() + _AFTER, ""
+        self._due = time.monotonic() + _AFTER
+        self._said = ""
         self._outputs: CellOutputs | None = None
 
     def say(self, awaited: str | None) -> None:
-        """None takes it back."""
+        """Show what is awaited, or take the notice back if that is None."""
         words = f"Waiting for {awaited}. An interrupt ends only this wait." if awaited else ""
         if words == self._said or (words and time.monotonic() < self._due):
             return

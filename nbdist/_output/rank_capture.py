@@ -38,7 +38,7 @@ class _Stderr(io.RawIOBase):
     def write(self, data: Any) -> int:
         try:  # noqa: SIM105 (suppress() would double the cost of a line)
             _streams[0].flush()
-        except ValueError:  # the user closed it
+        except ValueError:  # The user has closed stdout.
             pass
         self._send(data)
         return len(data)
@@ -46,7 +46,8 @@ class _Stderr(io.RawIOBase):
 
 def install(writer: Writer) -> None:
     global _writer
-    _writer, output.emit = writer, emit
+    _writer = writer
+    output.emit = emit
     for raw in (io.FileIO(1, "w", closefd=False), _Stderr(writer)):
         _streams.append(io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True))
     sys.stdout, sys.stderr = _streams
@@ -60,7 +61,7 @@ def install(writer: Writer) -> None:
 
 def flush() -> None:
     for stream in _streams:
-        with suppress(ValueError, OSError):  # the user closed it
+        with suppress(ValueError, OSError):  # The user may have closed it.
             stream.flush()
 
 

@@ -19,7 +19,8 @@ from . import rank_capture
 
 class _Comm(BaseComm):
     def publish_msg(self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
-        rank_capture.emit(Comm(msg_type, self.comm_id, data or {}, metadata or {}, list(map(bytes, buffers or ()))))
+        copies = list(map(bytes, buffers or ()))
+        rank_capture.emit(Comm(msg_type, self.comm_id, data or {}, metadata or {}, copies))
 
 
 def install() -> None:
@@ -29,7 +30,8 @@ def install() -> None:
 
 
 def _collect_outputs(ipywidgets: Any) -> None:
-    ipywidgets.Output.__enter__, ipywidgets.Output.__exit__ = _enter, _exit
+    ipywidgets.Output.__enter__ = _enter
+    ipywidgets.Output.__exit__ = _exit
 
 
 def deliver(request: m.ToWidget) -> m.Done:
@@ -45,10 +47,11 @@ def deliver(request: m.ToWidget) -> m.Done:
 
 
 class _Collector(io.TextIOBase):
-    """An Output widget captures through the front end, which a rank does not have. So it is filled here."""
+    """Fills an Output widget. Normally the front end does that, but a rank has none."""
 
     def __init__(self, widget: Any, stream: str) -> None:
-        self._widget, self._stream = widget, stream
+        self._widget = widget
+        self._stream = stream
 
     def write(self, text: str) -> int:
         outputs = self._widget.outputs
@@ -69,8 +72,10 @@ _entered: list[ExitStack] = []
 
 
 def _enter(widget: Any) -> None:
-    _entered.append(stack := ExitStack())
-    stack.enter_context(redirect_stdout(collector := _Collector(widget, "stdout")))
+    stack = ExitStack()
+    _entered.append(stack)
+    collector = _Collector(widget, "stdout")
+    stack.enter_context(redirect_stdout(collector))
     stack.enter_context(redirect_stderr(_Collector(widget, "stderr")))
     rank_capture.diversions.append(collector.take)
     stack.callback(rank_capture.diversions.pop)

@@ -26,8 +26,8 @@ class Line:
     stream: str
     text: str = ""
     dropped: int = 0  # characters cut from its middle
-    rewritten: bool = False  # a progress bar
-    visible: bool = False
+    rewritten: bool = False  # It was overwritten from its start, as a progress bar is.
+    visible: bool = False  # It is among the screen's entries.
     erased: bool = False  # Nothing has been written on it since.
     redrawn: bool = False  # It is one of several rows that are erased and drawn again, as by rich's `Live`.
     arrived: float = 0.0
@@ -41,7 +41,8 @@ class Line:
 
     def extend(self, more: str) -> None:
         self.text += more
-        if (excess := len(self.text) - LINE_LIMIT) > 0:
+        excess = len(self.text) - LINE_LIMIT
+        if excess > 0:
             self.dropped += excess
             self.text = self.text[: LINE_LIMIT // 2] + self.text[-(LINE_LIMIT // 2) :]
 
@@ -58,6 +59,8 @@ class Line:
 
 @dataclass(eq=False)
 class Shown:
+    """One display, such as an image or a cell's result."""
+
     data: dict[str, Any]
     metadata: dict[str, Any]
     result: bool = False
@@ -69,6 +72,8 @@ class Shown:
 
 @dataclass(frozen=True)
 class Gap:
+    """Stands for the lines that were cut from the middle."""
+
     lines: int
 
     def __str__(self) -> str:
@@ -84,8 +89,8 @@ class _Cursor:
     def __init__(self, stream: str) -> None:
         self.stream = stream
         self.rows = deque([Line(stream)], maxlen=_ROWS)
-        self.up = 0
-        self.at_start = False
+        self.up = 0  # how many rows it is above the last
+        self.at_start = False  # The next characters overwrite the line.
         self.nested = False  # It moves up and down between bars, so a line feed ends no line.
         self.half_an_escape = ""
         self.untold: dict[Line, None] = {}  # These redrawn rows have ended, but the next frame may replace them.
@@ -221,7 +226,10 @@ class Screen:
             cursor.rows.append(Line(cursor.stream))
 
     def _obey(self, cursor: _Cursor, letter: str, number: int) -> None:
-        """Carry out an escape that moves the cursor or erases."""
+        """Carry out an ANSI escape that moves the cursor or erases.
+
+        A and F move up, B and E move down, H goes home, and G goes to a column. K erases the line, and J the screen.
+        """
         if letter == "H" or (letter == "J" and number >= 2):
             # There is no top of the screen, so going home or clearing it starts from the first row.
             cursor.move_up(_ROWS)
@@ -232,8 +240,10 @@ class Screen:
 
         if letter in "EFH" or (letter == "G" and number <= 1):
             cursor.at_start = True
-        elif letter == "K" and (number == 2 or (number == 0 and cursor.at_start)):
-            cursor.erase([cursor.line])
+        elif letter == "K":
+            erases_whole_line = number == 2 or (number == 0 and cursor.at_start)
+            if erases_whole_line:
+                cursor.erase([cursor.line])
         elif letter == "J" and (cursor.at_start or cursor.up):
             cursor.erase(cursor.rows_from_here())
 
@@ -262,7 +272,8 @@ class Screen:
             return
         self._tail.append(entry)
         if len(self._tail) > self._tail_limit:
-            if isinstance(oldest := self._tail.popleft(), Shown):
+            oldest = self._tail.popleft()
+            if isinstance(oldest, Shown):
                 self._middle.append(oldest)
             else:
                 oldest.visible = False
@@ -270,8 +281,11 @@ class Screen:
 
 
 def _remaining(entries: Iterable[Line | Shown], sections: range) -> list[Entry]:
-    inside = [entry for entry in entries if entry.section in sections]
-    return [entry for entry in inside if isinstance(entry, Shown) or not entry.is_gone]
+    remaining: list[Entry] = []
+    for entry in entries:
+        if entry.section in sections and (isinstance(entry, Shown) or not entry.is_gone):
+            remaining.append(entry)
+    return remaining
 
 
 def plain(shown: Shown) -> str:

@@ -9,10 +9,15 @@ from . import html_page, views
 
 
 def bundle(notes: Sequence[str], header: Sequence[str] = (), rows: Sequence[Sequence[object]] = ()) -> dict[str, str]:
-    """The first note heads the table, and the others follow it."""
+    """Return a MIME bundle in which the first note heads the table, and the others follow it."""
     first, *rest = notes
-    html = html_page.note(first) + (html_page.table(header, rows) if rows else "") + "".join(map(html_page.note, rest))
-    plain = [first, *([html_page.text_table(header, rows)] if rows else []), *rest]
+    html = html_page.note(first)
+    plain = [first]
+    if rows:
+        html += html_page.table(header, rows)
+        plain.append(html_page.text_table(header, rows))
+    html += "".join(map(html_page.note, rest))
+    plain += rest
     return {"text/plain": text.encodable("\n".join(plain)), "text/html": html_page.standalone(html)}
 
 
@@ -24,7 +29,9 @@ def say(notes: Sequence[str]) -> None:
 
 
 def progress(done: int, total: int, failed: int) -> dict[str, str]:
-    words = f"{done} of {text.count(total, 'config')}" + f", {failed} failed" * bool(failed)
+    words = f"{done} of {text.count(total, 'config')}"
+    if failed:
+        words += f", {failed} failed"
     return {
         "text/plain": f"Sweep: {words}",
         "text/html": html_page.standalone(html_page.progress_bar(done, total, words)),

@@ -19,13 +19,18 @@ class TextView:
 
     def __init__(self, transcript: Transcript, in_notebook: bool) -> None:
         self._in_notebook = in_notebook
-        self._transcript, transcript.listener = transcript, self
-        self._queue: deque[tuple[int, list[str], str]] = deque()
-        self._waiting = self._notes = self._printed = 0
+        self._transcript = transcript
+        self._queue: deque[tuple[int, list[str], str]] = deque()  # batches of a rank, its lines and their stream
+        self._waiting = 0  # the lines in the queue
+        self._notes = 0  # how many of the transcript's notes were printed
+        self._printed = 0  # the lines that were printed in a notebook
         self._progress_due = time.monotonic() + _PROGRESS_PERIOD
-        self._raised: set[int] = set()
+        self._raised: set[int] = set()  # the ranks whose errors were printed
+        # For each rank and stream, the text of its unfinished line, and since when that has been the same.
         self._idle: dict[tuple[int, str], tuple[str, float]] = {}
+        # Each display with its rank and the revision that was printed, or -1 for a widget, which is printed at the end.
         self._later: list[tuple[int, Shown, int]] = []
+        transcript.listener = self
 
     def add(self, rank: int, lines: list[str], stream: str) -> None:
         if not lines:
@@ -43,43 +48,49 @@ class TextView:
         transcript = self._transcript
         with transcript.lock:
             self._end_idle_lines()
-            batches, self._queue, self._waiting = list(self._queue), deque(), 0
-            notes, self._notes = transcript.notes[self._notes :], len(transcript.notes)
+            batches = list(self._queue)
+            self._queue = deque()
+            self._waiting = 0
+            notes = transcript.notes[self._notes :]
+            self._notes = len(transcript.notes)
             for rank, pane in transcript.panes.items():
                 if pane.raised and rank not in self._raised and not transcript.ended:
                     self._raised.add(rank)
                     batches.append((rank, pane.raised.split("\n"), "stderr"))
-        notes += [transcript.error] if transcript.ended and transcript.error else []
+        if transcript.ended and transcript.error:
+            notes.append(transcript.error)
         if transcript.progress and (transcript.ended or time.monotonic() > self._progress_due):
             self._progress_due = time.monotonic() + _PROGRESS_PERIOD
             notes.append(str(transcript.progress))
-        sys.stderr.writelines(f"{one}\n" for one in notes)
-        for rank, lines, stream in self._thinned(batches) if self._in_notebook else batches:
+        sys.stderr.writelines(f"{note}\n" for note in notes)
+        if self._in_notebook:
+            batches = self._thinned(batches)
+        for rank, lines, stream in batches:
             target = getattr(sys, stream)
             encoding = getattr(target, "encoding", None) or "utf-8"
-            target.write(
-                ("\n".join(html_page.labelled([rank], lines)) + "\n").encode(encoding, "replace").decode(encoding)
-            )
+            labelled = "\n".join(html_page.labelled([rank], lines)) + "\n"
+            target.write(labelled.encode(encoding, "replace").decode(encoding))
         if notes or batches:
             sys.stderr.flush()
             sys.stdout.flush()
 
     def _end_idle_lines(self) -> None:
-        """A prompt with no line feed must still appear. A bar appears when it is done."""
+        """End each line that has stood unfinished for a second, so that it is printed. A bar waits until it is done."""
         now = time.monotonic()
         for rank, pane in self._transcript.shown().items():
             for line in pane.screen.unfinished():
-                seen = self._idle.get(key := (rank, line.stream))
-                if seen is None or seen[0] != line.text:
-                    self._idle[key] = seen = (line.text, now)
+                key = (rank, line.stream)
+                if key not in self._idle or self._idle[key][0] != line.text:
+                    self._idle[key] = (line.text, now)
+                _, idle_since = self._idle[key]
                 may_change = line.rewritten or line.redrawn
-                if self._transcript.ended or (not may_change and now - seen[1] > 1):
+                if self._transcript.ended or (not may_change and now - idle_since > 1):
                     pane.screen.write(line.stream, "\n")
             if self._transcript.ended:
                 pane.screen.tell_last_frames()
 
     def _thinned(self, batches: list[tuple[int, list[str], str]]) -> list[tuple[int, list[str], str]]:
-        """A notebook server drops a flood, and a notebook keeps all that it is sent."""
+        """Cut the middle out of a flood. A notebook server would drop it, or else the notebook would keep it all."""
         by_rank: dict[int, list[tuple[str, str]]] = {}
         for rank, lines, stream in batches:
             by_rank.setdefault(rank, []).extend((line, stream) for line in lines)
@@ -98,8 +109,10 @@ class TextView:
     def finish(self) -> None:
         transcript = self._transcript
         with transcript.lock:
-            for rank, shown, revision in self._later:  # widgets and updated displays, in their last state
-                if shown.revision != revision and (last := html_page.as_text(shown, transcript)):
+            for rank, shown, revision in self._later:  # Print widgets and updated displays in their last state.
+                if shown.revision == revision:
+                    continue
+                if last := html_page.as_text(shown, transcript):
                     self.add(rank, last.split("\n"), "stdout")
             for rank in transcript.shown():
                 if own := transcript.metrics.of([rank]):

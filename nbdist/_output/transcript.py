@@ -14,8 +14,12 @@ from .metrics import Curve, Metrics
 from .screen import Screen, Shown
 from .widget_mirror import WIDGET, WidgetMirror
 
-# The caps of one run. All but the last are shared evenly between its ranks.
-LINES, KEPT_CHARACTERS, DISPLAY_BYTES, REPORTS = 4000, 128 << 20, 32 << 20, 1_000_000
+# These caps of one run are shared evenly between its ranks.
+LINES = 4000
+KEPT_CHARACTERS = 128 << 20
+DISPLAY_BYTES = 32 << 20
+REPORTS = 1_000_000
+# This cap holds for each rank.
 DISPLAYS = 200
 
 
@@ -26,7 +30,9 @@ class Kept:
         self._half = limit // 2
         self._head: list[str] = []
         self._tail: deque[str] = deque()
-        self._head_size = self._tail_size = self._dropped = 0
+        self._head_size = 0
+        self._tail_size = 0
+        self._dropped = 0
 
     def add(self, more: str) -> None:
         if self._head_size < self._half:
@@ -36,18 +42,18 @@ class Kept:
         self._tail.append(more)
         self._tail_size += len(more)
         while self._tail_size > self._half and len(self._tail) > 1:
-            self._tail_size -= (size := len(self._tail.popleft()))
+            size = len(self._tail.popleft())
+            self._tail_size -= size
             self._dropped += size
 
     def __str__(self) -> str:
-        return "".join(
-            [*self._head, f"\n[... {self._dropped:,} characters cut ...]\n" * bool(self._dropped), *self._tail]
-        )
+        gap = f"\n[... {self._dropped:,} characters cut ...]\n" if self._dropped else ""
+        return "".join([*self._head, gap, *self._tail])
 
 
 @dataclass
 class Pane:
-    """One rank."""
+    """All that one rank has shown and reported."""
 
     device: str
     screen: Screen
@@ -57,8 +63,8 @@ class Pane:
     raised: str | None = None
     displays: list[Shown] = field(default_factory=list)
     by_id: dict[str, list[Shown]] = field(default_factory=dict)
-    left_out: int = 0
-    clear_due: bool = False
+    left_out: int = 0  # the displays beyond the cap
+    clear_due: bool = False  # `clear_output(wait=True)` was called, and takes effect with the next output.
     reports: list[dict[str, Any]] = field(default_factory=list)
 
     def has_widgets(self) -> bool:
@@ -68,7 +74,8 @@ class Pane:
 class Transcript:
     def __init__(self, widgets: WidgetMirror, show: Collection[int] | None = None) -> None:
         self.lock = threading.RLock()
-        self.widgets, self._show = widgets, show
+        self.widgets = widgets
+        self._show = show
         self.panes: dict[int, Pane] = {}
         self.notes: list[str] = []
         self.metrics = Metrics()
@@ -90,7 +97,9 @@ class Transcript:
         return self._seconds is not None
 
     def shown(self) -> dict[int, Pane]:
-        return {rank: pane for rank, pane in self.panes.items() if self._show is None or rank in self._show}
+        if self._show is None:
+            return dict(self.panes)
+        return {rank: pane for rank, pane in self.panes.items() if rank in self._show}
 
     def begin_section(self) -> None:
         with self.lock:
@@ -103,7 +112,8 @@ class Transcript:
 
     def end(self, error: str | None = None) -> None:
         with self.lock:
-            self._seconds, self.error = self.seconds, error
+            self._seconds = self.seconds
+            self.error = error
             for pane in self.panes.values():
                 if pane.seconds is None:
                     pane.state = progress.State("stopped")
@@ -111,25 +121,30 @@ class Transcript:
 
     def __call__(self, rank: int | None, event: progress.Event) -> None:
         with self.lock:
-            self.revision += not isinstance(event, progress.State)
+            if not isinstance(event, progress.State):
+                self.revision += 1
             if isinstance(event, progress.Began):
                 self._begin(event.devices)
             elif isinstance(event, progress.Progress):
                 self.progress = event
             elif isinstance(event, progress.Note):
-                self.notes += {text.encodable(event.text)}.difference(self.notes)
+                note = text.encodable(event.text)
+                if note not in self.notes:
+                    self.notes.append(note)
             elif rank in self.panes:
                 self._apply(rank, self.panes[rank], event)
 
     def _begin(self, devices: dict[int, str]) -> None:
-        if self.panes:  # a map goes on after a crash
+        if self.panes:  # A map that goes on after a crash begins a second time.
             return
         self._began = time.monotonic()
         for rank, device in devices.items():
             streams = {name: Kept(KEPT_CHARACTERS // len(devices) // 2) for name in ("stdout", "stderr")}
-            self.panes[rank] = Pane(device, Screen(min(1000, max(60, LINES // len(devices)))), streams)
-        for rank, pane in self.shown().items() if self.listener else ():
-            pane.screen.finished = partial(self.listener.add, rank)
+            line_limit = min(1000, max(60, LINES // len(devices)))
+            self.panes[rank] = Pane(device, Screen(line_limit), streams)
+        if self.listener:
+            for rank, pane in self.shown().items():
+                pane.screen.finished = partial(self.listener.add, rank)
 
     def _apply(self, rank: int, pane: Pane, event: progress.Event) -> None:
         if isinstance(event, progress.State):
@@ -142,30 +157,36 @@ class Transcript:
         elif isinstance(event, output.Display) and event.update:
             for shown in pane.by_id.get(event.display_id or "", ()):
                 fresh = self._fit(pane, event, shown.size)
-                shown.data, shown.metadata, shown.size = fresh.data, fresh.metadata, fresh.size
+                shown.data = fresh.data
+                shown.metadata = fresh.metadata
+                shown.size = fresh.size
                 shown.revision += 1
         elif isinstance(event, output.Clear):
             pane.clear_due = True
             if not event.wait:
-                self._clear(pane)
+                self._clear_if_due(pane)
         elif isinstance(event, output.Text):
-            self._clear(pane)
+            self._clear_if_due(pane)
             pane.streams[event.stream].add(event.text)
             pane.screen.write(event.stream, event.text)
         elif isinstance(event, output.Display):
-            self._clear(pane)
+            self._clear_if_due(pane)
             self._display(rank, pane, event)
 
-    def _clear(self, pane: Pane) -> None:
+    def _clear_if_due(self, pane: Pane) -> None:
         if pane.clear_due:
             pane.screen.clear()
-            pane.clear_due, pane.displays, pane.by_id, pane.left_out = False, [], {}, 0
+            pane.clear_due = False
+            pane.displays = []
+            pane.by_id = {}
+            pane.left_out = 0
 
     def _display(self, rank: int, pane: Pane, event: output.Display) -> None:
         if len(pane.displays) >= DISPLAYS and not event.result:
             pane.left_out += 1
             return
-        pane.displays.append(shown := self._fit(pane, event, 0))
+        shown = self._fit(pane, event, 0)
+        pane.displays.append(shown)
         if event.display_id is not None:
             pane.by_id.setdefault(event.display_id, []).append(shown)
         pane.screen.show(shown)
@@ -173,6 +194,7 @@ class Transcript:
             self.listener.add_display(rank, shown)
 
     def _fit(self, pane: Pane, event: output.Display, freed: int) -> Shown:
+        """Return the display, or a summary if it exceeds the rank's share. `freed` is the size of what it replaces."""
         size = sum(len(item) if isinstance(item, str) else len(repr(item)) for item in event.data.values())
         share = DISPLAY_BYTES // (len(self.panes) if self._show is None else max(1, len(self.shown())))
         if size <= share - sum(shown.size for shown in pane.displays) + freed:

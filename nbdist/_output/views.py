@@ -19,14 +19,14 @@ class Settings:
     show: tuple[int, ...] | None = None
 
 
-defaults = Settings()  # `%config Distributed` sets these
+defaults = Settings()  # `%config Distributed` sets these.
 
 
 class View(Protocol):
     is_live: bool  # It redraws itself in place, so it can be painted while a prompt is open.
 
     def paint(self, urgent: bool = False) -> None:
-        """`urgent` shows what there is, however young the cell."""
+        """Show what is new, if it is time to. With `urgent`, it is shown however young the cell is."""
 
     def finish(self) -> None: ...
 

@@ -23,7 +23,8 @@ _REFERENCE = "IPY_MODEL_"
 _BOXES = ("BoxModel", "HBoxModel", "VBoxModel")
 _BARS = ("FloatProgressModel", "IntProgressModel")
 _BAR_COLOURS = {"success": "#2ea35a", "danger": "#e5484d", "warning": "#e09112"}
-_MOST, _MOST_FOLLOWERS = 20_000, 20
+_MOST = 20_000  # models
+_MOST_FOLLOWERS = 20
 _ORPHANED = "The widgets here are switched off, since the rank that made them has ended. Run the cell again."
 
 
@@ -32,7 +33,7 @@ class _Model:
     rank: int
     state: dict[str, Any]
     buffers: dict[tuple[Any, ...], bytes]
-    front: Any = None  # This is its FrontWidget, once it is open in the front end.
+    front: Any = None  # This is its FrontWidget once it is open in the front end, and False while it is being opened.
     sink: Sink | None = None  # This belongs to the cell that shows it.
     is_orphan: bool = False  # The process that made it has ended.
 
@@ -57,38 +58,41 @@ class WidgetMirror:
         self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
         self._followers: deque[Callable[[], object]] = deque(maxlen=_MOST_FOLLOWERS)
-        self._calling: dict[int, Sink | None] = {}
-        self._stirred, self._telling = False, threading.Lock()
+        self._calling: dict[int, Sink | None] = {}  # for each rank in a widget's callback, where its output goes
+        self._refresh_is_scheduled = False
+        self._telling = threading.Lock()
         self.revision = 0
 
     def follow(self, refresh: Callable[[], object]) -> None:
-        """It is called soon after any change, on another thread."""
+        """Have `refresh` called soon after any change, on another thread."""
         self._followers.append(refresh)
-        self._stir()
+        self._schedule_refresh()
 
-    def _stir(self) -> None:
-        if self._followers and not self._stirred:
-            self._stirred, timer = True, threading.Timer(0.2, self._tell_followers)
+    def _schedule_refresh(self) -> None:
+        if self._followers and not self._refresh_is_scheduled:
+            self._refresh_is_scheduled = True
+            timer = threading.Timer(0.2, self._tell_followers)
             timer.daemon = True
             timer.start()
 
     def _tell_followers(self) -> None:
         with self._telling:
-            self._stirred = False
+            self._refresh_is_scheduled = False
             for refresh in list(self._followers):
                 refresh()
 
     def take(self, rank: int, event: Event) -> bool:
-        """Return whether it was a widget's own, or came from one's callback."""
+        """Handle an event that is a widget's own, or comes from one's callback. Return False for any other."""
         if isinstance(event, Comm):
             self._hear(rank, event)
         elif isinstance(event, Callback):
-            self._calling[rank] = model.sink if (model := self._models.get(event.comm_id or "")) else None
+            model = self._models.get(event.comm_id or "")
+            self._calling[rank] = model.sink if model else None
         elif sink := self._calling.get(rank):
             sink(rank, event)
         else:
             return False
-        self._stir()
+        self._schedule_refresh()
         return True
 
     def _hear(self, rank: int, message: Comm) -> None:
@@ -98,9 +102,10 @@ class WidgetMirror:
             self.revision += 1
             if message.kind == "comm_open":
                 self._models[message.comm_id] = _Model(rank, {}, {})
-                if len(self._models) > _MOST:  # tqdm never closes a finished bar
+                if len(self._models) > _MOST:  # tqdm never closes a finished bar, so the oldest are dropped.
                     del self._models[next(key for key, model in self._models.items() if model.front is None)]
-            if (model := self._models.get(message.comm_id)) is None:
+            model = self._models.get(message.comm_id)
+            if model is None:
                 return
             if message.kind == "comm_close":
                 del self._models[message.comm_id]
@@ -121,7 +126,8 @@ class WidgetMirror:
             model = self._models.get(model_id)
             if model is None or model.front is not None:
                 return
-            model.front, model.sink = False, sink
+            model.front = False  # This ends the recursion, if widgets refer to each other.
+            model.sink = sink
             for other in _references(model.state):
                 self.open(other, sink)
             model.front = FrontWidget(model_id, partial(self._state_of, model), partial(self._pass_to_rank, model))
@@ -142,7 +148,7 @@ class WidgetMirror:
         self._to_rank(model.rank, inbound)
 
     def switch_off(self, rank: int) -> None:
-        """The rank's process has ended, so nothing would answer its widgets."""
+        """Disable the widgets of a rank whose process has ended, since nothing would answer them."""
         sinks = []
         with self._lock:
             self._calling.pop(rank, None)
@@ -158,17 +164,16 @@ class WidgetMirror:
         for sink in filter(None, sinks):
             sink(None, Note(_ORPHANED))
         if sinks:
-            self._stir()
+            self._schedule_refresh()
 
     def to_html(self, model_id: str) -> str | None:
-        """None if the widget is interactive."""
+        """Draw a box, a bar or a label as plain HTML. Return None if the widget is interactive."""
         with self._lock:
-            if (model := self._models.get(model_id)) is None:
+            model = self._models.get(model_id)
+            if model is None or self._is_hidden(model):
                 return ""
-            state, kind = model.state, model.state.get("_model_name")
-            layout = self._models.get(str(state.get("layout")).removeprefix(_REFERENCE))
-            if layout and (layout.state.get("display") == "none" or layout.state.get("visibility") == "hidden"):
-                return ""
+            state = model.state
+            kind = state.get("_model_name")
             if kind in _BOXES:
                 parts = [self.to_html(child) for child in _references(state.get("children"))]
                 if None in parts:
@@ -185,7 +190,14 @@ class WidgetMirror:
                 return label + (f"<pre>{escape(value)}</pre>" if value else "")
             return None
 
+    def _is_hidden(self, model: _Model) -> bool:
+        layout = self._models.get(str(model.state.get("layout")).removeprefix(_REFERENCE))
+        if layout is None:
+            return False
+        return bool(layout.state.get("display") == "none" or layout.state.get("visibility") == "hidden")
+
     def _leaves(self, model_id: str) -> list[dict[str, Any]]:
+        """Return the states of the widgets inside a box, at any depth, or else the widget's own."""
         with self._lock:
             state = self._models[model_id].state if model_id in self._models else {"value": ""}
             if "children" not in state:
@@ -196,12 +208,11 @@ class WidgetMirror:
         return any(state.get("_model_name") in _BARS for state in self._leaves(model_id))
 
     def contents(self, model_id: str) -> list[dict[str, Any]]:
-        """As display bundles."""
+        """Return what a widget shows now, as display bundles."""
         found = []
         for state in self._leaves(model_id):
-            found += [
-                one.get("data") or {"text/plain": one.get("text", "").rstrip()} for one in state.get("outputs", ())
-            ]
+            for output in state.get("outputs", ()):
+                found.append(output.get("data") or {"text/plain": output.get("text", "").rstrip()})
             if state.get("_model_name") in _BARS:
                 found.append({"text/plain": f"|{'█' * round(10 * _fraction(state)):<10}|"})
             elif words := f"{state.get('description', '')} {state.get('value', '')}".replace("\u2007", " ").strip():
@@ -218,10 +229,13 @@ def _fraction(state: dict[str, Any]) -> float:
 
 
 def _references(value: object) -> Iterator[str]:
+    """Yield the ids of the widgets that a piece of state refers to."""
     if isinstance(value, str) and value.startswith(_REFERENCE):
         yield value.removeprefix(_REFERENCE)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _references(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _references(item)
 
 

@@ -26,8 +26,11 @@ class WidgetView:
     is_live = True
 
     def __init__(self, transcript: Transcript, at_once: bool = False) -> None:
-        self._transcript, self._page, self._outputs = transcript, Page(transcript), CellOutputs()
-        self._tabs, self._body = ipywidgets.HTML(), ipywidgets.HTMLMath().add_class("jp-RenderedHTMLCommon")
+        self._transcript = transcript
+        self._page = Page(transcript)
+        self._outputs = CellOutputs()
+        self._tabs = ipywidgets.HTML()
+        self._body = ipywidgets.HTMLMath().add_class("jp-RenderedHTMLCommon")
         self._rows: dict[str, Any] = {}
         self._due = 0.0
         self.widget = ipywidgets.VBox([self._tabs, self._body], _dom_classes=["nbd"])
@@ -54,33 +57,42 @@ class WidgetView:
                 self._outputs.put(f"display{index}", block.foreign.data, block.foreign.metadata)
         self._transcript.widgets.follow(self.draw)
 
-    def draw(self) -> list[html_page.Block]:
+    def draw(self) -> list[html_page.PageBlock]:
         with self._transcript.lock:
             body = self._page.body()
-            self._tabs.value = self._page.tabs(states=False)  # never redrawn, so the chosen one stays chosen
+            # Without the states the tabs never change, so the chosen one stays chosen.
+            self._tabs.value = self._page.tabs(states=False)
             self._body.value = text.encodable(self._page.below_tabs(body))
-        rows = [self._row(block) for block in body if block.foreign and WIDGET in block.foreign.data]
+        rows = []
+        for block in body:
+            if block.foreign and WIDGET in block.foreign.data:
+                rows.append(self._row(block))
         self.widget.children = [self._tabs, self._body, *rows]
         return body
 
-    def _row(self, block: html_page.Block) -> Any:
+    def _row(self, block: html_page.PageBlock) -> Any:
         assert block.foreign is not None
-        if (model_id := block.foreign.data[WIDGET]["model_id"]) not in self._rows:
+        model_id = block.foreign.data[WIDGET]["model_id"]
+        if model_id not in self._rows:
             self._transcript.widgets.open(model_id, self._transcript)
             label = ipywidgets.HTML(html_page.gutter(block.ranks, 62))
-            parts = [f"IPY_MODEL_{one}" for one in (label.model_id, model_id)]
+            parts = [f"IPY_MODEL_{label.model_id}", f"IPY_MODEL_{model_id}"]
             self._rows[model_id] = _Row(parts, _dom_classes=html_page.row_classes(block.ranks))
         return self._rows[model_id]
 
 
 def of_run(run: Transcript | None, values: Mapping[int, str]) -> Any:
-    """Its output or, if it has none, one text for each rank."""
+    """Return a widget with the run's output or, if it has none, with one of the `values` for each rank."""
     if run is None or not Page(run).body():
-        devices = {rank: run.panes[rank].device if run and rank in run.panes else "cpu" for rank in values}
-        (run := Transcript(WidgetMirror(lambda rank, message: None)))(None, progress.Began(devices))
+        devices = dict.fromkeys(values, "cpu")
+        if run is not None:
+            devices |= {rank: pane.device for rank, pane in run.panes.items() if rank in values}
+        run = Transcript(WidgetMirror(lambda rank, message: None))
+        run(None, progress.Began(devices))
         for rank, value in values.items():
             run(rank, output.Display({"text/plain": value}, {}))
             run(rank, progress.State("done"))
         run.end()
-    (view := WidgetView(run)).draw()
+    view = WidgetView(run)
+    view.draw()
     return view.widget
