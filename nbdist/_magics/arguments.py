@@ -20,9 +20,7 @@ class Parser(argparse.ArgumentParser):
     verbs: Collection[str] = ()
 
     def __init__(self, prog: str, **options: Any) -> None:
-        options["formatter_class"] = lambda prog: argparse.RawDescriptionHelpFormatter(
-            prog, max_help_position=30, width=100
-        )
+        options["formatter_class"] = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100)
         options.update(add_help=False, allow_abbrev=False)
         super().__init__(prog, **options)
 
@@ -31,14 +29,17 @@ class Parser(argparse.ArgumentParser):
 
 
 def check_kind(words: list[str], verbs: Collection[str], *, in_cell: bool) -> None:
-    """One percent sign too many or too few is the commonest slip."""
+    """Explain the commonest slips: one percent sign too many or too few, and a misspelled verb."""
     first = words[0] if words else ""
-    if in_cell and first in verbs:
-        raise BadOption(f"{first} is a verb of the line magic, which has one percent sign: %distributed {first}")
-    if not in_cell and first.startswith("-"):
+    if in_cell:
+        if first in verbs:
+            raise BadOption(f"{first} is a verb of the line magic, which has one percent sign: %distributed {first}")
+    elif first.startswith("-"):
         raise BadOption("to run a cell, write %%distributed; to start ranks without one, write %distributed start")
-    if not in_cell and first not in verbs and (close := difflib.get_close_matches(first, verbs, 1)):
-        raise BadOption(f"unknown verb {first!r}; did you mean {close[0]!r}?")
+    elif first not in verbs:
+        close = difflib.get_close_matches(first, verbs, 1)
+        if close:
+            raise BadOption(f"unknown verb {first!r}; did you mean {close[0]!r}?")
 
 
 def uncommented(line: str) -> str:
@@ -52,12 +53,17 @@ def split(line: str) -> list[str]:
     except ValueError as error:
         raise BadOption(f"cannot read the options: {str(error).lower()}") from None
     joined: list[str] = []
-    for word in words:  # "--pull a, b" means "--pull a,b"
-        if joined and (joined[-1].endswith(",") or word.startswith(",")) and not word.startswith("-"):
+    for word in words:
+        if joined and _continues_list(joined[-1], word):
             joined[-1] += word
         else:
             joined.append(word)
     return joined
+
+
+def _continues_list(previous: str, word: str) -> bool:
+    """Whether a space beside a comma has split one value, as in `--pull a, b`."""
+    return word.startswith(",") or (previous.endswith(",") and not word.startswith("-"))
 
 
 def ranks(value: str, what: str = "ranks") -> tuple[int, ...]:
@@ -75,6 +81,7 @@ def shown_ranks(value: str) -> tuple[int, ...] | str:
 
 
 def _names(value: str) -> list[str]:
+    """Split at the commas that are not inside square brackets."""
     return [name.strip() for name in re.split(r",(?![^\[]*\])", value.rstrip(", "))]
 
 
@@ -99,7 +106,8 @@ def _sbatch_option(value: str) -> tuple[str, str]:
     return _assignment(value if "=" in value else f"{value}=")
 
 
-_whole, _seconds = _number(int, "a whole number"), _number(float, "a number of seconds")
+_whole = _number(int, "a whole number")
+_seconds = _number(float, "a number of seconds")
 
 
 def _add_world_options(parser: Parser) -> None:

@@ -19,15 +19,20 @@ _PRELOADED = {"torch", "dist", "nbdist"}
 
 class AutoMode:
     def __init__(self, shell: Any) -> None:
-        self.on, self._shell = False, shell
-        self._staying: set[str] = set()  # the ids of the cells that ran here before it was on
-        self._texts: set[str] = set()  # and the code of those that had none
-        self._earlier = {python.strip() for python in shell.history_manager.input_hist_parsed}  # than the extension
+        self.on = False
+        self._shell = shell
+        # A cell that ran in the notebook before `auto on` stays there. It is known by its id, or else by its code.
+        self._staying: set[str] = set()
+        self._texts: set[str] = set()
+        # This is the code of the cells that ran before the extension was loaded, whose ids were not seen.
+        self._earlier = {python.strip() for python in shell.history_manager.input_hist_parsed}
         self._note = ""  # for the cell that is about to run
         self._why_it_stays = ""
 
     def switch(self, on: bool) -> list[str]:
-        was_on, self.on = self.on, on
+        """Turn auto mode on or off. Return the lines to show the user."""
+        was_on = self.on
+        self.on = on
         if not on:
             return ["Cells now run in the notebook."]
         lines = ["Cells now run on the ranks, unless they start with `%%local` or ran in the notebook before this."]

@@ -15,7 +15,7 @@ from .._serialize import global_names
 from .._session import requests, shared
 from .._variables.ledger import RANK_NAMES
 
-AUTOMATIC = "# auto"  # ends the option line of a cell that had none
+AUTOMATIC = "# auto"  # It ends the option line of a `%%distributed` that the user did not write.
 _SHELL = "!"
 _WRAPPERS = {"time", "capture"}
 _RUN_PYTHON = (global_names.CODE_MAGICS | {"run", "psearch"}) - {"config"}
@@ -35,6 +35,8 @@ _COMMAND_LINE = re.compile(r"^.*get_ipython\(\)\.(system|getoutput|run_\w+_magic
 
 
 class Side(Enum):
+    """Where a line of the cell runs."""
+
     NOTEBOOK = auto()
     RANKS = auto()
     RANK_0 = auto()
@@ -50,7 +52,7 @@ class Command:
 
     @property
     def wrapped(self) -> str:
-        """The Python of what `%time` or `%%capture` stands over."""
+        """The Python that `%time` or `%%capture` wraps."""
         return global_names.to_python(self.line if self.body is None else self.body)
 
 
@@ -65,6 +67,7 @@ def split(python: str, shell: Any) -> str:
 
 
 def _command(statement: ast.stmt, lines: list[str]) -> Command | None:
+    """Return the command that IPython has rewritten into this statement, or None if it is ordinary Python."""
     if not isinstance(statement, ast.Expr | ast.Assign):
         return None
     source = lines[statement.lineno - 1]
@@ -95,6 +98,7 @@ class _Splitter:
         self._loads_extension = False
 
     def split(self, python: str) -> str:
+        """Return code for the notebook, in which each run of statements for the ranks has become a distributed cell."""
         lines = python.split("\n")
         statements = [(statement, _command(statement, lines)) for statement in ast.parse(python).body]
         self._has_python |= any(command is None for _, command in statements)
@@ -110,7 +114,7 @@ class _Splitter:
                 continue
             if waiting:
                 stretch = "\n" * start + "\n".join(lines[start : statement.lineno - 1])
-                # Only the value of a cell's last line shows.
+                # Only the value of a cell's last line may show, so `pass` hides that of an earlier one.
                 pieces.append(_on_ranks(f"{stretch}\npass" if isinstance(waiting[-1], ast.Expr) else stretch))
             pieces.append(self._run_command(command, side, "\n" * (statement.lineno - 1)))
             waiting = []
@@ -167,7 +171,7 @@ class _Splitter:
         return self._session is not None and self._session.holds(name)
 
     def _run_command(self, command: Command, side: Side, padding: str) -> str:
-        """`padding` keeps the line's number on the ranks."""
+        """Return the notebook's code for a command. `padding` is the blank lines that keep its line number on ranks."""
         if side is Side.RANK_0:
             return _on_ranks(padding + command.source, "--ranks 0")
         if command.magic in _RESETS:
@@ -181,8 +185,10 @@ class _Splitter:
             return f"get_ipython().run_cell_magic({command.magic!r}, {command.line!r}, {inside!r})\n"
 
         python = f"{command.source}\n"
-        if command.magic != "distributed" and (needed := self._variables_of_ranks(command)):
-            python = _on_ranks("pass", f"--pull {','.join(sorted(needed))}") + python
+        if command.magic != "distributed":
+            needed = self._variables_of_ranks(command)
+            if needed:
+                python = _on_ranks("pass", f"--pull {','.join(sorted(needed))}") + python
         if command.magic in ("who", "whos") and self._has_ranks():
             python += "get_ipython().run_line_magic('distributed', 'who')\n"
         return python
@@ -191,7 +197,7 @@ class _Splitter:
         return bool(self._assigned) or (self._session is not None and self._session.running)
 
     def _reset(self, command: Command) -> str:
-        """One question serves both sides."""
+        """Return code that resets the notebook and the ranks, after asking the user once for both."""
         if not self._has_ranks():
             return f"{command.source}\n"
         forced = f"get_ipython().run_line_magic({command.magic!r}, {f'-f {command.line}'!r})\n"

@@ -1,4 +1,4 @@
-"""A word for an ordinary cell that needs a variable of the ranks, or uses an older one of the same name."""
+"""Hints for an ordinary cell that needs a variable of the ranks, or uses an older one of the same name."""
 
 import ast
 import sys
@@ -19,28 +19,33 @@ def before_cell(python: str) -> None:
     if not stale:
         return
     note = f"This cell uses the notebook's {text.names(stale)}, not the ranks'."
-    if pulled := sorted(filter(session.can_pull, stale)):
+    pulled = sorted(filter(session.can_pull, stale))
+    if pulled:
         note += f" To get theirs, run: %%distributed --pull {','.join(pulled)}"
     print(note, file=sys.stderr, flush=True)
 
 
 def after_error(error: BaseException | None) -> None:
     session = shared.current()
-    if session is not None and isinstance(error, NameError) and session.holds(name := str(error.name)):
+    if session is None or not isinstance(error, NameError):
+        return
+    name = str(error.name)
+    if session.holds(name):
         pull = f", or add --pull {name} to one" if session.can_pull(name) else ""
         print(f"`{name}` is on the ranks. Use it in a %%distributed cell{pull}.", file=sys.stderr)
 
 
 def _names_used(python: str) -> list[str]:
-    """The variables whose values the cell reads in the notebook, through the notebook's functions too."""
+    """Return the variables whose values the cell reads in the notebook, also through the notebook's functions."""
     try:
         local_part = _LocalPart().visit(ast.parse(python))
         names = list(global_names.of_cell(ast.unparse(ast.fix_missing_locations(local_part))).reads)
     except (SyntaxError, ValueError, RecursionError):
         return []
     namespace = definitions.main_namespace()
-    for name in names:
-        if type(value := namespace.get(name)) is FunctionType and value.__globals__ is namespace:
+    for name in names:  # The list grows as functions are found.
+        value = namespace.get(name)
+        if type(value) is FunctionType and value.__globals__ is namespace:
             names += global_names.of_code(value.__code__).names.difference(names)
     return [name for name in names if name in namespace]
 

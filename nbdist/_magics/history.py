@@ -27,32 +27,62 @@ gifts: list[Gift] = []
 
 
 def _choose(session: Session, numbers: tuple[int, ...] | None) -> tuple[list[CellRequest], list[LeftOut]]:
+    """Return the cells with these `In [n]` numbers, or all for None, and what is then left out."""
+
     def is_chosen(request: CellRequest) -> bool:
         number = re.search(r"\[(\d+)\]", request.label)
         return numbers is None or (number is not None and int(number[1]) in numbers)
 
-    if not (chosen := list(filter(is_chosen, session.history))) and numbers:
-        known = ", ".join(one.label for one in session.history[-20:]) or "none"
+    chosen = list(filter(is_chosen, session.history))
+    if numbers and not chosen:
+        known = ", ".join(request.label for request in session.history[-20:]) or "none"
         raise BadOption(f"--cells names no cell that succeeded on these ranks. Those are: {known}")
-    others = [LeftOut(one.label, one.time, "is not among --cells") for one in session.history if not is_chosen(one)]
-    return chosen, sorted([*others, *session.left_out], key=lambda one: one.time)
+    others = [request for request in session.history if not is_chosen(request)]
+    left_out = [LeftOut(request.label, request.time, "is not among --cells") for request in others]
+    return chosen, sorted([*left_out, *session.left_out], key=lambda item: item.time)
+
+
+def _cells_on_ranks(chosen: list[CellRequest], size: int) -> list[export.CellOnRanks]:
+    """Describe the chosen cells for an export, along with all that ran with `--everywhere`."""
+    cells = [
+        export.CellOnRanks(
+            label=request.label,
+            python=request.task.python,
+            time=request.time,
+            ranks=request.ranks,
+            gives=request.gives,
+            push=request.push,
+            shows=request.task.display,
+        )
+        for request in chosen
+        if isinstance(request.task, Code)
+    ]
+    all_ranks = tuple(range(size))
+    for code, time in everywhere.runs():
+        cells.append(export.CellOnRanks(code.label, code.python, time, all_ranks, gives=(), push=(), shows=True))
+    return cells
 
 
 def write_script(session: Session, given: argparse.Namespace, tracker: Tracker) -> None:
     chosen, left_out = _choose(session, given.cells)
-    ran = [
-        export.CellOnRanks(one.label, one.task.python, one.time, one.ranks, one.gives, one.push, one.task.display)
-        for one in chosen
-        if isinstance(one.task, Code)
-    ]
-    whole = tuple(range(session.size))
-    ran += [export.CellOnRanks(code.label, code.python, time, whole, (), (), True) for code, time in everywhere.runs()]
-    cells, own = list(tracker.cells), {one.time for one in chosen}
-    for gift in (gift for gift in gifts if gift.time not in own):
+    ran = _cells_on_ranks(chosen, session.size)
+    cells = list(tracker.cells)
+    exported_times = {request.time for request in chosen}
+    for gift in gifts:
+        if gift.time in exported_times:
+            continue
+        # A stand-in assigns those names, so that whatever depends on them is reported as a problem.
         trouble = f"gave the notebook {text.names(gift.names)}, from another world or a cell that is left out"
         cells.append(Ordinary(gift.label, " = ".join([*gift.names, "None"]), gift.time, trouble))
     problems = export.write(
-        session.placement, session.options, ran, cells, session.trail, left_out, given.file, given.force
+        where=session.placement,
+        options=session.options,
+        ran=ran,
+        cells=cells,
+        trail=session.trail,
+        left_out=left_out,
+        file=given.file,
+        force=given.force,
     )
     tables.say([f"Wrote `{given.file}`.", *(f"Not exported: {problem}." for problem in problems)])
 
@@ -66,4 +96,4 @@ def replay(session: Session, numbers: tuple[int, ...] | None) -> None:
     chosen, left_out = _choose(session, numbers)
     session.replay(chosen, announce)
     done = f"Restarted {session.describe()}, and replayed {text.count(len(chosen), 'cell')}."
-    tables.say([done, *(f"Not replayed: {one}." for one in left_out)])
+    tables.say([done, *(f"Not replayed: {item}." for item in left_out)])

@@ -18,7 +18,8 @@ from .completion import Completion
 from .routing import Router
 from .usage import usage_errors
 
-_CELL, _LINE = arguments.cell_parser(), arguments.line_parser()
+_CELL = arguments.cell_parser()
+_LINE = arguments.line_parser()
 
 
 def _magic(kind: Any, parser: arguments.Parser) -> Callable[[Any], Any]:
@@ -47,7 +48,8 @@ class Distributed(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         ipython.number_cells(shell)
-        self.tracker, self.router = Tracker(shell), Router(shell)
+        self.tracker = Tracker(shell)
+        self.router = Router(shell)
         self.editor = Completion(shell, self.router.runs_on_ranks)
         self._publish_defaults()
 
@@ -61,7 +63,8 @@ class Distributed(Magics):
 
     @observe("view", "show")
     def _publish_defaults(self, _: object = None) -> None:
-        views.defaults.view, views.defaults.show = str(self.view), _shown(self.show)
+        views.defaults.view = str(self.view)
+        views.defaults.show = _shown(self.show)
 
     def _words(self, line: str) -> list[str]:
         # The comment goes first, since one bad `{x}` in it would stop all expansion.
@@ -77,17 +80,19 @@ class Distributed(Magics):
                 display=True,
                 skipped=0 if line.endswith(AUTOMATIC) else 1,
             )
-            arguments.check_kind(words := self._words(line), _LINE.verbs, in_cell=True)
+            words = self._words(line)
+            arguments.check_kind(words, _LINE.verbs, in_cell=True)
             cells.run(_CELL.parse_args(words), code)
 
     @_magic(line_magic, _LINE)
     def distributed_line(self, line: str) -> None:
         with usage_errors():
             verb, _, rest = line.strip().partition(" ")
-            if verb in ("compare", "show"):  # its argument is Python, not words
+            if verb in ("compare", "show"):  # Their argument is Python, which must not be split into words.
                 verbs.look(verb, rest.strip())
             else:
-                arguments.check_kind(words := self._words(line) or ["status"], _LINE.verbs, in_cell=False)
+                words = self._words(line) or ["status"]
+                arguments.check_kind(words, _LINE.verbs, in_cell=False)
                 verbs.perform(_LINE.parse_args(words), self.router, self.tracker)
 
     @_local

@@ -18,7 +18,8 @@ _MISPLACED = re.compile(r"^\s*get_ipython\(\)\.run_line_magic\('%distributed'", 
 class Router:
     def __init__(self, shell: Any) -> None:
         self.auto = AutoMode(shell)
-        self._shell, self._depth = shell, 0
+        self._shell = shell
+        self._depth = 0  # how many cells are running, since a cell may run another
         self._routed = ""  # what the notebook is to run for the latest cell
         self._hooks: dict[str, Any] = {
             "pre_execute": self._enter,
@@ -42,7 +43,7 @@ class Router:
         self._depth = max(0, self._depth - 1)
 
     def _before_cell(self, info: Any) -> None:
-        """Notes are given here, since IPython may transform a cell more than once."""
+        """Give the notes for a cell. `_route` cannot, since IPython may transform a cell more than once."""
         if info.store_history and self._depth <= 1:
             self.auto.before_cell()
             if not _CELL_MAGIC.fullmatch(self._routed):
@@ -66,19 +67,22 @@ class Router:
         return lines
 
     def _rewritten(self, lines: list[str]) -> list[str]:
-        """Raised here, a syntax error shows as in any cell: once, and with no stack."""
+        """Return what the notebook runs for a cell.
+
+        A distributed cell is compiled here already, so that a syntax error shows as in any cell: once, with no stack.
+        """
         python = "".join(lines)
         if match := _CELL_MAGIC.fullmatch(python):
             magic, line, body = ast.literal_eval(match[1])
             if magic == "distributed":
                 self.auto.forget_cell()
                 requests.code(body, "the cell", display=True, skipped=1)
-                if not body:  # IPython refuses an empty body, but `--pull` alone is useful
+                if not body:  # IPython refuses an empty body, but `--pull` alone is useful.
                     return [f"get_ipython().run_cell_magic('distributed', {line!r}, 'pass')\n"]
             elif not line.partition("#")[0].strip():
                 return global_names.to_python("\n" + body).splitlines(keepends=True)
         elif _MISPLACED.search(python):
             raise UsageError("%%distributed must be the cell's first line, with not even a comment above it")
-        elif not self._depth:  # code that a running cell hands to IPython, as `%time` does, stays where that cell is
+        elif not self._depth:  # Code that a running cell hands to IPython, as `%time` does, stays where that cell is.
             return self.auto.route(python).splitlines(keepends=True)
         return lines

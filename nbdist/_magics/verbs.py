@@ -22,7 +22,7 @@ from .._variables.ordinary_cells import Tracker
 from . import arguments, history
 from .routing import Router
 
-_LARGEST_STREAM = 200_000  # a notebook server drops more than 1 MB/s of printed text, but not of displays
+_LARGEST_STREAM = 200_000  # A notebook server drops more than 1 MB/s of printed text, but not of displays.
 
 
 def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None:
@@ -35,7 +35,8 @@ def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None
 
 
 def _current() -> Session:
-    if (session := shared.current()) is None:
+    session = shared.current()
+    if session is None:
         raise BadOption("no ranks are running; start some with %distributed start")
     return session
 
@@ -52,21 +53,31 @@ def _start(given: argparse.Namespace) -> None:
 
 def _status(_: argparse.Namespace) -> None:
     session = shared.current()
-    headline = f"{session.describe()}." if session else "There is no current world."
-    waiting = session and not session.running and session.options.launcher != "local"  # for its nodes
-    headline = f"{headline} {session.describe_nodes() if session else ''}".strip()
+    if session is None:
+        headline = "There is no current world."
+        has_table = False
+    else:
+        headline = f"{session.describe()}."
+        has_table = session.running or session.options.launcher == "local"  # Otherwise it waits for its nodes.
+        headline = f"{headline} {session.describe_nodes()}".strip()
     others = [f"Also running: {other.describe()}." for other in shared.all_open() if other is not session]
-    table = status.table(session.status()) if session and not waiting else ()
+    table = status.table(session.status()) if session and has_table else ()
     display(tables.bundle([headline, *others], *table), raw=True)
 
 
 def _stop(given: argparse.Namespace) -> None:
-    chosen = shared.all_open() if given.all else list(filter(None, [shared.current()]))
+    if given.all:
+        chosen = shared.all_open()
+    else:
+        current = shared.current()
+        chosen = [current] if current else []
     for session in chosen:
         session.close()
-    count, left = sum(session.size for session in chosen), len(shared.all_open())
-    stopped = f"Stopped {text.count(count, 'rank')}." if chosen else "There is no current world."
-    _say(stopped + (" Other worlds still run; `%distributed stop --all` ends them." if left else ""))
+    count = sum(session.size for session in chosen)
+    message = f"Stopped {text.count(count, 'rank')}." if chosen else "There is no current world."
+    if shared.all_open():
+        message += " Other worlds still run; `%distributed stop --all` ends them."
+    _say(message)
 
 
 def _restart(given: argparse.Namespace) -> None:
@@ -74,16 +85,34 @@ def _restart(given: argparse.Namespace) -> None:
         return history.replay(_current(), given.cells)
     if given.cells:
         raise BadOption("--cells chooses what to replay, so add --replay")
-    (session := _current()).restart()
+    session = _current()
+    session.restart()
     _say(f"Restarted {session.describe()}.")
 
 
 def _load(given: argparse.Namespace) -> None:
-    saved = folder.read(path := option_checks.path("the folder", given.folder))
+    path = option_checks.path("the folder", given.folder)
+    saved = folder.read(path)
     into = () if given.into is None else parts.listed(given.into)
     choice = shared.choose({} if shared.current() else {"n": len(saved.ranks)})
     session, notes = shared.obtain(choice, make_current=True)
     _say(*session.load(path, saved, into, notes))
+
+
+def _undo(given: argparse.Namespace) -> None:
+    _say(*_current().undo(given.steps))
+
+
+def _redo(_: argparse.Namespace) -> None:
+    _say(*_current().redo())
+
+
+def _save(given: argparse.Namespace) -> None:
+    _say(*_current().save(given.folder, given.force))
+
+
+def _resize(given: argparse.Namespace) -> None:
+    _say(*resize.resize(_current(), given.n))
 
 
 def _who(_: argparse.Namespace) -> None:
@@ -141,11 +170,11 @@ VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "status": _status,
     "stop": _stop,
     "restart": _restart,
-    "undo": lambda given: _say(*_current().undo(given.steps)),
-    "redo": lambda _: _say(*_current().redo()),
-    "save": lambda given: _say(*_current().save(given.folder, given.force)),
+    "undo": _undo,
+    "redo": _redo,
+    "save": _save,
     "load": _load,
-    "resize": lambda given: _say(*resize.resize(_current(), given.n)),
+    "resize": _resize,
     "who": _who,
     "doctor": _doctor,
     "stacks": _stacks,
