@@ -22,7 +22,8 @@ def report(**values: Any) -> None:
 
 def _plain(name: str, value: Any) -> Any:
     if hasattr(value, "tolist"):
-        value = value.item() if all(length == 1 for length in getattr(value, "shape", (0,))) else value.tolist()
+        has_one_element = all(length == 1 for length in getattr(value, "shape", (0,)))
+        value = value.item() if has_one_element else value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(name, item) for item in value]
     if isinstance(value, dict):

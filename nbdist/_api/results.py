@@ -34,10 +34,13 @@ class Results:
     __module__ = "nbdist"
 
     def __init__(self, values: Mapping[int, Any], transcript: Transcript | None = None) -> None:
-        self._values, self._transcript = dict(sorted(values.items())), transcript
+        self._values = dict(sorted(values.items()))
+        self._transcript = transcript
         self.outputs: dict[int, Output] = dict.fromkeys(self._values, Output())
         self.metrics: dict[int, list[dict[str, Any]]] = {rank: [] for rank in self._values}
-        for rank, pane in transcript.panes.items() if transcript else ():
+        if transcript is None:
+            return
+        for rank, pane in transcript.panes.items():
             if rank in self._values:
                 displays = tuple(shown.data for shown in pane.displays if not shown.result)
                 self.outputs[rank] = Output(str(pane.streams["stdout"]), str(pane.streams["stderr"]), displays)
@@ -88,40 +91,60 @@ def results_of(run: Run) -> Results:
 
 
 def _combine(values: Sequence[Any], how: str, where: str) -> Any:
+    """Combine one value from each rank, through any containers. `where` names the value in an error."""
     first = values[0]
     if all(isinstance(value, Mapping) for value in values):
-        if odd := {key for value in values for key in value.keys() ^ first.keys()}:
-            raise ValueError(f"{where} has the keys {sorted(map(repr, odd))} on only some ranks")
-        combined = copy.copy(first) if isinstance(first, dict) else {}
-        for key in first:
-            combined[key] = _combine([value[key] for value in values], how, f"{where}[{key!r}]")
-        return combined
+        return _combine_mappings(values, how, where)
     if how == "concat" and all(isinstance(value, list) for value in values):
         return [item for value in values for item in value]
     if all(isinstance(value, list | tuple) for value in values):
-        if len(lengths := {len(value) for value in values}) > 1:
-            raise ValueError(f"{where} has different lengths on the ranks: {sorted(lengths)}")
-        items = [_combine(column, how, f"{where}[{index}]") for index, column in enumerate(zip(*values, strict=True))]
-        return getattr(first, "_make", list if isinstance(first, list) else tuple)(items)
-    if (
-        how == "concat"
-        and (pandas := sys.modules.get("pandas"))
-        and isinstance(first, pandas.DataFrame | pandas.Series)
-    ):
+        return _combine_sequences(values, how, where)
+    pandas = sys.modules.get("pandas")
+    if how == "concat" and pandas and isinstance(first, pandas.DataFrame | pandas.Series):
         return pandas.concat(values)
     if any(memory.is_tensor(value) or type(value).__module__ == "numpy" for value in values):
         return _combine_arrays(values, how, where)
     if how == "concat":
         return list(values)
-    if all(value is None or isinstance(value, str) for value in values) and len(set(values)) == 1:
-        return first  # a label
+    are_labels = all(isinstance(value, str | None) for value in values)
+    if are_labels and len(set(values)) == 1:
+        return first
+    return _combine_numbers(values, how, where)
+
+
+def _combine_mappings(values: Sequence[Any], how: str, where: str) -> Any:
+    first = values[0]
+    unshared = {key for value in values for key in value.keys() ^ first.keys()}
+    if unshared:
+        raise ValueError(f"{where} has the keys {sorted(map(repr, unshared))} on only some ranks")
+    combined = copy.copy(first) if isinstance(first, dict) else {}  # A copy keeps the class of a dict's subclass.
+    for key in first:
+        combined[key] = _combine([value[key] for value in values], how, f"{where}[{key!r}]")
+    return combined
+
+
+def _combine_sequences(values: Sequence[Any], how: str, where: str) -> Any:
+    lengths = {len(value) for value in values}
+    if len(lengths) > 1:
+        raise ValueError(f"{where} has different lengths on the ranks: {sorted(lengths)}")
+    items = [_combine(column, how, f"{where}[{index}]") for index, column in enumerate(zip(*values, strict=True))]
+    first = values[0]
+    if hasattr(first, "_make"):  # It is a named tuple.
+        return first._make(items)
+    return items if isinstance(first, list) else tuple(items)
+
+
+def _combine_numbers(values: Sequence[Any], how: str, where: str) -> Any:
     if not all(isinstance(value, Number) for value in values):
-        raise ValueError(
-            f"cannot take the {how} of {where}, which holds {' and '.join(sorted({type(v).__name__ for v in values}))}"
-        )
-    if how in ("min", "max"):
-        return next((value for value in values if value != value), (min if how == "min" else max)(values))
-    return sum(values) / len(values) if how == "mean" else sum(values)
+        kinds = sorted({type(value).__name__ for value in values})
+        raise ValueError(f"cannot take the {how} of {where}, which holds {' and '.join(kinds)}")
+    if how == "sum":
+        return sum(values)
+    if how == "mean":
+        return sum(values) / len(values)
+    extreme = min(values) if how == "min" else max(values)
+    # A NaN on any rank must show, but `min` and `max` keep only one that comes first.
+    return next((value for value in values if value != value), extreme)
 
 
 def _combine_arrays(values: Sequence[Any], how: str, where: str) -> Any:
@@ -134,6 +157,9 @@ def _combine_arrays(values: Sequence[Any], how: str, where: str) -> Any:
         stacked = library.stack(arrays)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"cannot take the {how} of {where}: {error}") from None
-    if how == "mean" and tensors and not (stacked.is_floating_point() or stacked.is_complex()):
-        stacked = stacked.double()
-    return getattr(library, {"min": "amin", "max": "amax"}.get(how, how))(stacked, 0)
+    if how == "mean" and tensors:
+        is_inexact = stacked.is_floating_point() or stacked.is_complex()
+        if not is_inexact:  # torch takes no mean of integers.
+            stacked = stacked.double()
+    function_name = {"min": "amin", "max": "amax"}.get(how, how)
+    return getattr(library, function_name)(stacked, 0)

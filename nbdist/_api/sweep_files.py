@@ -25,11 +25,11 @@ VERSION = 2
 
 
 class Damaged(Exception):
-    pass
+    """A record's file cannot be read, so its config must run again."""
 
 
 def canonical(value: Any, version: int = VERSION, where: str = "config") -> Any:
-    """The value as JSON that is the same in every process. `version` is that of the format."""
+    """Return the value as JSON that is the same in every process. `version` is that of the format."""
     content = _content(value, version, where)
     if version > 1 and _class_matters(value):
         return {"$class": _full_name(type(value)), "$content": content}
@@ -76,7 +76,7 @@ def _key(key: object) -> str:
 
 
 def path_of(folder: Path, config: Any, world: Any, version: int = VERSION) -> Path:
-    """`config` and `world` are canonical. A record never has the name of one in another format."""
+    """Name a record by the hash of its canonical `config` and `world`. Each format has names of its own."""
     name = hashlib.sha256(json.dumps([config, world], sort_keys=True).encode()).hexdigest()[:20]
     if version == 1:
         return folder / f"{name}.zip"
@@ -84,7 +84,7 @@ def path_of(folder: Path, config: Any, world: Any, version: int = VERSION) -> Pa
 
 
 def owner_of(old_record: Path) -> str | None:
-    """The name that a record of format 1 would have today, if a sweep has settled that."""
+    """Return the name that a record of format 1 would have today, if a sweep has settled that."""
     try:
         return old_record.with_suffix(".owner").read_text().strip()
     except FileNotFoundError:
@@ -98,6 +98,7 @@ def set_owner(old_record: Path, name: str) -> None:
 
 
 def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dict[str, Any] | None) -> None:
+    """Write a record under a temporary name and then rename it, so that an interruption leaves no half of one."""
     members = {"record.json": json.dumps({"version": VERSION, **facts}, indent=1).encode()}
     if results is not None:
         ranks = {
@@ -108,7 +109,7 @@ def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dic
         values = dict(zip(results.outputs, results, strict=True))
         try:
             members["values.pickle"] = pickle.dumps(values, 5)
-        except (pickle.PicklingError, AttributeError):  # a class that was defined on the ranks
+        except (pickle.PicklingError, AttributeError):  # A value's class was defined on the ranks.
             members["values.pickle"] = cloudpickle.dumps(values, 5)
     if trace is not None:
         members["trace.json"] = json.dumps(trace).encode()
@@ -117,9 +118,8 @@ def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dic
         with open(partial, "wb") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 for name, content in members.items():
-                    archive.writestr(
-                        name, content, zipfile.ZIP_DEFLATED if name.endswith("json") else zipfile.ZIP_STORED
-                    )
+                    compression = zipfile.ZIP_DEFLATED if name.endswith("json") else zipfile.ZIP_STORED
+                    archive.writestr(name, content, compression)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -128,17 +128,22 @@ def write(path: Path, facts: dict[str, Any], results: Results | None, trace: dic
 
 
 def read(path: Path) -> tuple[dict[str, Any], Results | None]:
-    """Raises Damaged, or BadOption for a sound record that cannot be opened here, and must be kept."""
+    """Return a record's facts, and its results unless it failed.
+
+    Raise Damaged, or BadOption for a sound record that cannot be opened here and must be kept.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            if (bad := archive.testzip()) is not None:
+            bad = archive.testzip()
+            if bad is not None:
                 raise ValueError(f"{bad} fails its checksum")
             facts = json.loads(archive.read("record.json"))
             if facts["version"] > VERSION:
                 raise BadOption(f"{path} has format version {facts['version']}, and needs a newer nbdist")
             if facts["error"] is not None:
                 return facts, None
-            ranks, pickled = json.loads(archive.read("ranks.json")), archive.read("values.pickle")
+            ranks = json.loads(archive.read("ranks.json"))
+            pickled = archive.read("values.pickle")
     except (BadOption, PermissionError):
         raise
     except Exception as error:

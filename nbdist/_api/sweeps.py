@@ -61,18 +61,21 @@ class Sweep(tuple[Record, ...]):
         return rows
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        header = list(dict.fromkeys(key for row in self._rows() for key in row))
-        cells = [
-            ["" if row.get(key) is None else text.shorten(str(row[key]), 100) for key in header] for row in self._rows()
-        ]
+        rows = self._rows()
+        header = list(dict.fromkeys(key for row in rows for key in row))
+        cells = [[_cell_text(row.get(key)) for key in header] for row in rows]
         return tables.bundle([f"{text.count(len(self), 'config')}:"], list(map(str, header)), cells)
 
     def __repr__(self) -> str:
         return self._repr_mimebundle_()["text/plain"]
 
 
+def _cell_text(value: object) -> str:
+    return "" if value is None else text.shorten(str(value), 100)
+
+
 def _typical(results: Results) -> Any:
-    """The mean over the ranks where there is one, else the first rank's value."""
+    """Return the mean over the ranks where there is one, and otherwise the first rank's value."""
     value = next(iter(results))
     with suppress(ValueError):
         value = results.aggregate("mean")
@@ -107,18 +110,21 @@ def sweep(
     place.mkdir(parents=True, exist_ok=True)
     fingerprints = lasting.of(fn)
     done = _load(plans, fingerprints)
-    before, bar = shared.all_open(), _Progress(len(plans))
+    open_before = shared.all_open()
+    bar = _Progress(len(plans))
     try:
         for index, plan in enumerate(plans):
-            bar.show([done[one.path] for one in plans if one.path in done])
-            if plan.path not in done:
-                choice = shared.choose(plan.options)
-                wanted = [shared.choose(one.options).session for one in plans[index:] if one.path not in done]
-                _close_all_but([*before, *wanted])
-                done[plan.path] = _run(fn, plan, choice, fingerprints, limit, profile)
+            bar.show([done[other.path] for other in plans if other.path in done])
+            if plan.path in done:
+                continue
+            choice = shared.choose(plan.options)
+            remaining = [later for later in plans[index:] if later.path not in done]
+            still_needed = [shared.choose(later.options).session for later in remaining]
+            _close_all_but([*open_before, *still_needed])
+            done[plan.path] = _run(fn, plan, choice, fingerprints, limit, profile)
         bar.show([done[plan.path] for plan in plans])
     finally:
-        _close_all_but(before)
+        _close_all_but(open_before)
     return Sweep(done[plan.path] for plan in plans)
 
 
@@ -130,13 +136,15 @@ def _close_all_but(kept: Sequence[object]) -> None:
 
 @dataclass(frozen=True)
 class _Plan:
+    """How one config runs, and where its record lies."""
+
     config: Any
-    argument: Any
+    argument: Any  # the config without its world options
     options: dict[str, Any]
-    identity: dict[str, Any]
+    identity: dict[str, Any]  # the canonical config and world, which name the record
     path: Path
     old_path: Path  # of its record in format 1
-    has_classes: bool  # which format 1 did not record
+    has_classes: bool  # Classes are part of its identity, which format 1 did not record.
 
     @classmethod
     def of(cls, config: Any, options: dict[str, Any], folder: Path) -> _Plan:
@@ -149,9 +157,8 @@ class _Plan:
         checked = Options().updated(options)
         # A result belongs to the number of ranks that made it, even where that was left to the default.
         options = options | {"n": shared.choose(options).placement.size}
-        given = {name: getattr(checked, name) for name, value in options.items() if value is not None} | {
-            "n": options["n"]
-        }
+        given = {name: getattr(checked, name) for name, value in options.items() if value is not None}
+        given["n"] = options["n"]
         world = sweep_files.canonical(given)
         named = sweep_files.canonical(argument)
         unnamed = sweep_files.canonical(argument, version=1)
@@ -167,7 +174,10 @@ class _Plan:
 
 
 def _stored_record(plan: _Plan, plans: list[_Plan]) -> Path | None:
-    """Format 1 left classes out, so its record serves a config only if it cannot be another's."""
+    """Return the file with the config's record, if there is one.
+
+    Format 1 left classes out, so one of its records serves a config only if it cannot be another's.
+    """
     if plan.path.exists():
         return plan.path
     if not plan.old_path.exists():
@@ -188,7 +198,9 @@ def _stored_record(plan: _Plan, plans: list[_Plan]) -> Path | None:
 
 
 def _load(plans: list[_Plan], fingerprints: lasting.Lasting) -> dict[Path, Record]:
-    done, changed = {}, set()
+    """Return the records that succeeded earlier, by their plans' paths. Warn if the code has changed since."""
+    done = {}
+    changed = set()
     for plan in plans:
         path = _stored_record(plan, plans)
         if path is None:
@@ -215,6 +227,7 @@ def _run(
     limit: float | None,
     profile: bool,
 ) -> Record:
+    """Run one config, and write its record whether it succeeds or fails."""
     results = error = trace = None
     facts: dict[str, Any] = plan.identity | {"prints": fingerprints.prints, "layouts": fingerprints.layouts}
     with shared.borrowed(choice) as session:
@@ -243,8 +256,12 @@ class _Progress:
 
     def show(self, finished: list[Record]) -> None:
         bundle = tables.progress(len(finished), self._total, sum(record.error is not None for record in finished))
-        if bundle != self._last and views.in_notebook():
-            (self._handle.update if self._last else self._handle.display)(bundle, raw=True)
-        elif bundle != self._last:
+        if bundle == self._last:
+            return
+        if not views.in_notebook():
             print(bundle["text/plain"], file=sys.stderr)
+        elif self._last:
+            self._handle.update(bundle, raw=True)
+        else:
+            self._handle.display(bundle, raw=True)
         self._last = bundle

@@ -74,14 +74,15 @@ class World:
         check_names(values, sending=True)
         notebook = notebook_objects.visible()
         # The notebook's own variable stays linked to it, as with --push.
-        linked = tuple(name for name, value in values.items() if name in notebook and notebook[name] is value)
+        linked = tuple(name for name, value in values.items() if _is_variable(notebook, name, value))
         copies = {name: value for name, value in values.items() if name not in linked}
         self._perform(Values(dict.fromkeys(range(self._session.size), copies)), None, None, push=linked)
 
     def scatter(self, name: str, values: Iterable[Any]) -> None:
         """Assign the r-th of `values` to `name` on rank r."""
         check_names([name], sending=True)
-        if len(values := list(values)) != self._session.size:
+        values = list(values)
+        if len(values) != self._session.size:
             raise BadOption(f"scatter needs one value for each of the {self._session.size} ranks, not {len(values)}")
         self._perform(Values({rank: {name: value} for rank, value in enumerate(values)}), None, None)
 
@@ -154,6 +155,10 @@ class World:
 
     def _perform(self, task: Code | Function | Values, ranks: Ranks, timeout: float | None, **more: Any) -> Run:
         return self._session.perform(self._session.request(task, ranks, timeout, **more))
+
+
+def _is_variable(namespace: Mapping[str, Any], name: str, value: object) -> bool:
+    return name in namespace and namespace[name] is value
 
 
 def world_of(session: Session) -> World:

@@ -20,7 +20,8 @@ _worlds: dict[Session, World] = {}
 
 def current() -> World:
     """The world that `%%distributed` uses. If there is none, the default one is started."""
-    if (session := shared.current()) is None:
+    session = shared.current()
+    if session is None:
         session, notes = shared.obtain(shared.choose({}), make_current=True)
         session.start_or_close(notes)
     for closed in _worlds.keys() - shared.all_open():
