@@ -22,7 +22,7 @@ class Settings:
 defaults = Settings()  # `%config Distributed` sets these.
 
 
-class View(Protocol):
+class TranscriptView(Protocol):
     is_live: bool  # It redraws itself in place, so it can be painted while a prompt is open.
 
     def paint(self, urgent: bool = False) -> None:
@@ -43,7 +43,7 @@ def in_notebook() -> bool:
     return getattr(get_ipython(), "kernel", None) is not None
 
 
-def create(transcript: Transcript, mode: str, *, at_once: bool = False) -> View:
+def create(transcript: Transcript, mode: str, *, at_once: bool = False) -> TranscriptView:
     """`at_once` claims a place in the cell now, for a view that is painted after the cell has ended."""
     if mode == HIDDEN:
         return NoView()
