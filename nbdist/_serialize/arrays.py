@@ -12,7 +12,7 @@ from . import memory
 from .memory import Layout
 
 
-class Place(NamedTuple):
+class ArrayPlace(NamedTuple):
     block: int
     offset: int
     shape: tuple[int, ...]
@@ -21,19 +21,19 @@ class Place(NamedTuple):
     tensor: bool
 
 
-class Block(NamedTuple):
+class MemoryBlock(NamedTuple):
     on_device: bool
     trainable: bool
     lender: int | None  # the token of the receiver's array whose memory this is
 
 
 class Table(NamedTuple):
-    blocks: list[Block]
-    places: list[Place]
-    earlier: dict[int, Place]  # by token, where the receiver's arrays lie in these blocks
+    blocks: list[MemoryBlock]
+    places: list[ArrayPlace]
+    earlier: dict[int, ArrayPlace]  # by token, where the receiver's arrays lie in these blocks
 
 
-class Moved(Exception):
+class LayoutChanged(Exception):
     """The receiver's array with this token no longer has the layout that it arrived with."""
 
 
@@ -42,9 +42,9 @@ def lay_out(arrays: Sequence[Any], earlier: Mapping[int, Any]) -> tuple[Table, l
     tokens = [None] * len(arrays) + list(earlier)
     members = [*arrays, *earlier.values()]
     layouts = list(map(Layout.of, members))
-    blocks: list[Block] = []
+    blocks: list[MemoryBlock] = []
     buffers: list[memoryview] = []
-    places: dict[int, Place] = {}
+    places: dict[int, ArrayPlace] = {}
     for group in (part for cluster in memory.clusters(layouts) for part in _sharers(cluster, layouts)):
         if min(group) >= len(arrays):
             continue
@@ -59,9 +59,11 @@ def lay_out(arrays: Sequence[Any], earlier: Mapping[int, Any]) -> tuple[Table, l
         for i in group:
             one = layouts[i]
             is_tensor = memory.is_tensor(members[i])
-            places[i] = Place(len(blocks), one.address - start, one.shape, one.strides, members[i].dtype, is_tensor)
+            places[i] = ArrayPlace(
+                len(blocks), one.address - start, one.shape, one.strides, members[i].dtype, is_tensor
+            )
         trainable = any(getattr(arrays[i], "requires_grad", False) for i in group if i < len(arrays))
-        blocks.append(Block(widest.device != "cpu", trainable, tokens[lenders[0]] if lenders else None))
+        blocks.append(MemoryBlock(widest.device != "cpu", trainable, tokens[lenders[0]] if lenders else None))
         buffers.append(memoryview(b"") if lenders else memory.read(members[group[0]], widest.device, start, end))
     shared = {token: places[i] for i, token in enumerate(tokens) if token is not None and i in places}
     return Table(blocks, [places[i] for i in range(len(arrays))], shared), buffers, members
@@ -107,7 +109,7 @@ class Unpacker:
                     overwrite(new, old)
                     old.data = new
 
-    def _build(self, place: Place) -> Any:
+    def _build(self, place: ArrayPlace) -> Any:
         import numpy as np
 
         if place.block not in self._storages:
@@ -149,7 +151,7 @@ class Unpacker:
         layout, expected = Layout.of(lender), self._device if self._table.blocks[place.block].on_device else "cpu"
         found = (layout.shape, layout.strides, lender.dtype, layout.device.partition(":")[0])
         if found != (place.shape, place.strides, place.dtype, expected.partition(":")[0]):
-            raise Moved(token)
+            raise LayoutChanged(token)
         return lender if place.tensor else lender.ravel(order="K").view("u1")
 
 

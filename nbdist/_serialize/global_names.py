@@ -90,7 +90,7 @@ def of_cell(python: str) -> Cell:
 
 
 def surely_assigned(statements: Iterable[ast.stmt]) -> frozenset[str]:
-    return _Flow().block(statements, frozenset())
+    return _AssignmentFlow().block(statements, frozenset())
 
 
 def _compile(tree: ast.Module) -> CodeType:
@@ -99,12 +99,12 @@ def _compile(tree: ast.Module) -> CodeType:
 
 
 def _analyse(tree: ast.Module) -> Cell:
-    flow = _Flow()
+    flow = _AssignmentFlow()
     flow.cell.assigned = flow.block(tree.body, frozenset())
     return flow.cell
 
 
-class _Flow:
+class _AssignmentFlow:
     """Walks top-level statements. Each method takes the names surely assigned before, and returns those after."""
 
     def __init__(self) -> None:

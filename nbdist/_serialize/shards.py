@@ -11,7 +11,7 @@ from .._compat.torch_values import Held
 from . import unpicklable
 
 
-class Piece(NamedTuple):
+class ShardPiece(NamedTuple):
     where: str  # the expression that gives the DTensor: pieces are matched by this
     whole: tuple[Any, ...]  # shape, dtype, mesh and placements, on which all pieces agree
     holders: tuple[int, ...]
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     requires_grad: bool
 
 
-def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
+def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[ShardPiece]:
     """This rank's pieces of `dtensors`, which lie somewhere in `values`."""
     import torch
 
@@ -41,16 +41,16 @@ def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[Piece]:
             tuple(mesh.mesh.flatten().tolist()),
             (isinstance(tensor, torch.nn.Parameter), tensor.requires_grad),
         )
-        pieces.append(Piece(where, whole, holders, coordinate and tuple(coordinate), held, local, *flags))
+        pieces.append(ShardPiece(where, whole, holders, coordinate and tuple(coordinate), held, local, *flags))
     return pieces
 
 
 class Assembly:
     """Builds each DTensor once, from the pieces that all ranks sent."""
 
-    def __init__(self, pieces: Mapping[int, Sequence[Piece]]) -> None:
+    def __init__(self, pieces: Mapping[int, Sequence[ShardPiece]]) -> None:
         self._pieces = pieces
-        self._found: dict[object, dict[int, Piece]] = {}
+        self._found: dict[object, dict[int, ShardPiece]] = {}
         self._built: dict[object, Any] = {}
         for rank, own in pieces.items():
             for piece in own:
@@ -66,7 +66,7 @@ class Assembly:
         return self._built[key]
 
 
-def _assemble(asked: Piece, found: Mapping[int, Piece]) -> Any:
+def _assemble(asked: ShardPiece, found: Mapping[int, ShardPiece]) -> Any:
     import torch
 
     shape, dtype, mesh_shape, placements = asked.whole

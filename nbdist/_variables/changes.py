@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from .fingerprint import Node
+from .fingerprint import ObjectNode
 from .ledger import Twin
 
 
@@ -13,7 +13,7 @@ class Updates(NamedTuple):
     moved: frozenset[int]  # patched tensors that have other memory now
 
 
-def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Twin]) -> set[int]:
+def outdated(tokens: set[int], nodes: Mapping[int, ObjectNode], twins: Mapping[int, Twin]) -> set[int]:
     """The objects that the notebook changed since they were sent, or that hold one since replaced."""
     if not tokens:
         return set()
@@ -28,7 +28,7 @@ def outdated(tokens: set[int], nodes: Mapping[int, Node], twins: Mapping[int, Tw
     return found
 
 
-def has_moved(sent: Node, now: Node) -> bool:
+def has_moved(sent: ObjectNode, now: ObjectNode) -> bool:
     """As after `tensor.data = other`."""
     return sent.extent != now.extent and sent.fingerprint != now.fingerprint
 
@@ -49,7 +49,9 @@ def as_sent(tokens: Iterable[int], twins: Mapping[int, Twin]) -> set[int]:
     return found
 
 
-def updates(due: set[int], reframed: frozenset[int], nodes: Mapping[int, Node], twins: Mapping[int, Twin]) -> Updates:
+def updates(
+    due: set[int], reframed: frozenset[int], nodes: Mapping[int, ObjectNode], twins: Mapping[int, Twin]
+) -> Updates:
     """`reframed` are the objects whose frame the rank itself has changed."""
     replaced = {
         token

@@ -26,7 +26,7 @@ class Fingerprint(NamedTuple):
     state: int
 
 
-class Node(NamedTuple):
+class ObjectNode(NamedTuple):
     fingerprint: Fingerprint
     in_frame: tuple[int, ...]  # the tokens of the objects that it holds
     in_state: tuple[int, ...]
@@ -43,24 +43,24 @@ class Fingerprinter:
     gradients: bool = True
     _longest: int = 0
 
-    def node(self, value: Any) -> Node:
+    def node(self, value: Any) -> ObjectNode:
         try:
             if type(value) is list or type(value) is dict:  # most objects of a large value, so they skip the rest
                 items: Any = [*value, *value.values()] if type(value) is dict else value
                 state, in_state = self._hash(few := tuple(items), few) if len(items) < MANY else self._hash_many(items)
-                return Node(Fingerprint(1, state), (), in_state, len(items))
+                return ObjectNode(Fingerprint(1, state), (), in_state, len(items))
             if type(value) is Block:
                 value.refresh()
                 state, size = int.from_bytes(value.version, "big"), len(value.members) + len(value.externals)
-                return Node(Fingerprint(2, state), (), self.roots(value.externals), size)
+                return ObjectNode(Fingerprint(2, state), (), self.roots(value.externals), size)
             parts, twin = self._take_apart(value, value)
             self._longest = 0
             extent = memory.extent(value) if parts.state and type(parts.state[0]) is object_state.Contents else None
             frame, in_frame = self._hash(parts.frame, twin.frame)
             state, in_state = self._hash(parts.state, twin.state)
         except Exception:  # it cannot be pickled either, and that will name the cause
-            return Node(Fingerprint(0, 0), (), ())
-        return Node(Fingerprint(frame, state), in_frame, in_state, self._longest, extent)
+            return ObjectNode(Fingerprint(0, 0), (), ())
+        return ObjectNode(Fingerprint(frame, state), in_frame, in_state, self._longest, extent)
 
     def roots(self, value: Any) -> tuple[int, ...]:
         """The tokens of `value` itself or, if it is a tuple, of what it holds."""

@@ -33,14 +33,14 @@ class _Loader(SourceFileLoader):
         finally:
             _imports.depth -= 1
             # Modules that import each other fill each other's registries, so all are recorded at the end.
-            if not _imports.depth and _Finder in sys.meta_path:
+            if not _imports.depth and _OwnModuleFinder in sys.meta_path:
                 from . import own_modules
 
                 finished, _imports.finished = _imports.finished, []
                 own_modules.record(finished)
 
 
-class _Finder:
+class _OwnModuleFinder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
@@ -50,9 +50,9 @@ class _Finder:
 
 
 def start() -> None:
-    if _Finder in sys.meta_path:
+    if _OwnModuleFinder in sys.meta_path:
         return
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _OwnModuleFinder)
     if libraries.own_modules():
         from . import own_modules
 
@@ -61,5 +61,5 @@ def start() -> None:
 
 def stop() -> None:
     """For a rank, which sends nobody its modules."""
-    if _Finder in sys.meta_path:
-        sys.meta_path.remove(_Finder)
+    if _OwnModuleFinder in sys.meta_path:
+        sys.meta_path.remove(_OwnModuleFinder)

@@ -8,7 +8,7 @@ from .._protocol import messages as m
 from .._serialize import definitions
 from . import notebook_objects
 from .blocks import ATOMS
-from .fingerprint import Node
+from .fingerprint import ObjectNode
 from .notebook_objects import Namespace, known_objects
 from .staleness import Staleness
 from .trail import Edit, Trail, Use
@@ -36,7 +36,7 @@ class Slot:
     set_up: bool = False  # by an `--everywhere` cell, and not assigned since, so a new rank can make it again
     deleted: bool = False  # by the rank, so there is no value to lose
     resized: bool = False  # it was lost to another number of ranks
-    current: int = 0  # the quiet spell in which a cell last read it, and so brought all that it leads to up to date
+    current: int = 0  # the quiet period in which a cell last read it, and so brought all that it leads to up to date
     tokens: Set[int] = frozenset()  # the notebook's objects in it, when a cell last saw it
 
 
@@ -44,7 +44,7 @@ class Slot:
 class Twin:
     """One of the notebook's objects on one rank."""
 
-    node: Node  # as it was when last sent
+    node: ObjectNode  # as it was when last sent
     synced: int
     replaced: int = 0  # when it last became another object there
     held: bool = True
@@ -60,7 +60,7 @@ class Holdings:
     unchecked: set[int] = field(default_factory=set)  # the objects that it may have changed, and has not said yet
     setups: set[int] = field(default_factory=set)  # the `--everywhere` cells that it has run
     quiet: int = 0
-    seen: set[int] = field(default_factory=set)  # the objects that its cells could see in that quiet spell
+    seen: set[int] = field(default_factory=set)  # the objects that its cells could see in that quiet period
     to_hide: set[str] = field(default_factory=set)
     deaths_seen: int = 0
 

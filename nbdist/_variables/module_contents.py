@@ -27,7 +27,7 @@ _DEEPEST = 12
 _RANDOM_PACKAGES = ("numpy.random", "torch._C")
 
 
-class Kind(enum.Enum):
+class RecordKind(enum.Enum):
     """How a value is compared."""
 
     ATOM = enum.auto()  # by equality
@@ -40,14 +40,14 @@ class Kind(enum.Enum):
     FOREIGN = enum.auto()  # by identity, since it is a library's, or cannot be looked into
 
 
-_WITH_PARTS = (Kind.ATTRIBUTES, Kind.INSTANCE, Kind.ENTRIES, Kind.ITEMS)
+_WITH_PARTS = (RecordKind.ATTRIBUTES, RecordKind.INSTANCE, RecordKind.ENTRIES, RecordKind.ITEMS)
 
 
 @dataclass
-class Record:
-    kind: Kind
+class ContentsRecord:
+    kind: RecordKind
     value: Any  # for a WHOLE, its digest, so that nothing keeps its memory
-    parts: dict[Any, "Record"] = field(default_factory=dict)
+    parts: dict[Any, "ContentsRecord"] = field(default_factory=dict)
 
     @functools.cached_property
     def was_bare(self) -> bool:
@@ -62,48 +62,48 @@ class Recorder:
         self._module = ""
         self._seen: set[int] = set()
 
-    def of_module(self, module: ModuleType) -> Record:
+    def of_module(self, module: ModuleType) -> ContentsRecord:
         self._module = module.__name__
         self._seen = set()
-        return Record(Kind.ATTRIBUTES, module, self._record_parts(Kind.ATTRIBUTES, module, 0))
+        return ContentsRecord(RecordKind.ATTRIBUTES, module, self._record_parts(RecordKind.ATTRIBUTES, module, 0))
 
-    def of(self, value: Any, depth: int = 0) -> Record:
+    def of(self, value: Any, depth: int = 0) -> ContentsRecord:
         kind = self._kind(value, depth)
-        if kind is Kind.WHOLE:
+        if kind is RecordKind.WHOLE:
             digest = _digest(value)
-            return Record(Kind.FOREIGN, value) if digest is None else Record(kind, digest)
-        return Record(kind, value, self._record_parts(kind, value, depth))
+            return ContentsRecord(RecordKind.FOREIGN, value) if digest is None else ContentsRecord(kind, digest)
+        return ContentsRecord(kind, value, self._record_parts(kind, value, depth))
 
-    def _record_parts(self, kind: Kind, value: Any, depth: int) -> dict[Any, Record]:
+    def _record_parts(self, kind: RecordKind, value: Any, depth: int) -> dict[Any, ContentsRecord]:
         parts = _parts(kind, value)
-        if kind not in (Kind.ATOM, Kind.FOREIGN):
+        if kind not in (RecordKind.ATOM, RecordKind.FOREIGN):
             self._seen.add(id(value))
         return {key: self.of(part, depth + 1) for key, part in parts.items()}
 
-    def _kind(self, value: Any, depth: int) -> Kind:
+    def _kind(self, value: Any, depth: int) -> RecordKind:
         cls = type(value)
         if cls in ATOMS:
-            return Kind.ATOM
+            return RecordKind.ATOM
         if id(value) in self._seen:
-            return Kind.ELSEWHERE
+            return RecordKind.ELSEWHERE
         if cls is CellType:
-            return Kind.ATTRIBUTES
+            return RecordKind.ATTRIBUTES
         if issubclass(cls, FunctionType | type):
             if value.__module__ != self._module or issubclass(cls, enum.EnumMeta):
-                return Kind.FOREIGN
-            return Kind.ENTRIES if is_dispatcher(value) else Kind.ATTRIBUTES
+                return RecordKind.FOREIGN
+            return RecordKind.ENTRIES if is_dispatcher(value) else RecordKind.ATTRIBUTES
         if issubclass(cls, ModuleType | enum.Enum) or hasattr(cls, "__get__") or _is_random_generator(cls):
-            return Kind.FOREIGN
+            return RecordKind.FOREIGN
         if id(value) in self._in_libraries:
-            return Kind.FOREIGN
+            return RecordKind.FOREIGN
         if depth < _DEEPEST:
             if cls in (dict, OrderedDict, defaultdict) and len(value) <= _MOST_ITEMS:
-                return Kind.ENTRIES
+                return RecordKind.ENTRIES
             if cls in (list, tuple, set, deque) and len(value) <= _MOST_ITEMS:
-                return Kind.ITEMS
+                return RecordKind.ITEMS
             if _is_plain_class(cls):
-                return Kind.INSTANCE
-        return Kind.WHOLE
+                return RecordKind.INSTANCE
+        return RecordKind.WHOLE
 
     @functools.cached_property
     def _in_libraries(self) -> set[int]:
@@ -143,14 +143,14 @@ def _digest(value: Any) -> int | None:
     return dumper.digest()
 
 
-def _parts(kind: Kind, value: Any) -> dict[Any, Any]:
-    if kind is Kind.ENTRIES:
+def _parts(kind: RecordKind, value: Any) -> dict[Any, Any]:
+    if kind is RecordKind.ENTRIES:
         return dict(value.registry if is_dispatcher(value) else value)
-    if kind is Kind.ITEMS:
+    if kind is RecordKind.ITEMS:
         return dict(enumerate(value))
-    if kind is Kind.INSTANCE:
+    if kind is RecordKind.INSTANCE:
         return {"__dict__": vars(value)}
-    if kind is not Kind.ATTRIBUTES:
+    if kind is not RecordKind.ATTRIBUTES:
         return {}
     if isinstance(value, CellType):
         contents = definitions.cell_contents(value)
@@ -179,34 +179,34 @@ def _is_submodule(item: object, full_name: str) -> bool:
     return type(item) is ModuleType and sys.modules.get(full_name) is item
 
 
-def _stands(record: Record, value: Any) -> bool:
+def _stands(record: ContentsRecord, value: Any) -> bool:
     """Whether this is still what was recorded, though its parts may have changed."""
-    if record.kind is Kind.WHOLE:
+    if record.kind is RecordKind.WHOLE:
         return bool(_digest(value) == record.value)
     if value is record.value:
         return True
-    return record.kind is Kind.ATOM and type(value) is type(record.value) and value == record.value
+    return record.kind is RecordKind.ATOM and type(value) is type(record.value) and value == record.value
 
 
-def _may_differ_inside(record: Record) -> bool:
+def _may_differ_inside(record: ContentsRecord) -> bool:
     """A quick look, since every call on the ranks begins with this comparison. Most parts are atoms and functions."""
     function = record.value
-    if record.kind is Kind.ATTRIBUTES and type(function) is FunctionType:
+    if record.kind is RecordKind.ATTRIBUTES and type(function) is FunctionType:
         is_bare = not (function.__defaults__ or function.__kwdefaults__ or vars(function))
         return not (is_bare and record.was_bare)
     return record.kind in _WITH_PARTS
 
 
-def _is_untouched(record: Record, value: Any) -> bool:
+def _is_untouched(record: ContentsRecord, value: Any) -> bool:
     return _stands(record, value) and not any(changes(record, Place("", ())))
 
 
-def changes(record: Record, place: Place) -> Iterator[tuple[Place, Any]]:
+def changes(record: ContentsRecord, place: Place) -> Iterator[tuple[Place, Any]]:
     """What has changed within the recorded value, which is at this place. ABSENT stands for a deletion."""
     now = _parts(record.kind, record.value)
-    if record.kind is Kind.ITEMS:
+    if record.kind is RecordKind.ITEMS:
         yield from _item_changes(record, now, place)
-    elif record.kind is Kind.ENTRIES:
+    elif record.kind is RecordKind.ENTRIES:
         yield from _entry_changes(record, now, place)
     else:
         if isinstance(record.value, type) and (path := definitions.import_path(record.value)):
@@ -214,7 +214,7 @@ def changes(record: Record, place: Place) -> Iterator[tuple[Place, Any]]:
         yield from _attribute_changes(record, now, place)
 
 
-def _attribute_changes(record: Record, now: dict[str, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _attribute_changes(record: ContentsRecord, now: dict[str, Any], place: Place) -> Iterator[tuple[Place, Any]]:
     for name in record.parts | now:
         value = now.get(name, ABSENT)
         part = record.parts.get(name)
@@ -224,7 +224,7 @@ def _attribute_changes(record: Record, now: dict[str, Any], place: Place) -> Ite
             yield from changes(part, place.then(True, name))
 
 
-def _entry_changes(record: Record, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
     kept_before = [key for key in record.parts if key in now]
     if list(now)[: len(kept_before)] != kept_before and isinstance(record.value, dict):
         yield place.then(False, CONTENTS), tuple(now.items())
@@ -243,7 +243,7 @@ def _entry_changes(record: Record, now: dict[Any, Any], place: Place) -> Iterato
         yield place._replace(registry=True), tuple(entries)
 
 
-def _item_changes(record: Record, now: dict[int, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _item_changes(record: ContentsRecord, now: dict[int, Any], place: Place) -> Iterator[tuple[Place, Any]]:
     same_items = len(now) == len(record.parts) and all(_stands(record.parts[index], now[index]) for index in now)
     if isinstance(record.value, set):
         same_items = same_items and all(_is_untouched(record.parts[index], now[index]) for index in now)
@@ -257,12 +257,12 @@ def _item_changes(record: Record, now: dict[int, Any], place: Place) -> Iterator
         yield place.then(False, CONTENTS), tuple(now.values())
 
 
-def covers(record: Record, steps: tuple[tuple[bool, Any], ...]) -> bool:
+def covers(record: ContentsRecord, steps: tuple[tuple[bool, Any], ...]) -> bool:
     """Whether a change at the end of these steps would be found."""
     for _, key in steps[:-1]:
-        if record.kind is Kind.INSTANCE:
+        if record.kind is RecordKind.INSTANCE:
             record = record.parts["__dict__"]
         if key not in record.parts:
             break
         record = record.parts[key]
-    return record.kind is not Kind.FOREIGN
+    return record.kind is not RecordKind.FOREIGN

@@ -26,7 +26,7 @@ class Action(Enum):
 
 
 @dataclass
-class Value:
+class NeededValue:
     """A variable, or objects that the cell reaches without naming their variable."""
 
     label: str
@@ -40,10 +40,10 @@ class Needs:
         self.pushed = frozenset(pushed)
         self.scan = Scan(bool(namespace.quiet))
         self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
-        self.variables: dict[str, Value] = {}
-        self._definitions: list[Value] = []
+        self.variables: dict[str, NeededValue] = {}
+        self._definitions: list[NeededValue] = []
         self._reached: dict[int, set[int]] = {}
-        self._by_rank: dict[int, list[Value]] = {}
+        self._by_rank: dict[int, list[NeededValue]] = {}
         self.attributes: set[str] = set()
         self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
         self.outgrown: set[int] = set()  # those of them that cannot move into it, and so are sent anew
@@ -83,13 +83,13 @@ class Needs:
 
     def _is_current(self, name: str) -> bool:
         slots = [self._ledger.ranks[rank].slots.get(name) for rank in self.ranks]
-        spell = self.namespace.quiet if name not in self.pushed else 0
-        return bool(spell) and all(slot and slot.current == spell and not slot.inert for slot in slots)
+        quiet_period = self.namespace.quiet if name not in self.pushed else 0
+        return bool(quiet_period) and all(slot and slot.current == quiet_period and not slot.inert for slot in slots)
 
     def blocks(self) -> list[int]:
         return [token for token in self.scan.blocks if token in self.covered]
 
-    def _withhold_if_lost(self, value: Value) -> None:
+    def _withhold_if_lost(self, value: NeededValue) -> None:
         """Under any name, and through any view, the notebook's copy is older than what a dead rank had made of it."""
         for rank in self.ranks:
             lost = self._ledger.ranks[rank].lost
@@ -144,7 +144,7 @@ class Needs:
         tokens = self._untraced_tokens.union(*(self.variables[name].tokens for name in sent)) & twins.keys()
         return m.Trace(frozenset(names), frozenset(tokens)) if names or tokens else None
 
-    def values(self, rank: int) -> list[Value]:
+    def values(self, rank: int) -> list[NeededValue]:
         """All that the cell can see of the notebook on one rank."""
         if rank not in self._by_rank:
             named = [value for name, value in self.variables.items() if self.action(rank, name) is not Action.KEEP]
@@ -153,7 +153,7 @@ class Needs:
             reached = (self._reached.get(rank, set()) | self.neighbours) & self.covered
             for token in reached.difference(*(value.tokens for value in values)):
                 by_label.setdefault(self._ledger.labels.get(token, "a value"), []).append(token)
-            values += [Value(label, tuple(roots), self.scan.graph(roots)[0]) for label, roots in by_label.items()]
+            values += [NeededValue(label, tuple(roots), self.scan.graph(roots)[0]) for label, roots in by_label.items()]
         return self._by_rank[rank]
 
     def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
@@ -161,15 +161,15 @@ class Needs:
         self.scan.objects.update(alive)
         self.read(dict.fromkeys(self._follow(self._value("", tuple(alive))) - known, known))
 
-    def _value(self, label: str, roots: tuple[int, ...]) -> Value:
+    def _value(self, label: str, roots: tuple[int, ...]) -> NeededValue:
         tokens, classes = self.scan.graph(roots)
         self.covered |= tokens
         for token in classes:
             if token not in self.covered:
                 self._definitions.append(self._value(self.scan.objects[token].__name__, (token,)))
-        return Value(label, roots, tokens)
+        return NeededValue(label, roots, tokens)
 
-    def _follow(self, value: Value) -> set[str]:
+    def _follow(self, value: NeededValue) -> set[str]:
         """The globals that the notebook's functions in a value read, those of its classes included."""
         tokens, classes = self.scan.graph(value.roots)
         while classes:

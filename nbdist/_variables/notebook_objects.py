@@ -32,7 +32,7 @@ assignments: Counter[str] = Counter()
 _pulled: dict[str, dict[object, object]] = {}  # by name and identity: who gave the value
 _digests: dict[int, tuple[object, int]] = {}  # of large arrays, by token
 _quiet = False
-_spell = 1  # counts the stretches of time in which no code of the user's ran
+_quiet_period = 1  # counts the stretches of time in which no code of the user's ran
 
 
 def token_of(value: object) -> int:
@@ -75,8 +75,8 @@ def note_assignments(names: Iterable[str]) -> None:
 
 def note_pulled(name: str, value: object, source: object, *, atoms: bool = True) -> None:
     """If the notebook binds `name` to `value`, it keeps a copy of the ranks' work, and assigns nothing new."""
-    global _spell
-    _spell += 1  # a function on the ranks may read the name
+    global _quiet_period
+    _quiet_period += 1  # a function on the ranks may read the name
     if not atoms and _is_small_atom(value):  # `step = 0` may well be meant, though 0 was pulled
         return
     with lock:
@@ -102,10 +102,10 @@ def suspend_quiet() -> None:
 
 def set_quiet(quiet: bool) -> None:
     """While no code of the user's runs in the notebook, a value is checked only once."""
-    global _quiet, _spell
+    global _quiet, _quiet_period
     _quiet = quiet
     if not quiet:
-        _spell += 1
+        _quiet_period += 1
         _digests.clear()
 
 
@@ -115,13 +115,13 @@ class Namespace:
 
     values: dict[str, Any] = field(default_factory=dict)
     assignments: Counter[str] = field(default_factory=Counter)
-    quiet: int = 0  # the number of the quiet spell, or 0 if code of the user's may have run
+    quiet: int = 0  # the number of the quiet period, or 0 if code of the user's may have run
     settings: dict[str, bytes] = field(default_factory=dict)
     imports: tuple[tuple[str, str], ...] = ()  # see `patches.imports`
 
     @classmethod
     def capture(cls) -> Namespace:
-        quiet_period = _spell if _quiet else 0
+        quiet_period = _quiet_period if _quiet else 0
         values = visible() | patches.variables(quiet_period)
         if not _quiet:
             note_assignments(name for name in reassignments.since_last_call() if type(values.get(name, ())) in ATOMS)

@@ -14,12 +14,12 @@ from typing import Any
 
 from .._base import libraries
 from . import module_contents, registrations
-from .module_contents import Kind, Record, Recorder
+from .module_contents import ContentsRecord, Recorder, RecordKind
 from .places import Place
 
 _LARGEST_PACKAGE = 200  # in modules; a larger one is a library that was installed from its source
 
-_records: dict[str, Record] = {}
+_records: dict[str, ContentsRecord] = {}
 _adopted: set[str] = set()  # imported without our seeing it
 _modules_searched = 0
 _last_changes: tuple[int, dict[Place, Any]] = (0, {})
@@ -118,7 +118,7 @@ def _source_tree(module: ModuleType) -> ast.Module | None:
         return None
 
 
-def _forget(module: Record, names: Iterable[str]) -> None:
+def _forget(module: ContentsRecord, names: Iterable[str]) -> None:
     """What a record lacks counts as the notebook's change."""
     for name in names:
         module.parts.pop(name, None)
@@ -130,7 +130,7 @@ def _mentions(tree: ast.AST) -> Counter[str]:
     return Counter(word for value in fields if isinstance(value, str) for word in value.split("."))
 
 
-def _not_from_source(module: Record, tree: ast.Module | None) -> set[str]:
+def _not_from_source(module: ContentsRecord, tree: ast.Module | None) -> set[str]:
     if tree is None:
         return set()
     mentions = _mentions(tree)
@@ -154,16 +154,16 @@ def _computed_from(patched: set[str], tree: ast.Module | None) -> set[str]:
     return computed
 
 
-def _forget_notebooks_definitions(holder: Record) -> None:
+def _forget_notebooks_definitions(holder: ContentsRecord) -> None:
     for key, part in list(holder.parts.items()):
-        is_leaf = part.kind is Kind.FOREIGN
+        is_leaf = part.kind is RecordKind.FOREIGN
         if registrations.is_notebooks(key) or (is_leaf and registrations.is_notebooks(part.value, 2)):
             del holder.parts[key]
         else:
             _forget_notebooks_definitions(part)
 
 
-def _go_back_to_literals(module: Record, tree: ast.Module | None, recorder: Recorder) -> None:
+def _go_back_to_literals(module: ContentsRecord, tree: ast.Module | None, recorder: Recorder) -> None:
     """A global that the source assigns once, from a literal, had that value after the import."""
     if tree is None:
         return
@@ -176,13 +176,13 @@ def _go_back_to_literals(module: Record, tree: ast.Module | None, recorder: Reco
                         _go_back(module, name, recorder.of(ast.literal_eval(value)))
 
 
-def _go_back(holder: Record, key: Any, literal: Record) -> None:
+def _go_back(holder: ContentsRecord, key: Any, literal: ContentsRecord) -> None:
     """Make one part of a record describe the literal, while it still stands for the objects that are there now."""
     present = holder.parts.get(key)
     if present is not None and literal.kind is present.kind and type(literal.value) is type(present.value):
-        if literal.kind is Kind.WHOLE or literal.value == present.value:
+        if literal.kind is RecordKind.WHOLE or literal.value == present.value:
             return
-        if literal.kind in (Kind.ENTRIES, Kind.ITEMS):
+        if literal.kind in (RecordKind.ENTRIES, RecordKind.ITEMS):
             for inner_key, inner in literal.parts.items():
                 _go_back(present, inner_key, inner)
             present.parts = {inner_key: present.parts[inner_key] for inner_key in literal.parts}

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._protocol import messages as m
 from .._serialize import memory
-from .fingerprint import Fingerprinter, Node
+from .fingerprint import Fingerprinter, ObjectNode
 from .tokens import TokenTable
 
 # In the time that a small list takes.
@@ -22,7 +22,7 @@ class Changes:
         self._twins = twins
         # What unpickling made that has no twin, such as a list that `__setstate__` copied. It counts with its holder.
         self._parts, self._part_tokens = TokenTable(), count(-1, -1)
-        self._arrived: dict[int, Node] = {}
+        self._arrived: dict[int, ObjectNode] = {}
         self._mapped: dict[int, tuple[memory.Layout, int]] = {}  # large arrays, with their digests as they arrived
         self._costs: dict[int, int] = {}
         self.unchecked: dict[int, int] = {}  # with their costs

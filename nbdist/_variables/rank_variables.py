@@ -78,7 +78,7 @@ class Variables:
                 self._staged = loader.load(), loader.unpacker, request.digests
         except _LetGo as gone_from:
             return m.Staged([gone_from.args[0]], ok=False)
-        except arrays.Moved as moved:
+        except arrays.LayoutChanged as moved:
             self.twins.remove(moved.args[0])
             return m.Staged([moved.args[0]], ok=False)
         return m.Staged([], ok=True)

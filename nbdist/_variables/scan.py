@@ -6,7 +6,7 @@ from typing import Any
 
 from .._serialize import definitions, global_names, mapped_files, memory
 from . import blocks
-from .fingerprint import MANY, Fingerprinter, Node
+from .fingerprint import MANY, Fingerprinter, ObjectNode
 from .notebook_objects import cached_digest, known_objects, token_of
 
 
@@ -15,7 +15,7 @@ class Scan:
 
     def __init__(self, quiet: bool) -> None:
         mapped_files.refresh()
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, ObjectNode] = {}
         self.objects: dict[int, Any] = {}
         self.digests: dict[int, int] = {}  # of the arrays among them, by id
         self.blocks: list[int] = []

@@ -22,7 +22,7 @@ from .tokens import INDEX_BITS
 
 
 @dataclass(frozen=True)
-class Order:
+class PackingList:
     """Ranks with equal orders share one pickle and one file."""
 
     names: frozenset[str]
@@ -57,7 +57,7 @@ class _Shipper(Dumper):
 
 
 def pack(
-    order: Order, values: dict[str, Any], scan: Scan, neighbours: set[int], spill: Spill
+    order: PackingList, values: dict[str, Any], scan: Scan, neighbours: set[int], spill: Spill
 ) -> tuple[m.Stage, set[int]]:
     """Return the request, and the tokens of the objects that are new to these ranks."""
     shipper = _Shipper(scan, order.held)

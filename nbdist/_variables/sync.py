@@ -17,8 +17,8 @@ from .._serialize import definitions
 from . import changes, shipment
 from .blocks import ATOMS
 from .ledger import Ledger, Origin, Slot, Twin
-from .needs import Action, Needs, Value
-from .shipment import Order
+from .needs import Action, NeededValue, Needs
+from .shipment import PackingList
 
 _WORTH_A_NOTE = 32 << 20
 
@@ -93,7 +93,7 @@ class Sync:
         values = self.needs.values(rank)
         return {token for token in self.needs.blocks() if any(token in value.tokens for value in values)}
 
-    def _shadowed(self, rank: int) -> list[Value]:
+    def _shadowed(self, rank: int) -> list[NeededValue]:
         """The variables that the rank has rebound, and that the notebook has since changed in place."""
         kept = [
             name
@@ -103,7 +103,7 @@ class Sync:
         roots = {
             name: self.needs.scan.roots(self._namespace.values[name]) for name in kept if self._is_shadowed(rank, name)
         }
-        return [Value(name, own, self.needs.scan.graph(own)[0]) for name, own in roots.items()]
+        return [NeededValue(name, own, self.needs.scan.graph(own)[0]) for name, own in roots.items()]
 
     def _is_shadowed(self, rank: int, name: str) -> bool:
         slot = self._ledger.ranks[rank].slots.get(name)
@@ -160,7 +160,7 @@ class Sync:
         for twin in filter(None, map(self._ledger.ranks[rank].twins.get, tokens)):
             twin.held = False
 
-    def _order(self, rank: int, needed: tuple[int, ...], due: set[int], reframed: frozenset[int]) -> Order:
+    def _order(self, rank: int, needed: tuple[int, ...], due: set[int], reframed: frozenset[int]) -> PackingList:
         holdings, scan = self._ledger.ranks[rank], self.needs.scan
         twins, nodes = holdings.twins, {token: scan.nodes[token] for token in self.needs.covered} if due else {}
         updates = changes.updates(due, reframed, nodes, twins)
@@ -178,10 +178,10 @@ class Sync:
             name for name, one in actions.items() if one is Action.SEND or (one is Action.REFRESH and superseded(name))
         }
         # What the ranks have is named too, so that they cannot drop it before the task is unpickled.
-        return Order(frozenset(names), frozenset({*needed, *self._blocks(rank) - held}), updates, held)
+        return PackingList(frozenset(names), frozenset({*needed, *self._blocks(rank) - held}), updates, held)
 
-    def _stage(self, orders: Mapping[int, Order]) -> dict[int, tuple[Order, set[int], int]] | None:
-        packed: dict[Order, tuple[m.Stage, set[int]]] = {}
+    def _stage(self, orders: Mapping[int, PackingList]) -> dict[int, tuple[PackingList, set[int], int]] | None:
+        packed: dict[PackingList, tuple[m.Stage, set[int]]] = {}
         try:
             for order in filter(None, set(orders.values())):
                 self._pool.job.check()
@@ -214,7 +214,7 @@ class Sync:
             for rank, order in orders.items()
         }
 
-    def _contents(self, order: Order) -> list[tuple[str, Any]]:
+    def _contents(self, order: PackingList) -> list[tuple[str, Any]]:
         due = order.updates.patched | order.unnamed
         names = [name for name, value in self.needs.variables.items() if name in order.names or due & value.tokens]
         contents = [(name, self._namespace.values[name]) for name in names]
@@ -222,7 +222,7 @@ class Sync:
         unnamed = [value for label, value in values.items() if label not in names]
         return contents + [(value.label, self.needs.scan.objects[root]) for value in unnamed for root in value.roots]
 
-    def _refuse_to_undo(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
+    def _refuse_to_undo(self, staged: Mapping[int, tuple[PackingList, set[int], int]]) -> None:
         """Once, where a rank has changed an object and let go of it, and the notebook's older one is to arrive."""
         labels = set[str]()
         for rank, (_, arrivals, _) in staged.items():
@@ -239,7 +239,7 @@ class Sync:
                 "copy lacks that change. The cell did not run.\nTo use the notebook's copy, run the cell again."
             )
 
-    def _announce(self, staged: Mapping[int, tuple[Order, set[int], int]]) -> None:
+    def _announce(self, staged: Mapping[int, tuple[PackingList, set[int], int]]) -> None:
         overwritten: dict[int, frozenset[str]] = {}
         stranded = set[str]()
         for rank, (order, arrivals, _) in staged.items():
@@ -268,7 +268,7 @@ class Sync:
                 "Objects that hold it on the ranks keep the old value."
             )
 
-    def _commit(self, rank: int, order: Order, arrivals: set[int], _size: int) -> m.Preamble:
+    def _commit(self, rank: int, order: PackingList, arrivals: set[int], _size: int) -> m.Preamble:
         ledger, nodes = self._ledger, self.needs.scan.nodes
         holdings = ledger.ranks[rank]
         for token in arrivals | order.updates.patched | order.updates.replaced:
@@ -305,7 +305,7 @@ class Sync:
         opening = (bool(order), hide, ledger.take_released(rank), tuple(sorted(imports)), extensions)
         return m.Preamble(*opening, tuple(contested), tuple(aside), watch, quiet, bool(self.needs.skipped), holders)
 
-    def _note_deliveries(self, rank: int, order: Order, arrivals: set[int]) -> None:
+    def _note_deliveries(self, rank: int, order: PackingList, arrivals: set[int]) -> None:
         trail = self._ledger.trail
         for name in order.names:
             trail.note_delivery(name, is_current=True)

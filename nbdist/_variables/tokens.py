@@ -14,7 +14,7 @@ from .blocks import Block
 INDEX_BITS = 32  # a member's code is its block's token, and then its index
 
 
-class Entry:
+class _TokenEntry:
     __slots__ = ("key", "strong", "tokens", "weak")
 
     def __init__(self, key: int, token: int) -> None:
@@ -30,8 +30,8 @@ class Entry:
 
 class TokenTable:
     def __init__(self) -> None:
-        self._by_id: dict[int, Entry] = {}
-        self._by_token: dict[int, Entry] = {}
+        self._by_id: dict[int, _TokenEntry] = {}
+        self._by_token: dict[int, _TokenEntry] = {}
         self._dropped: list[int] = []
         self.members: dict[int, int] = {}  # by id, the code of each block's member
 
@@ -59,7 +59,7 @@ class TokenTable:
             entry = self._by_id[id(value)]
             entry.tokens.append(token)
         else:
-            entry = self._by_id[id(value)] = Entry(id(value), token)
+            entry = self._by_id[id(value)] = _TokenEntry(id(value), token)
             if type(value).__weakrefoffset__ and not memory.is_tensor(value):  # torch cannot swap a watched tensor
                 entry.weak = weakref.ref(value, lambda _: self._drop(entry))
             else:
@@ -74,7 +74,7 @@ class TokenTable:
 
     def sweep(self) -> None:
         """Let go of the objects that nothing else holds."""
-        probe = Entry(0, 0)
+        probe = _TokenEntry(0, 0)
         probe.strong = []
         unheld, progress = sys.getrefcount(probe.strong), True
         while progress:
@@ -86,7 +86,7 @@ class TokenTable:
                     self._drop(entry)
                     progress = True
 
-    def _trim(self, entry: Entry) -> bool:
+    def _trim(self, entry: _TokenEntry) -> bool:
         for key in (gone := entry.strong.trim()):
             self.members.pop(key, None)
         if gone and all(member is None for member in entry.strong.members):
@@ -110,7 +110,7 @@ class TokenTable:
         dropped, self._dropped = self._dropped, []
         return dropped
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: _TokenEntry) -> None:
         for member in entry.strong.members if type(entry.strong) is Block else ():
             self.members.pop(id(member), None)
         if self._by_id.get(entry.key) is entry:
