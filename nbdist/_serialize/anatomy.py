@@ -104,9 +104,11 @@ def refill(target: Any, anatomy: Anatomy, *, blank: bool, spared: Iterable[str] 
 
 
 def _set_default_state(target: Any, state: Any) -> None:
-    attributes, slots = state, {}
     if type(state) is tuple:
         attributes, slots = state
+    else:
+        attributes = state
+        slots = {}
     if attributes:
         vars(target).update(attributes)
     for name, item in slots.items():

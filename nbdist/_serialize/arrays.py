@@ -13,6 +13,8 @@ from .memory import Layout
 
 
 class ArrayPlace(NamedTuple):
+    """Where one array lies in a block. The offset and the strides are in bytes."""
+
     block: int
     offset: int
     shape: tuple[int, ...]
@@ -38,35 +40,64 @@ class LayoutChanged(Exception):
 
 
 def lay_out(arrays: Sequence[Any], earlier: Mapping[int, Any]) -> tuple[Table, list[memoryview], list[Any]]:
-    """Return the table, a buffer for each block, and the copies that must outlive those buffers."""
-    tokens = [None] * len(arrays) + list(earlier)
+    """Return the table, a buffer for each block, and the copies that must outlive those buffers.
+
+    Pickling each array alone would unshare a slice from its base, and pickling each one's whole storage would send a
+    dataset along with one row of it. So arrays that overlap share one block, which spans just what they use.
+    `earlier` has, by token, the arrays of which the receiver has copies. If one spans a whole block, it lends its
+    memory, and no bytes travel.
+    """
     members = [*arrays, *earlier.values()]
+    tokens = dict(enumerate(earlier, start=len(arrays)))  # of the earlier arrays, by their index among the members
     layouts = list(map(Layout.of, members))
     blocks: list[MemoryBlock] = []
     buffers: list[memoryview] = []
     places: dict[int, ArrayPlace] = {}
-    for group in (part for cluster in memory.clusters(layouts) for part in _sharers(cluster, layouts)):
-        if min(group) >= len(arrays):
+    for group in _groups(layouts):
+        new = [index for index in group if index not in tokens]
+        if not new:
             continue
+        first = group[0]
         if len(group) == 1 and _wasteful(group, layouts):
-            members[group[0]] = memory.compact(members[group[0]])
-            layouts[group[0]] = Layout.of(members[group[0]])
+            members[first] = memory.compact(members[first])
+            layouts[first] = Layout.of(members[first])
         start, end = _extent(group, layouts)
-        widest = max((layouts[i] for i in group), key=lambda layout: layout.itemsize)
-        if any(memory.is_tensor(members[i]) for i in group):  # a tensor's offset counts whole elements
+        widest = max((layouts[index] for index in group), key=lambda layout: layout.itemsize)
+        if any(memory.is_tensor(members[index]) for index in group):  # A tensor's offset counts whole elements.
             start -= (start - widest.address) % widest.itemsize
-        lenders = [i for i in group if i >= len(arrays) and layouts[i].dense and layouts[i].extent == (start, end)]
-        for i in group:
-            one = layouts[i]
-            is_tensor = memory.is_tensor(members[i])
-            places[i] = ArrayPlace(
-                len(blocks), one.address - start, one.shape, one.strides, members[i].dtype, is_tensor
+
+        lender = None
+        for index in group:
+            layout = layouts[index]
+            places[index] = ArrayPlace(
+                block=len(blocks),
+                offset=layout.address - start,
+                shape=layout.shape,
+                strides=layout.strides,
+                dtype=members[index].dtype,
+                tensor=memory.is_tensor(members[index]),
             )
-        trainable = any(getattr(arrays[i], "requires_grad", False) for i in group if i < len(arrays))
-        blocks.append(MemoryBlock(widest.device != "cpu", trainable, tokens[lenders[0]] if lenders else None))
-        buffers.append(memoryview(b"") if lenders else memory.read(members[group[0]], widest.device, start, end))
-    shared = {token: places[i] for i, token in enumerate(tokens) if token is not None and i in places}
-    return Table(blocks, [places[i] for i in range(len(arrays))], shared), buffers, members
+            if lender is None and index in tokens and _fills(layout, start, end):
+                lender = tokens[index]
+        trainable = any(getattr(arrays[index], "requires_grad", False) for index in new)
+        blocks.append(MemoryBlock(on_device=widest.device != "cpu", trainable=trainable, lender=lender))
+        if lender is None:
+            buffers.append(memory.read(members[first], widest.device, start, end))
+        else:
+            buffers.append(memoryview(b""))
+
+    new_places = [places[index] for index in range(len(arrays))]
+    earlier_places = {token: places[index] for index, token in tokens.items() if index in places}
+    return Table(blocks, new_places, earlier_places), buffers, members
+
+
+def _groups(layouts: list[Layout]) -> list[list[int]]:
+    """Return the indices of the arrays in each block."""
+    return [group for cluster in memory.clusters(layouts) for group in _sharers(cluster, layouts)]
+
+
+def _fills(layout: Layout, start: int, end: int) -> bool:
+    return layout.dense and layout.extent == (start, end)
 
 
 def _extent(group: list[int], layouts: list[Layout]) -> tuple[int, int]:
@@ -93,7 +124,11 @@ class Unpacker:
     """Builds the arrays of a table."""
 
     def __init__(self, table: Table, buffers: list[memoryview], device: str, resolve: Callable[[int], Any]) -> None:
-        self._table, self._buffers, self._device, self._resolve = table, buffers, device, resolve
+        """`resolve` gives the receiver's array for a token."""
+        self._table = table
+        self._buffers = buffers
+        self._device = device
+        self._resolve = resolve
         self._storages: dict[int, Any] = {}
         self._with_tensors = {place.block for place in (*table.places, *table.earlier.values()) if place.tensor}
 
@@ -104,7 +139,8 @@ class Unpacker:
         """Move the receiver's earlier tensors, with their present values, into the blocks that contain them."""
         for token, place in self._table.earlier.items():
             if place.tensor and self._table.blocks[place.block].lender is None:
-                old, new = self._resolve(token), self._build(place)
+                old = self._resolve(token)
+                new = self._build(place)
                 if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device):
                     overwrite(new, old)
                     old.data = new
@@ -133,7 +169,8 @@ class Unpacker:
         """A block's memory, as a torch storage if it holds a tensor, and the block's offset in that."""
         import numpy as np
 
-        block, buffer = self._table.blocks[index], self._buffers[index]
+        block = self._table.blocks[index]
+        buffer = self._buffers[index]
         data: Any = np.frombuffer(buffer, np.uint8) if block.lender is None else self._lent(block.lender)
         if memory.is_tensor(data):
             return data.untyped_storage(), data.storage_offset() * data.element_size()
@@ -147,8 +184,11 @@ class Unpacker:
         return tensor.untyped_storage(), 0
 
     def _lent(self, token: int) -> Any:
-        lender, place = self._resolve(token), self._table.earlier[token]
-        layout, expected = Layout.of(lender), self._device if self._table.blocks[place.block].on_device else "cpu"
+        """Return the memory of an earlier array, after checking that it still lies as the sender takes it to."""
+        lender = self._resolve(token)
+        place = self._table.earlier[token]
+        layout = Layout.of(lender)
+        expected = self._device if self._table.blocks[place.block].on_device else "cpu"
         found = (layout.shape, layout.strides, lender.dtype, layout.device.partition(":")[0])
         if found != (place.shape, place.strides, place.dtype, expected.partition(":")[0]):
             raise LayoutChanged(token)
@@ -157,6 +197,7 @@ class Unpacker:
 
 def overwrite(target: Any, source: Any) -> None:
     """Copy between arrays of one shape, even into a broadcast or read-only one."""
+    # Along a broadcast dimension all elements are one, and torch refuses to write it more than once.
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in Layout.of(target).strides)
     if memory.is_tensor(target):
         target.detach()[once].copy_(source.detach()[once])

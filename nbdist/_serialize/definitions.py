@@ -3,6 +3,9 @@
 cloudpickle alone would give each function a private copy of its globals, unshare closures, and overwrite the
 methods of a class that comes home. Here a notebook function takes the receiver's `__main__` as its globals,
 and a definition that the receiver already has is left as it is.
+
+Saved folders name this module's `_make_*`, `_fill_*` and `_refill_*` functions, `_displaced` and `set_cell`. Their
+names and arguments must not change.
 """
 
 import builtins
@@ -30,10 +33,13 @@ _CACHED_FUNCTION: Any = type(lru_cache(len))
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CLASS_CACHES = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotations__", "__annotations_cache__"}
 
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+# A definition has the same key in every process, which is how a receiver knows that it has it already.
 _by_key: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 displaced: dict[str, Any] = {}  # on a rank, what the notebook's patches have replaced
-_unfilled: WeakSet[Any] = WeakSet()
+_unfilled: WeakSet[Any] = WeakSet()  # the definitions that unpickling has made, and not yet given their state
 
 
 def main_namespace() -> dict[str, Any]:
@@ -50,8 +56,10 @@ def is_definition(value: object) -> bool:
         return True
     for part in getattr(value, "__qualname__", "").split("."):
         found = getattr(found, part, None)
+    if found is value:
+        return False
     # A class that was not made by a class statement, such as NoneType, cannot be rebuilt.
-    return found is not value and (not isinstance(value, type) or bool(value.__flags__ & 1 << 9))
+    return not isinstance(value, type) or bool(value.__flags__ & _HEAP_TYPE)
 
 
 def import_path(value: object) -> str | None:
@@ -88,28 +96,38 @@ def import_all(names: Iterable[str]) -> None:
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
-    own = vars(cls).items()
-    return {name: item for name, item in own if name not in _CLASS_CACHES and type(item) is not MemberDescriptorType}
+    """Return a class's own attributes, without the caches and slot descriptors that Python makes for it."""
+    attributes = {}
+    for name, item in vars(cls).items():
+        if name not in _CLASS_CACHES and type(item) is not MemberDescriptorType:
+            attributes[name] = item
+    return attributes
 
 
 def function_state(function: FunctionType, shares_globals: bool) -> dict[str, Any]:
+    """Return all of a function but its closure. Unless it `shares_globals` with the receiver, add those it reads."""
     state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
     state["__kwdefaults__"] = function.__kwdefaults__ and tuple(function.__kwdefaults__.items())
     state |= {"__code__": function.__code__, "attributes": tuple(vars(function).items())}
     if not shares_globals:
-        scope, namespace = global_names.of_code(function.__code__), function.__globals__
+        scope = global_names.of_code(function.__code__)
+        namespace = function.__globals__
         state["globals"] = tuple((name, namespace[name]) for name in sorted(scope.names) if name in namespace)
     return state
 
 
 def set_function_state(function: FunctionType, state: dict[str, Any]) -> None:
     for name in (*_FUNCTION_FIELDS, "__code__"):
-        setattr(function, name, dict(state[name]) if name == "__kwdefaults__" and state[name] else state[name])
+        value = state[name]
+        if name == "__kwdefaults__" and value:
+            value = dict(value)
+        setattr(function, name, value)
     function.__dict__ = dict(state["attributes"])
     function.__globals__.update(state.get("globals", ()))
 
 
 def cell_contents(cell: CellType) -> tuple[Any, ...]:
+    """Return the value in a closure's cell as a tuple, which is empty if the cell is."""
     try:
         return (cell.cell_contents,)
     except ValueError:
@@ -128,7 +146,7 @@ def reduce_cell(cell: CellType) -> recipes.Recipe:
 
 
 def reduce_cache(value: Any) -> tuple[Any, ...] | None:
-    """functools' caches, which pickle by name or hold a lock. Each process fills its own."""
+    """Reduce one of functools' caches, which pickle would take by name or refuse. It arrives empty."""
     if type(value) is cached_property:
         return _make_cached_property, (value.func, value.attrname)
     if issubclass(type(value), _CACHED_FUNCTION) and value.__module__ == "__main__":
@@ -155,16 +173,16 @@ class Reducer:
     def __init__(self, homeward: bool, carry_globals: bool = False) -> None:
         self._homeward = homeward
         self._carry_globals = carry_globals
-        self.met: list[Any] = []
-        self._namespaces: dict[int, dict[str, Any]] = {}
+        self.met: list[Any] = []  # the definitions in the pickle
+        self._namespaces: dict[int, dict[str, Any]] = {}  # by id, the stand-in for each dict of globals
         self._sources: dict[str, tuple[str, str, str] | None] = {}
 
     def reduce(self, value: Any, by_cloudpickle: Callable[[Any], Any]) -> Any:
         kind = type(value)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (python.marshalled(value),)
-        if kind is BuiltinFunctionType and type(home := value.__self__) is ModuleType:
-            module = value.__module__ or home.__name__
+        if kind is BuiltinFunctionType and type(value.__self__) is ModuleType:
+            module = value.__module__ or value.__self__.__name__
             if getattr(sys.modules.get(module), value.__name__, value) is not value:  # a patch has taken its place
                 return _displaced, (module, value.__name__)
         if kind is CellType:
@@ -176,12 +194,9 @@ class Reducer:
         if issubclass(kind, type) and (recipe := cloudpickles.class_recipe(value, reduced)):
             self.met.append(value)
             key = self._key(value)
-            filling = (
-                recipe.fill,
-                recipe.state,
-                library_recipes.members_states(value),
-                self._homeward and not key.startswith(_NOTEBOOK),
-            )
+            # A class that the ranks made is updated in the notebook. The notebook's own class is never overwritten.
+            refill = self._homeward and not key.startswith(_NOTEBOOK)
+            filling = (recipe.fill, recipe.state, library_recipes.members_states(value), refill)
             return _make_class, (key, recipe.make, recipe.arguments), filling, None, None, _fill_class
         return reduced
 
@@ -189,15 +204,11 @@ class Reducer:
         key = _keys.get(function) if self._homeward else self._key(function)
         # A function made on a rank takes its globals along: the notebook has other values, or none.
         shares = function.__globals__ is main_namespace() and key is not None
-        state, original = function_state(function, shares and not self._carry_globals), function.__globals__
+        state = function_state(function, shares_globals=shares and not self._carry_globals)
         namespace = None
         if not shares:
-            basics: dict[str, Any] = {
-                name: original[name] for name in ("__name__", "__package__", "__file__") if name in original
-            }
-            namespace = self._namespaces.setdefault(id(original), basics)
-        used = [value for _, value in state.get("globals", ())]
-        used += [value for cell in function.__closure__ or () for value in cell_contents(cell)]
+            namespace = self._namespaces.setdefault(id(function.__globals__), _bare_globals(function))
+        used = [value for _, value in state.get("globals", ())] + _closure_values(function)
         imports = list(submodules(used, global_names.of_code(function.__code__).attributes))
         extras = (dict(function.__annotations__), imports, self._source(function.__code__.co_filename))
         arguments = (key, function.__code__, namespace, function.__closure__)
@@ -207,14 +218,33 @@ class Reducer:
         return _keys.get(definition) or identify(definition, ("" if self._homeward else _NOTEBOOK) + uuid.uuid4().hex)
 
     def _source(self, filename: str) -> tuple[str, str, str] | None:
+        """Return the same tuple each time, so that pickle writes a cell's source only once."""
         if filename not in self._sources:
-            name = sources.label(filename)
-            self._sources[filename] = (filename, name, "".join(linecache.getlines(filename))) if name else None
+            self._sources[filename] = _cell_source(filename)
         return self._sources[filename]
 
 
+def _cell_source(filename: str) -> tuple[str, str, str] | None:
+    """Return the arguments for `sources.remember`, with which the receiver's tracebacks can show a cell's lines."""
+    label = sources.label(filename)
+    if not label:
+        return None
+    return filename, label, "".join(linecache.getlines(filename))
+
+
+def _bare_globals(function: FunctionType) -> dict[str, Any]:
+    """Return new globals for a function, with only what tells which module it came from."""
+    scope = function.__globals__
+    return {name: scope[name] for name in ("__name__", "__package__", "__file__") if name in scope}
+
+
+def _closure_values(function: FunctionType) -> list[Any]:
+    cells = function.__closure__ or ()
+    return [value for cell in cells for value in cell_contents(cell)]
+
+
 def stored_function(function: FunctionType) -> recipes.Recipe:
-    """A recipe with which a rank can also refill the function, for its snapshots."""
+    """Return a recipe for a snapshot, with which a rank can make the function, or refill the one that it has."""
     scope = function.__globals__
     home = scope.get("__name__")
     namespace: str | dict[str, Any] | None
@@ -224,14 +254,12 @@ def stored_function(function: FunctionType) -> recipes.Recipe:
         # A library's decorator made it, as torch does for an optimizer's `step`. It reads the library's own state.
         namespace = home
     else:
-        namespace = {name: scope[name] for name in ("__name__", "__package__", "__file__") if name in scope}
+        namespace = _bare_globals(function)
     state = function_state(function, shares_globals=type(namespace) is not dict)
-    used = [value for cell in function.__closure__ or () for value in cell_contents(cell)]
-    filename = function.__code__.co_filename
-    label = sources.label(filename)
+    used = _closure_values(function)
     state["imports"] = tuple(submodules(used, sorted(global_names.of_code(function.__code__).attributes)))
     state["annotations"] = tuple(function.__annotations__.items())
-    state["source"] = (filename, label, "".join(linecache.getlines(filename))) if label else None
+    state["source"] = _cell_source(function.__code__.co_filename)
     arguments = (_keys.get(function), function.__code__, namespace, function.__closure__)
     return recipes.in_place(_make_stored_function, arguments, state, _refill_function)
 
@@ -286,6 +314,7 @@ def _refill_class(cls: Any, state: dict[str, Any]) -> None:
 
 
 def _displaced(module: str, name: str) -> Any:
+    """Return the builtin that had this name before a patch took its place."""
     return displaced.get(f"{module}.{name}") or getattr(importlib.import_module(module), name)
 
 
@@ -319,8 +348,10 @@ def _fill_function(function: FunctionType, parts: tuple[Any, ...]) -> None:
 
 
 def _make_class(key: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> Any:
-    if (cls := _by_key.get(key)) is None:
-        _unfilled.add(cls := make(*arguments))
+    cls = _by_key.get(key)
+    if cls is None:
+        cls = make(*arguments)
+        _unfilled.add(cls)
         identify(cls, key)
     return cls
 

@@ -24,19 +24,19 @@ CODE_MAGICS |= {"pinfo", "pinfo2", "psource", "pdef", "pdoc", "pfile", "page", "
 
 
 class Scope(NamedTuple):
-    names: frozenset[str]
-    attributes: frozenset[str]
+    names: frozenset[str]  # the globals that the code reads
+    attributes: frozenset[str]  # every name in it that may be an attribute's
 
 
 @lru_cache(maxsize=4096)
 def of_code(code: CodeType) -> Scope:
     """What a function reads, nested scopes included."""
-    names, attributes = set(_own_names(code)[0]), set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = of_code(constant)
-            names |= inner.names
-            attributes |= inner.attributes
+    loads, _ = _own_names(code)
+    names = set(loads)
+    attributes = set(code.co_names)
+    for inner in map(of_code, nested(code)):
+        names |= inner.names
+        attributes |= inner.attributes
     if "get_ipython" in names and _SHELL_CALLS.intersection(code.co_names):
         # No tree is left to say which constant is which magic's argument, so all are tried.
         strings = [constant for constant in code.co_consts if isinstance(constant, str)]
@@ -49,7 +49,9 @@ def of_code(code: CodeType) -> Scope:
 
 def _own_names(code: CodeType) -> tuple[list[str], set[str]]:
     """The globals that this very scope loads, and the names that it stores before its first branch."""
-    loads, stored, branched = [], set(), False
+    loads = []
+    stored = set()
+    branched = False
     for instruction in dis.get_instructions(code):
         branched |= instruction.opcode in _JUMPS
         if instruction.opname == "STORE_NAME" and not branched:
@@ -66,8 +68,8 @@ class Cell:
     # Each name that may be read before the cell assigns it, with the names that are surely assigned by then.
     # A function reached through that name finds those in place.
     reads: dict[str, frozenset[str]] = field(default_factory=dict)
-    assigned: frozenset[str] = frozenset()  # surely, if the cell runs to its end
-    stores: frozenset[str] = frozenset()  # possibly
+    assigned: frozenset[str] = frozenset()  # the names that it surely assigns, if it runs to its end
+    stores: frozenset[str] = frozenset()  # the names that it may assign
     attributes: set[str] = field(default_factory=set)
 
 
@@ -81,11 +83,12 @@ def to_python(source: str) -> str:
 
 @lru_cache(maxsize=256)
 def of_cell(python: str) -> Cell:
-    """Raises SyntaxError where compiling the cell would."""
+    """Analyse a cell. Raise SyntaxError where compiling it would."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the ranks warn when they compile it
         tree = ast.parse(python)
-        stores = [one.argval for one in dis.get_instructions(_compile(tree)) if one.opname in _STORES]
+        instructions = dis.get_instructions(_compile(tree))
+        stores = [instruction.argval for instruction in instructions if instruction.opname in _STORES]
         return replace(_analyse(tree), stores=frozenset(stores))
 
 
@@ -105,7 +108,11 @@ def _analyse(tree: ast.Module) -> Cell:
 
 
 class _AssignmentFlow:
-    """Walks top-level statements. Each method takes the names surely assigned before, and returns those after."""
+    """Walks a cell's top-level statements, to find which names are read before they are assigned.
+
+    A cell that begins with `x = 0` does not need the notebook's `x`, but one that assigns `x` only under an `if` may.
+    Each method takes the names that are `known`, meaning surely assigned, before its node, and returns those after it.
+    """
 
     def __init__(self) -> None:
         self.cell = Cell()
@@ -124,14 +131,16 @@ class _AssignmentFlow:
         if isinstance(node, ast.For | ast.AsyncFor | ast.While):
             known = self._expression(node.test if isinstance(node, ast.While) else node.iter, known)
             self._loops += 1
-            self.block(node.body, known if isinstance(node, ast.While) else self._target(node.target, known))
+            in_body = known if isinstance(node, ast.While) else self._target(node.target, known)
+            self.block(node.body, in_body)  # It may not run at all, so what it assigns is not known afterwards.
             self._loops -= 1
             self.block(node.orelse, known)
             return known
         if isinstance(node, ast.With | ast.AsyncWith):
             for item in node.items:
                 known = self._expression(item.context_expr, known)
-                known = self._target(item.optional_vars, known) if item.optional_vars else known
+                if item.optional_vars:
+                    known = self._target(item.optional_vars, known)
             self.block(node.body, known)  # the manager may swallow an error half way
             return known
         if isinstance(node, ast.Try):
@@ -157,36 +166,32 @@ class _AssignmentFlow:
         return self._leaf(ast.Assign([node], ast.Constant(None)), known)
 
     def _leaf(self, node: ast.stmt, known: frozenset[str]) -> frozenset[str]:
+        """Handle a statement that is not taken apart. It is compiled, so that Python's own scoping rules decide."""
         if isinstance(node, ast.Break | ast.Continue):
             return known
-        # The loop admits a `break` inside statements that are not taken apart, such as `try ... except*`.
-        body = [ast.While(ast.Constant(True), [node], [])] if hasattr(node, "handlers") else [node]
-        code = _compile(ast.fix_missing_locations(ast.Module(list(body), [])))
+        code = _compile_alone(node)
         loads, stored = _own_names(code)
-        later: set[str] = set()
         self.cell.attributes.update(code.co_names)
+        inner_reads: set[str] = set()
         for inner in nested(code):
             scope = of_code(inner)
             self.cell.attributes |= scope.attributes
-            later |= scope.names
+            inner_reads |= scope.names
             if isinstance(node, ast.ClassDef) and not inner.co_flags & inspect.CO_OPTIMIZED:
-                loads += _own_names(inner)[0]
-                for part in nested(inner):  # a comprehension in the class body runs at once
-                    loads += of_code(part).names if part.co_name.startswith("<") else ()
+                loads += _read_by_class_body(inner)
+
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             stored.add(node.name)
+            # A decorator may call the function at once, and in a loop, a call may stand above the definition.
             if node.decorator_list or self._loops:
-                loads += later - {node.name}
+                loads += inner_reads - {node.name}
             else:
-                self._deferred.setdefault(node.name, set()).update(later)
+                self._deferred.setdefault(node.name, set()).update(inner_reads)
         else:
-            loads += later
-            for tree in _magics(node):
-                inside = _analyse(tree)
-                self.cell.attributes |= inside.attributes
-                for name, before in inside.reads.items():
-                    self._read([name], known | before)
+            loads += inner_reads
+            self._read_in_magics(node, known)
         self._read(loads, known)
+
         if isinstance(node, ast.Delete):
             return known - _names_in(node.targets, ast.Del)
         if isinstance(node, ast.Assign):
@@ -195,14 +200,41 @@ class _AssignmentFlow:
             stored |= _names_in([node.target], ast.Store)
         return known | stored
 
+    def _read_in_magics(self, node: ast.stmt, known: frozenset[str]) -> None:
+        for tree in _magics(node):
+            inside = _analyse(tree)
+            self.cell.attributes |= inside.attributes
+            for name, before in inside.reads.items():
+                self._read([name], known | before)
+
     def _read(self, names: Iterable[str], known: frozenset[str]) -> None:
-        pending, seen = list(names), set()
+        """Note that these names are read here, along with all that the cell's functions of these names read."""
+        pending = list(names)
+        seen = set()
         while pending:
-            if (name := pending.pop()) not in seen:
-                seen.add(name)
-                pending += self._deferred.get(name, ())
-                if name not in known:
-                    self.cell.reads[name] = self.cell.reads.get(name, known) & known
+            name = pending.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            pending += self._deferred.get(name, ())
+            if name not in known:
+                self.cell.reads[name] = self.cell.reads.get(name, known) & known
+
+
+def _compile_alone(statement: ast.stmt) -> CodeType:
+    if hasattr(statement, "handlers"):
+        # A `try ... except*` is not taken apart, and may hold a `break`, which compiles only inside a loop.
+        statement = ast.While(ast.Constant(True), [statement], [])
+    return _compile(ast.fix_missing_locations(ast.Module([statement], [])))
+
+
+def _read_by_class_body(body: CodeType) -> list[str]:
+    """Return the globals that are read as the class is defined. Its comprehensions run then, but not its methods."""
+    loads, _ = _own_names(body)
+    for inner in nested(body):
+        if inner.co_name.startswith("<"):
+            loads += of_code(inner).names
+    return loads
 
 
 def root_name(node: ast.expr) -> str:
@@ -233,15 +265,23 @@ def _magics(statement: ast.stmt) -> Iterator[ast.Module]:
     for node in ast.walk(statement):
         match node:
             case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), args) if method in _SHELL_CALLS:
-                texts = [arg.value for arg in args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
-                magic, line, body, *_ = [*([] if method.startswith("run_") else [""]), *texts, "", "", ""]
+                constants = [arg.value for arg in args if isinstance(arg, ast.Constant)]
+                texts = [constant for constant in constants if isinstance(constant, str)]
+                if not method.startswith("run_"):
+                    texts.insert(0, "")  # A shell command has no magic's name.
+                magic, line, body, *_ = [*texts, "", "", ""]
                 yield from _magic_code(magic, line, body)
 
 
 def _magic_code(magic: str, line: str, body: str) -> Iterator[ast.Module]:
-    with suppress(ValueError):  # IPython also leaves unbalanced braces alone
-        for _, expression, spec, _ in DollarFormatter().parse(f"{line}\n{body}" if magic in ("sx", "!") else line):
-            if expression and (tree := _parse(expression.strip()) or _parse(f"{expression}:{spec}")):
+    """Yield the Python in one magic: its `{expressions}` and `$names`, and the code that the likes of `%time` run."""
+    expanded = f"{line}\n{body}" if magic in ("sx", "!") else line
+    with suppress(ValueError):  # IPython also leaves unbalanced braces alone.
+        for _, expression, spec, _ in DollarFormatter().parse(expanded):
+            if not expression:
+                continue
+            # The formatter takes the colon of `{items[1:]}` for the start of a format.
+            if tree := _parse(expression.strip()) or _parse(f"{expression}:{spec}"):
                 yield tree
     if magic not in CODE_MAGICS:
         return

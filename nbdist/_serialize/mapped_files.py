@@ -18,33 +18,44 @@ class Backing(NamedTuple):
 
 
 def of_ndarray(array: Any) -> Backing | None:
+    """Return the file behind an `np.memmap` or a view of one."""
     root = array
     while hasattr(getattr(root, "base", None), "base"):
         root = root.base
     if type(root.base) is not mmap.mmap or not getattr(root, "filename", None) or not os.path.exists(root.filename):
         return None
     start = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
-    return Backing(os.fspath(root.filename), root.mode.replace("w+", "r+"), root.offset + start)
+    mode = root.mode.replace("w+", "r+")  # Opening it with "w+" again would empty the file.
+    return Backing(os.fspath(root.filename), mode, root.offset + start)
 
 
 def of_tensor(tensor: Any) -> Backing | None:
-    """As from `torch.from_numpy` or `torch.from_file`. A tensor does not know, so Linux is asked."""
+    """Return the file behind a tensor from `torch.from_numpy` or `torch.from_file`. Only Linux can tell it."""
     if not tensor.is_cpu or tensor.untyped_storage().resizable() or not tensor.numel():
         return None
     starts, mappings = _shared_mappings()
-    if (index := bisect.bisect(starts, address := tensor.data_ptr()) - 1) < 0 or address >= mappings[index][0]:
+    address = tensor.data_ptr()
+    index = bisect.bisect(starts, address) - 1
+    if index < 0:
         return None
-    backing = mappings[index][1]
+    end, backing = mappings[index]
+    if address >= end:
+        return None
     return backing._replace(offset=backing.offset + address - starts[index])
 
 
 @cache
 def _shared_mappings() -> tuple[list[int], list[tuple[int, Backing]]]:
-    starts, mappings = [], []
+    """Return the first address of each file that is mapped as shared, in order, and for each its end and its file."""
+    starts = []
+    mappings = []
     if sys.platform == "linux":
         with open("/proc/self/maps", errors="surrogateescape") as listing:
             shared = [line.rstrip("\n").split(None, 5) for line in listing if line.split(None, 2)[1].endswith("s")]
-        for span, rights, offset, _, _, path in (one for one in shared if len(one) == 6 and _is_lasting(one[5])):
+        for fields in shared:
+            if len(fields) < 6 or not _is_lasting(fields[5]):
+                continue
+            span, rights, offset, _, _, path = fields
             start, end = (int(edge, 16) for edge in span.split("-"))
             starts.append(start)
             mappings.append((end, Backing(path, "r+" if "w" in rights else "r", int(offset, 16))))
@@ -52,7 +63,7 @@ def _shared_mappings() -> tuple[list[int], list[tuple[int, Backing]]]:
 
 
 def _is_lasting(path: str) -> bool:
-    """The files through which torch shares a tensor between processes go with the tensor."""
+    """Whether the file will still be there for the receiver. Those that torch shares tensors through may not."""
     return os.path.isfile(path) and not path.startswith("/dev/shm/torch_")
 
 
@@ -81,6 +92,7 @@ def _open(path: str, mode: str, offset: int, size: int) -> Any:
 def _map(path: str, mode: str, offset: int, shape: Any, strides: Any, dtype: Any, is_memmap: bool) -> Any:
     import numpy as np
 
+    # With a negative stride, part of the array lies before its first element.
     reaches = [(length - 1) * step for length, step in zip(shape, strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     whole = _open(path, mode, offset - before, sum(map(abs, reaches)) + dtype.itemsize)

@@ -38,18 +38,24 @@ def is_array(value: Any) -> bool:
 
 
 def backing(value: Any) -> mapped_files.Backing | None:
-    """The file that holds just what this array does, if it is a plain one."""
+    """Return the file that a plain array maps, if that holds just what the array does."""
     if is_tensor(value):
         plain = type(value).__name__ == "Tensor" and not value.requires_grad and torch_values.is_plain_tensor(value)
         return mapped_files.of_tensor(value) if plain else None
     numpy = sys.modules.get("numpy")
-    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or value.base is None or not value.size:
+    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if value.base is None or not value.size:
         return None
     found = mapped_files.of_ndarray(value)
-    return None if found and found.mode == "c" and not is_unwritten(Layout.of(value)) else found
+    if found is not None and found.mode == "c" and not is_unwritten(Layout.of(value)):
+        return None  # It is mapped copy-on-write, and has changes that the file lacks.
+    return found
 
 
 class Layout(NamedTuple):
+    """Where an array's elements lie in memory."""
+
     device: str
     address: int
     shape: tuple[int, ...]
@@ -62,8 +68,10 @@ class Layout(NamedTuple):
         if is_tensor(array):
             width = array.element_size()
             strides = tuple([step * width for step in array.stride()])
-            device, storage = ("cpu", 0) if array.is_cpu else (str(array.device), array.untyped_storage().data_ptr())
-            return cls(device, array.data_ptr(), tuple(array.shape), strides, width, storage)
+            if array.is_cpu:
+                return cls("cpu", array.data_ptr(), tuple(array.shape), strides, width)
+            storage = array.untyped_storage().data_ptr()
+            return cls(str(array.device), array.data_ptr(), tuple(array.shape), strides, width, storage)
         return cls("cpu", array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
 
     @property
@@ -73,7 +81,8 @@ class Layout(NamedTuple):
     @property
     def extent(self) -> tuple[int, int]:
         """The first address in use and the one after the last."""
-        start, end = self.address, self.address + self.itemsize
+        start = self.address
+        end = self.address + self.itemsize
         for length, step in zip(self.shape, self.strides, strict=True):
             if length == 0:
                 return self.address, self.address
@@ -94,6 +103,7 @@ class Layout(NamedTuple):
         return True
 
     def overlaps(self, other: Layout) -> bool:
+        """Whether the two share an element. Columns of one matrix do not, although their extents overlap."""
         import numpy as np
 
         if (self.device, self.storage) != (other.device, other.storage):
@@ -104,6 +114,7 @@ class Layout(NamedTuple):
             return True
 
     def _phantom(self) -> Any:
+        """Return an ndarray with this layout, for NumPy to reason about. Its memory must never be read."""
         import numpy as np
 
         interface = {"data": (self.address, True), "shape": self.shape, "strides": self.strides}
@@ -119,7 +130,7 @@ def extent(array: Any) -> tuple[int, int]:
 
 
 def strides(array: Any) -> tuple[int, ...]:
-    """Those that decide which element lies where."""
+    """Return the strides that decide which element lies where. That of a dimension of length 1 does not."""
     steps = array.stride() if is_tensor(array) else array.strides
     return tuple([step for step, length in zip(steps, array.shape, strict=True) if length > 1])
 
@@ -127,10 +138,11 @@ def strides(array: Any) -> tuple[int, ...]:
 def clusters(layouts: Sequence[Layout]) -> list[list[int]]:
     """Group the indices of `layouts` whose extents overlap, directly or through others."""
     groups: list[list[int]] = []
-    reach = (("", 0), 0)
-    spaces = ((one.device, one.storage) for one in layouts)
-    for space, (start, end), index in sorted(zip(spaces, (one.extent for one in layouts), count())):
-        if start == end:
+    spaces = [(layout.device, layout.storage) for layout in layouts]
+    extents = [layout.extent for layout in layouts]
+    reach = (("", 0), 0)  # the address space of the last group, and the address at which that group ends
+    for space, (start, end), index in sorted(zip(spaces, extents, count())):
+        if start == end:  # An empty array overlaps nothing, and must not become the last group.
             groups.insert(0, [index])
             continue
         if (space, start) < reach:
@@ -139,6 +151,15 @@ def clusters(layouts: Sequence[Layout]) -> list[list[int]]:
             groups.append([index])
         reach = max(reach, (space, end))
     return groups
+
+
+def clustered_with(candidates: Sequence[Layout], others: Sequence[Layout]) -> list[int]:
+    """Return the indices of the `candidates` that fall into one of the `clusters` with any of the `others`."""
+    found = []
+    for cluster in clusters([*candidates, *others]):
+        if max(cluster) >= len(candidates):
+            found += [index for index in cluster if index < len(candidates)]
+    return found
 
 
 def read(array: Any, device: str, start: int, end: int) -> memoryview:
@@ -174,6 +195,7 @@ def compact(array: Any) -> Any:
 
 
 def digest(array: Any) -> int:
+    """Hash an array's elements in the order in which they lie in memory."""
     start, end = extent(array)
     if end - start > array.nbytes:
         return digest(compact(array))
@@ -187,9 +209,14 @@ def checksum(array: Any) -> int:
 
 
 def sums_of(tensor: Any) -> int:
-    """Of the rows and the columns of its bytes, laid out as a matrix of whole words. That needs no copy."""
-    raw, torch = tensor.detach().contiguous().view(-1), sys.modules["torch"]
-    raw, row = raw.view(torch.uint8), 8 * 1021  # an odd count of words, so that flipping every sign shows
+    """Hash a tensor on its own device, and copy only a little of it to the CPU.
+
+    Its bytes are viewed as a matrix of 64-bit words, and the sums of the rows and of the columns are hashed, along with
+    the bytes at both ends that do not fit into the matrix.
+    """
+    torch = sys.modules["torch"]
+    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    row = 8 * 1021  # The count of words is odd, so that flipping every sign shows.
     start = min(-raw.storage_offset() % 8, len(raw))
     end = start + (len(raw) - start) // row * row
     parts = [raw[:start], raw[end:]]
@@ -204,7 +231,8 @@ def is_unwritten(layout: Layout) -> bool:
     import numpy as np
 
     start, end = layout.extent
-    first, last = start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE
+    first = start // mmap.PAGESIZE
+    last = (end - 1) // mmap.PAGESIZE
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
         entries = np.empty(last + 1 - first, np.uint64)
         if layout.device == "cpu" and os.preadv(pagemap.fileno(), [entries.data], 8 * first) == entries.nbytes:
@@ -215,7 +243,8 @@ def is_unwritten(layout: Layout) -> bool:
 
 def is_backed(tensor: Any) -> bool:
     """False for a tensor whose storage was freed under it, as FSDP does."""
-    if not (length := tensor.numel()):
+    length = tensor.numel()
+    if not length:
         return True
     if not tensor.is_contiguous():
         length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -37,9 +37,10 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, homeward: bool = False) -> None:
         mapped_files.refresh()
         self._stream = io.BytesIO()
-        self._homeward, self._pickles = homeward, 1
+        self._homeward = homeward
+        self._pickles = 1  # how many the stream holds
         self._reducer = definitions.Reducer(homeward)
-        self._ordinary: set[type] = set()  # whose every instance is left to pickle
+        self._ordinary: set[type] = set()  # the classes whose instances all need nothing from `reducer_override`
         self._arrays: list[Any] = []
         self._raw: list[pickle.PickleBuffer] = []
         self.definitions = self._reducer.met
@@ -57,16 +58,11 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
                 return same, (inner,)
             if torch_values.is_dtensor(value):
                 self.sharded.append(value)
-                return (
-                    _shard,
-                    (len(self.sharded) - 1,),
-                    torch_values.extras(value) or None,
-                    None,
-                    None,
-                    torch_values.set_extras,
-                )
+                extras = torch_values.extras(value) or None
+                return _shard, (len(self.sharded) - 1,), extras, None, None, torch_values.set_extras
             if (plain := torch_values.unsharded_module(value)) is not None:
-                return object.__new__, (plain[0],), plain[1]
+                cls, attributes = plain
+                return object.__new__, (cls,), attributes
         if memory.is_array(value):
             self._arrays.append(tensors.resolved(value))
             return tensors.reduce_array(value, _Index(len(self._arrays) - 1))
@@ -80,13 +76,17 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def dump_first(self, plain: object) -> None:
-        """Lists, dicts, tuples and atoms that the value holds. They take a third of the time without our hooks."""
+        """Write ahead some lists, dicts, tuples and atoms that the value holds, for `dump` to refer to.
+
+        A plain pickler, which calls none of our hooks, writes them in a third of the time.
+        """
         quick = pickle.Pickler(self._stream, protocol=5)
         quick.dump(plain)
-        self.memo, self._pickles = quick.memo, 2
+        self.memo = quick.memo
+        self._pickles = 2
 
     def digest(self) -> int:
-        """After `dump`. Shards do not count, since they are put together."""
+        """Hash what `dump` wrote. Shards do not count, since they differ between ranks that hold the same DTensor."""
         hasher = xxhash.xxh3_64(self._stream.getbuffer())
         for buffer in self._raw:
             hasher.update(buffer.raw())
@@ -101,6 +101,8 @@ class Dumper(cloudpickle.Pickler):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class _Index:
+    """Unpickles as the array with this index in the parcel's table."""
+
     index: int
 
 
@@ -118,7 +120,8 @@ class Loader(pickle.Unpickler):
         head, body, *buffers = parcel.open()
         table, self._pickles = pickle.loads(head)
         self.unpacker = arrays.Unpacker(table, buffers, device, resolve)
-        self._resolve, self._hooks = resolve, {"_array": self.unpacker.array, "_shard": shard}
+        self._resolve = resolve
+        self._hooks = {"_array": self.unpacker.array, "_shard": shard}
         super().__init__(io.BytesIO(body), buffers=buffers[len(table.blocks) :])
 
     def load(self) -> Any:
@@ -131,7 +134,9 @@ class Loader(pickle.Unpickler):
         return self._resolve(token)
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._hooks[name] if module == __name__ and name in self._hooks else super().find_class(module, name)
+        if module == __name__ and name in self._hooks:
+            return self._hooks[name]
+        return super().find_class(module, name)
 
 
 def dumps(value: object, spill: Spill, *, homeward: bool = False) -> Parcel:

@@ -12,14 +12,18 @@ from . import definitions
 
 
 def install(main: ModuleType) -> None:
+    """Patch multiprocessing, so that it pickles the definitions in `main` by value when it spawns a process."""
     prepare = spawn.get_preparation_data
 
     def applies() -> bool:  # under %run, `__main__` is a file that the worker imports as usual
         return definitions.main_namespace() is vars(main)
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        # A script's `__file__` may have come along, but running that script would start more ranks.
-        return {key: item for key, item in prepare(name).items() if key != "init_main_from_path" or not applies()}
+        data = dict(prepare(name))
+        if applies():
+            # A script's `__file__` may have come along, but running that script would start more ranks.
+            data.pop("init_main_from_path", None)
+        return data
 
     def reducer_override(pickler: Any, value: Any) -> Any:
         if context.get_spawning_popen() is None or not applies():
@@ -29,7 +33,8 @@ def install(main: ModuleType) -> None:
             pickler.reducers = ours, cloudpickle.Pickler(io.BytesIO())
         ours, theirs = pickler.reducers
         kind = type(value)
-        if (reduced := ours.reduce(value, theirs.reducer_override)) is not NotImplemented:
+        reduced = ours.reduce(value, theirs.reducer_override)
+        if reduced is not NotImplemented:
             return reduced
         extra = None if kind in pickler.dispatch_table else cloudpickles.reducer_for(kind)
         return extra(value) if extra else NotImplemented

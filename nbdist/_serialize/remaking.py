@@ -3,13 +3,12 @@
 import io
 import pkgutil
 import sys
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import cloudpickle
 
-from .._base import stacks
+from .._base import debug_log, stacks
 from .._compat import library_recipes, recipes, torch_recipes  # noqa: F401 (they fill the table)
 from . import mapped_files, memory
 
@@ -19,14 +18,18 @@ _singletons: WeakKeyDictionary[type, dict[int, str]] = WeakKeyDictionary()
 
 
 def recipe(value: Any, homeward: bool = False) -> recipes.Recipe | None:
+    """Return how the receiver gets this value by other means than a copy, or None if pickle's way is right."""
     if (found := recipes.of(value, homeward)) is not None:
         return found
     if (backing := memory.backing(value)) is not None:
         return mapped_files.reduce(value, backing, memory.Layout.of(value).strides)
-    if (kind := type(value)) not in _singletons:
+    kind = type(value)
+    if kind not in _singletons:
         _singletons[kind] = _find_singletons(kind)
     name = _singletons[kind].get(id(value))
-    return (pkgutil.resolve_name, (name,)) if name and pkgutil.resolve_name(name) is value else None
+    if name and pkgutil.resolve_name(name) is value:
+        return pkgutil.resolve_name, (name,)
+    return None
 
 
 def is_ordinary(kind: type) -> bool:
@@ -40,14 +43,22 @@ def is_users(cls: type) -> bool:
 
 
 def _find_singletons(kind: type) -> dict[int, str]:
-    """A library's own instances of a class of its own, of which a copy would be no use."""
-    found, parts = {}, [] if issubclass(kind, type) else str(kind.__module__).split(".")
-    for package in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
+    """Return, by id, the import paths of the instances that a class's own library keeps, and that cannot be copied.
+
+    The receiver uses its own instance of the same name, as for `os.environ`.
+    """
+    if issubclass(kind, type):
+        return {}
+    found = {}
+    parts = str(kind.__module__).split(".")
+    for length in range(len(parts), 0, -1):
+        package = ".".join(parts[:length])
         names = getattr(sys.modules.get(package), "__dict__", {})
-        if names.get("__file__") and not stacks.is_users(names["__file__"]):
-            for name, item in list(names.items()):
-                if type(item) is kind and (f"{package}:{name}" in _FOLLOWED or not _can_be_copied(item)):
-                    found[id(item)] = f"{package}:{name}"
+        if not names.get("__file__") or stacks.is_users(names["__file__"]):
+            continue
+        for name, item in list(names.items()):
+            if type(item) is kind and (f"{package}:{name}" in _FOLLOWED or not _can_be_copied(item)):
+                found[id(item)] = f"{package}:{name}"
     return found
 
 
@@ -57,8 +68,8 @@ class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _can_be_copied(item: object) -> bool:
-    """One without attributes only stands for state that lies elsewhere."""
-    with suppress(Exception):
+    """Whether it can be pickled, and has state. An object without any only stands for state that lies elsewhere."""
+    with debug_log.ignoring_errors("trying whether a library's global can be pickled"):
         _Trial(io.BytesIO(), 5).dump(item)
         return getattr(item, "__dict__", None) != {} or isinstance(item, dict | list | set | tuple)
     return False

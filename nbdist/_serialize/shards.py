@@ -12,6 +12,8 @@ from . import unpicklable
 
 
 class ShardPiece(NamedTuple):
+    """One rank's shard of a DTensor, with all that is needed to put the whole together."""
+
     where: str  # the expression that gives the DTensor: pieces are matched by this
     whole: tuple[Any, ...]  # shape, dtype, mesh and placements, on which all pieces agree
     holders: tuple[int, ...]
@@ -23,26 +25,33 @@ class ShardPiece(NamedTuple):
 
 
 def split(dtensors: Sequence[Any], values: Mapping[str, Any]) -> list[ShardPiece]:
-    """This rank's pieces of `dtensors`, which lie somewhere in `values`."""
+    """Return this rank's pieces of `dtensors`, which lie somewhere in `values`."""
+    paths = unpicklable.paths(values)
+    return [_piece(tensor, paths.get(id(tensor), f"DTensor number {index}")) for index, tensor in enumerate(dtensors)]
+
+
+def _piece(tensor: Any, where: str) -> ShardPiece:
     import torch
 
-    paths, pieces = unpicklable.paths(values), []
-    for index, tensor in enumerate(dtensors):
-        mesh, where = tensor.device_mesh, paths.get(id(tensor), f"DTensor number {index}")
-        placements = tuple(torch_values.describe_placement(placement) for placement in tensor.placements)
-        coordinate = mesh.get_coordinate()
-        local = tensor.detach().to_local()
-        held = torch_values.shard_stretches(mesh, tensor.placements, tensor.shape) or ()
-        expected = local_shape(held)
-        if coordinate is not None and tuple(local.shape) != expected and (local.numel() or 0 not in expected):
-            raise TransferError(f"`{where}` has a shard of shape {tuple(local.shape)} where {expected} belongs.")
-        whole = (tuple(tensor.shape), tensor.dtype, tuple(mesh.shape), placements)
-        holders, flags = (
-            tuple(mesh.mesh.flatten().tolist()),
-            (isinstance(tensor, torch.nn.Parameter), tensor.requires_grad),
-        )
-        pieces.append(ShardPiece(where, whole, holders, coordinate and tuple(coordinate), held, local, *flags))
-    return pieces
+    mesh = tensor.device_mesh
+    placements = tuple(torch_values.describe_placement(placement) for placement in tensor.placements)
+    coordinate = mesh.get_coordinate()
+    local = tensor.detach().to_local()
+    held = torch_values.shard_stretches(mesh, tensor.placements, tensor.shape) or ()
+    expected = local_shape(held)
+    is_rightly_empty = 0 in expected and not local.numel()  # An empty shard may have any shape.
+    if coordinate is not None and tuple(local.shape) != expected and not is_rightly_empty:
+        raise TransferError(f"`{where}` has a shard of shape {tuple(local.shape)} where {expected} belongs.")
+    return ShardPiece(
+        where=where,
+        whole=(tuple(tensor.shape), tensor.dtype, tuple(mesh.shape), placements),
+        holders=tuple(mesh.mesh.flatten().tolist()),
+        coordinate=coordinate and tuple(coordinate),
+        held=held,
+        local=local,
+        parameter=isinstance(tensor, torch.nn.Parameter),
+        requires_grad=tensor.requires_grad,
+    )
 
 
 class Assembly:
@@ -59,7 +68,9 @@ class Assembly:
     def tensor(self, rank: int, index: int) -> Any:
         piece = self._pieces[rank][index]
         key = (piece.where, piece.holders)
-        if piece.whole[3].count(("replicate",)) == len(piece.whole[3]) and piece.coordinate is not None:
+        *_, placements = piece.whole
+        is_replicated = all(placement == ("replicate",) for placement in placements)
+        if is_replicated and piece.coordinate is not None:
             return _assemble(piece, {rank: piece})  # each rank answers for its own replica
         if key not in self._built:
             self._built[key] = _assemble(piece, self._found[key])
@@ -67,18 +78,26 @@ class Assembly:
 
 
 def _assemble(asked: ShardPiece, found: Mapping[int, ShardPiece]) -> Any:
+    """Build the whole tensor from the ranks' pieces, one dimension of the mesh at a time.
+
+    Along a sharded dimension every piece is copied to its place. Along a replicated one, a single piece is enough.
+    Along a partial one, the pieces are terms, which are reduced here.
+    """
     import torch
 
     shape, dtype, mesh_shape, placements = asked.whole
-    if differing := [rank for rank, piece in found.items() if piece.whole != asked.whole]:
+    differing = [rank for rank, piece in found.items() if piece.whole != asked.whole]
+    if differing:
         raise TransferError(f"`{asked.where}` is a different DTensor on {text.who(differing)}.")
-    by_place = {
-        tuple(0 if kind[0] == "replicate" else at for at, kind in zip(piece.coordinate, placements, strict=True)): piece
-        for piece in found.values()
-        if piece.coordinate is not None
-    }
+    by_place = {}
+    for piece in found.values():
+        if piece.coordinate is not None:
+            # Any replica can stand in for the first.
+            along_mesh = zip(piece.coordinate, placements, strict=True)
+            by_place[tuple(0 if kind[0] == "replicate" else at for at, kind in along_mesh)] = piece
 
     def build(at: tuple[int, ...], into: Any) -> Any:
+        """Put in the pieces whose coordinates begin with `at`."""
         if len(at) == len(placements):
             if at not in by_place:
                 raise TransferError(
@@ -87,9 +106,10 @@ def _assemble(asked: ShardPiece, found: Mapping[int, ShardPiece]) -> Any:
                 )
             place(by_place[at].local, by_place[at].held, into)
             return into
-        kind, count = placements[len(at)], mesh_shape[len(at)]
+        kind = placements[len(at)]
+        count = 1 if kind[0] == "replicate" else mesh_shape[len(at)]
         if kind[0] != "partial":
-            for position in range(1 if kind[0] == "replicate" else count):
+            for position in range(count):
                 build((*at, position), into)
             return into
         reductions = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "product": torch.prod}

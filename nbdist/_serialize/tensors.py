@@ -8,7 +8,7 @@ from . import memory
 
 
 def resolved(array: Any) -> Any:
-    """`array`, or a copy if its memory does not hold its values as they read."""
+    """Return `array`, or a copy if it is a lazily conjugated or negated view, whose memory holds other values."""
     if not memory.is_tensor(array):
         return array
     if not memory.is_backed(array):
@@ -17,7 +17,7 @@ def resolved(array: Any) -> Any:
 
 
 def reduce_array(array: Any, bare: object) -> tuple[Any, ...]:
-    """`bare` unpickles as a plain array over the right memory."""
+    """Reduce a tensor or an ndarray. `bare` is something that unpickles as a plain array over the right memory."""
     if memory.is_tensor(array):
         return _tensor, (bare, type(array), array.requires_grad), state_of(array), None, None, set_state
     return _ndarray, (bare, array.flags.writeable)
@@ -48,7 +48,8 @@ def is_sparse(value: Any) -> bool:
 
 
 def reduce_sparse(tensor: Any) -> tuple[Any, ...]:
-    bare, layout = tensor.detach(), str(tensor.layout).removeprefix("torch.")
+    bare = tensor.detach()
+    layout = str(tensor.layout).removeprefix("torch.")
     if layout == "sparse_coo":
         parts = torch_values.coo_parts(bare)
     elif layout in ("sparse_csr", "sparse_bsr"):

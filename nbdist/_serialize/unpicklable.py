@@ -1,10 +1,11 @@
 """Finds the part of a value that keeps it from travelling."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import text
 from .._compat import torch_values
@@ -16,12 +17,22 @@ Labels = Callable[[tuple[int, ...]], Sequence[str]]
 # Given a path and a range of the parts there, the error that those parts cause, if any.
 Trial = Callable[[tuple[int, ...], int, int], str | None]
 
+_log = logging.getLogger(__name__)
+_DEEPEST = 30
+
+
+class UnpicklablePart(NamedTuple):
+    variable: str
+    expression: str  # that gives the part, such as `model.lock`
+    error: str
+
 
 def parts(value: Any) -> list[tuple[str, Any]]:
     """What `value` holds, each part with the expression suffix that gives it."""
     try:
         return _parts(value)
-    except Exception:  # a proxy with nothing behind it raises at any question, even `isinstance`
+    except Exception:  # A proxy with nothing behind it raises at any question, even `isinstance`.
+        _log.debug("The parts of a value could not be listed.", exc_info=True)
         return []
 
 
@@ -51,13 +62,16 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
         attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
         found += [(f".{name}", item) for name, item in (attributes | getattr(value, "__dict__", {})).items()]
-    return found + ([(".__class__", type(value))] if definitions.is_definition(type(value)) else [])
+    if definitions.is_definition(type(value)):
+        found.append((".__class__", type(value)))
+    return found
 
 
 def paths(values: Mapping[str, Any]) -> dict[int, str]:
     """By id, the shortest expression for each object in these values, with wrappers taken off."""
     found: dict[int, str] = {}
-    pending, alive = deque(values.items()), []
+    pending = deque(values.items())
+    alive = []  # Holding each object keeps a later one from taking its id.
     while pending:
         path, value = pending.popleft()
         if id(value) in found or isinstance(value, str | bytes | int | float | type):
@@ -76,14 +90,17 @@ def paths(values: Mapping[str, Any]) -> dict[int, str]:
 
 
 def _key(key: object, index: int) -> str:
-    return repr(key) if isinstance(key, str | int | float | tuple) and not memory.is_tensor(key) else f"<key {index}>"
+    if isinstance(key, str | int | float | tuple) and not memory.is_tensor(key):
+        return repr(key)
+    return f"<key {index}>"
 
 
 class Explorer:
     """Pickles chosen parts of some named values."""
 
     def __init__(self, values: Iterable[tuple[str, Any]], *, homeward: bool) -> None:
-        self._roots, self._homeward = list(values), homeward
+        self._roots = list(values)
+        self._homeward = homeward
 
     def labels(self, path: tuple[int, ...]) -> list[str]:
         return [label for label, _ in self._descend(path)[0]]
@@ -102,7 +119,9 @@ class Explorer:
         return None
 
     def _descend(self, path: tuple[int, ...]) -> tuple[list[tuple[str, Any]], list[Any]]:
-        here, ancestors = self._roots, []
+        """Return the parts at the end of a path, and the objects on the way there."""
+        here = self._roots
+        ancestors = []
         for index in path:
             ancestors.append(here[index][1])
             here = parts(ancestors[-1])
@@ -120,26 +139,45 @@ class _Masked(Dumper):
         return 0 if id(value) in self._hidden else None
 
 
-def locate(labels: Labels, trial: Trial) -> tuple[str, str, str] | None:
-    """Bisect down to the innermost part that fails. Return its variable, the expression for it, and its error."""
+def locate(labels: Labels, trial: Trial) -> UnpicklablePart | None:
+    """Find the innermost part that fails, since pickle's own error does not say where in a value it was.
+
+    The two callbacks may do their work in another process.
+    """
     path: tuple[int, ...] = ()
-    trail: list[str] = []
+    steps: list[str] = []
     reason = ""
-    while len(path) < 30:
+    while len(path) < _DEEPEST:
         here = labels(path)
-        start, stop = 0, len(here)
-        while stop - start > 1:
-            middle = (start + stop) // 2
-            start, stop = (start, middle) if trial(path, start, middle) else (middle, stop)
-        if not here or (error := trial(path, start, stop)) is None:
+        if not here:
             break
-        path, reason = (*path, start), error
-        trail.append(here[start])
-    return (trail[0], "".join(trail), reason) if trail else None
+        index = _bisect(trial, path, len(here))
+        error = trial(path, index, index + 1)
+        if error is None:
+            break
+        path = (*path, index)
+        steps.append(here[index])
+        reason = error
+    if not steps:
+        return None
+    return UnpicklablePart(variable=steps[0], expression="".join(steps), error=reason)
 
 
-def explain(found: tuple[str, str, str] | None, error: str, *, verb: str, to: str) -> str:
-    """The message of a TransferError. `verb` is "pickled" or "unpickled"."""
+def _bisect(trial: Trial, path: tuple[int, ...], count: int) -> int:
+    """Return the index of the first part that fails, or of the last part if no earlier one does."""
+    start = 0
+    stop = count
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        if trial(path, start, middle):
+            stop = middle
+        else:
+            start = middle
+    return start
+
+
+def explain(found: UnpicklablePart | None, error: str, *, verb: str, to: str) -> str:
+    """Return the message for a TransferError. `verb` is "pickled" or "unpickled"."""
     if found is None:
         return f"a value cannot travel to {to}, because it cannot be {verb} ({text.shorten(error, 1000)})."
     variable, part, reason = found
