@@ -11,33 +11,39 @@ from .notebook_objects import visible
 
 
 class Lasting(NamedTuple):
-    """By name. The layouts stand apart, since a record need not have them."""
+    """Hashes by variable name. Those of the arrays' strides stand apart, since older records lack them."""
 
     prints: dict[str, str]
     layouts: dict[str, str]
 
     def differing(self, stored: dict[str, Any]) -> set[str]:
-        odd = (self.prints.items() ^ stored["prints"].items()) | (
-            self.layouts.items() ^ stored.get("layouts", self.layouts).items()
-        )
-        return {name for name, _ in odd}
+        """Return the names in which a sweep's record differs from this."""
+        odd_prints = self.prints.items() ^ stored["prints"].items()
+        odd_layouts = self.layouts.items() ^ stored.get("layouts", self.layouts).items()
+        return {name for name, _ in odd_prints | odd_layouts}
 
 
 def of(function: Any) -> Lasting:
-    """Of a function and of each notebook value that it reads."""
-    namespace, lasting = visible(), Lasting({}, {})
+    """Fingerprint a function, and each of the notebook's variables that it reads."""
+    namespace = visible()
+    lasting = Lasting(prints={}, layouts={})
     # An importable function is otherwise known by its name alone.
     pending = [("fn", (function, getattr(function, "__code__", None)))]
     for name, root in pending:
         lasting.prints[name], lasting.layouts[name], inside = _fingerprint(root)
         for value in inside:
             if type(value) is FunctionType and value.__globals__ is definitions.main_namespace():
-                names = global_names.of_code(value.__code__).names & namespace.keys() - {known for known, _ in pending}
-                pending += [(other, namespace[other]) for other in sorted(names)]
+                read = global_names.of_code(value.__code__).names & namespace.keys()
+                new = read - {known for known, _ in pending}
+                pending += [(other, namespace[other]) for other in sorted(new)]
     return lasting
 
 
 def _fingerprint(root: object) -> tuple[str, str, list[Any]]:
+    """Return a hash of the value, a hash of its arrays' strides, and the objects in it.
+
+    Tokens differ between processes, so the objects are numbered in the order in which they are met.
+    """
     found: list[Any] = []
     numbers: dict[int, int] = {}
     strides = []

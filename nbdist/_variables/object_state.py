@@ -18,6 +18,7 @@ from .._serialize.anatomy import COLLECTIONS, MAPPINGS, Anatomy
 from .blocks import Block
 
 _MEMBERS = "__members__"
+_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
 
 class Parts(NamedTuple):
@@ -35,6 +36,7 @@ class Contents(NamedTuple):
 
 
 def take_apart(value: Any, gradients: bool = True) -> Parts:
+    """Return an object's frame and state. Each case here has its counterpart in `set_state`."""
     kind = type(value)
     if kind in MAPPINGS or kind in COLLECTIONS:
         return _take_apart_container(value)
@@ -44,20 +46,24 @@ def take_apart(value: Any, gradients: bool = True) -> Parts:
         state = definitions.function_state(value, value.__globals__ is definitions.main_namespace())
         return Parts(value.__closure__ or (), (tuple(state), tuple(state.values())))
     if issubclass(kind, type):
-        attributes = tuple(definitions.class_attributes(value).items())
-        if issubclass(value, enum.Enum):
-            attributes = tuple((name, item) for name, item in attributes if not _is_enum_machinery(name, item))
-            attributes += ((_MEMBERS, members),) if (members := library_recipes.members_states(value)) else ()
-        return Parts((kind, value.__bases__), attributes)
+        return _take_apart_class(value)
     if memory.is_array(value):
         contents = Contents(tensors.resolved(value))
-        if memory.is_tensor(value):
-            return Parts(
-                (kind,),
-                (contents, value.requires_grad, torch_values.attributes(value), *torch_values.extras(value, gradients)),
-            )
-        return Parts((kind, value.shape, str(value.dtype)), (contents,))
+        if not memory.is_tensor(value):
+            return Parts((kind, value.shape, str(value.dtype)), (contents,))
+        attributes = torch_values.attributes(value)
+        return Parts((kind,), (contents, value.requires_grad, attributes, *torch_values.extras(value, gradients)))
     return _take_apart_reduced(value)
+
+
+def _take_apart_class(cls: type) -> Parts:
+    attributes = tuple(definitions.class_attributes(cls).items())
+    if issubclass(cls, enum.Enum):
+        attributes = tuple((name, item) for name, item in attributes if not _is_enum_machinery(name, item))
+        members = library_recipes.members_states(cls)
+        if members:
+            attributes += ((_MEMBERS, members),)
+    return Parts((type(cls), cls.__bases__), attributes)
 
 
 def _take_apart_container(value: Any) -> Parts:
@@ -72,36 +78,54 @@ def _take_apart_container(value: Any) -> Parts:
 
 
 def _is_enum_machinery(name: str, item: object) -> bool:
-    return isinstance(item, enum.Enum | DynamicClassAttribute) or (name[0] == "_" == name[-1] and name[1] != "_")
+    if isinstance(item, enum.Enum | DynamicClassAttribute):
+        return True
+    return name[0] == "_" == name[-1] and name[1] != "_"  # as in `_member_map_`
 
 
 def _take_apart_reduced(value: Any) -> Parts:
+    """Take apart any other object, by its recipe or as pickle would.
+
+    What makes the object is its frame. The rest is its state if it can be set a second time, and frame otherwise.
+    """
     kind = type(value)
-    if (cache := definitions.reduce_cache(value)) is not None:
+    cache = definitions.reduce_cache(value)
+    if cache is not None:
         return Parts(cache, ())
     if tensors.is_sparse(value):
         return Parts(tensors.reduce_sparse(value), (), computed=True)
     recipe = remaking.recipe(value)
     reduced = recipe or anatomy.reduce(value)
-    if isinstance(reduced, str):
+    if isinstance(reduced, str):  # It is pickled by its global name.
         return Parts((reduced,), ())
     found = anatomy.of_recipe(reduced)
     make, arguments, state, items, pairs, setter = found
     if hugging_face.has_padding_of_last_call(value):
         state = hugging_face.without_padding(state)
-    if recipe and setter and state is not None:
-        return Parts((make, arguments), (setter, tuple(state), tuple(state.values())), True)
-    # The instance's dict is no object of its own: unpickling copies it.
-    fields = (True, tuple(state), tuple(state.values())) if type(state) is dict else (False, (), state)
-    parts = (*fields, items, pairs)
-    computed = bool(recipe or cloudpickles.reducer_for(kind)) or any(
-        getattr(kind, name, None) is not getattr(object, name, None)
-        for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-    )
-    # A __setstate__ written in C may ignore a second call, as pybind11's does.
-    if setter or (recipe and state is None) or not isinstance(getattr(kind, "__setstate__", take_apart), FunctionType):
-        return Parts((make, arguments, parts), (), True)
-    return Parts((make, arguments), (found.starts_blank, *parts), computed or type(state) is tuple)
+    if recipe and setter and state is not None:  # Our own setters can be called again.
+        return Parts((make, arguments), (setter, tuple(state), tuple(state.values())), computed=True)
+
+    # These are the last arguments of `_set_reduced_state`. A dict is spread out, since unpickling only copies from it.
+    if type(state) is dict:
+        filling = (True, tuple(state), tuple(state.values()), items, pairs)
+    else:
+        filling = (False, (), state, items, pairs)
+    is_made_whole = recipe and state is None
+    if setter or is_made_whole or _has_native_setstate(kind):
+        return Parts((make, arguments, filling), (), computed=True)
+    computed = bool(recipe) or _customises_pickling(kind) or type(state) is tuple
+    return Parts((make, arguments), (found.starts_blank, *filling), computed)
+
+
+def _has_native_setstate(kind: type) -> bool:
+    """A __setstate__ written in C may ignore a second call, as pybind11's does."""
+    return hasattr(kind, "__setstate__") and not isinstance(kind.__setstate__, FunctionType)
+
+
+def _customises_pickling(kind: type) -> bool:
+    if cloudpickles.reducer_for(kind):
+        return True
+    return any(getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING_HOOKS)
 
 
 def set_state(target: Any, state: tuple[Any, ...]) -> None:
@@ -122,38 +146,51 @@ def set_state(target: Any, state: tuple[Any, ...]) -> None:
     elif kind is FunctionType:
         definitions.set_function_state(target, dict(zip(*state, strict=True)))
     elif issubclass(kind, type):
-        old, new = dict(take_apart(target).state), dict(state)
-        library_recipes.set_members_states(target, new.pop(_MEMBERS, ()))
-        for name in old.keys() - new.keys():
-            if not name.startswith("__"):
-                delattr(target, name)
-        for name, item in new.items():
-            if name not in old or old[name] is not item:
-                setattr(target, name, item)
+        _set_class_attributes(target, dict(state))
     elif memory.is_array(target):
         _set_array_state(target, *state)
-    elif len(state) == 3:
-        state[0](target, dict(zip(*state[1:], strict=True)))
+    elif len(state) == 3:  # It came from a recipe with a setter.
+        setter, keys, values = state
+        setter(target, dict(zip(keys, values, strict=True)))
     else:
         _set_reduced_state(target, *state)
 
 
+def _set_class_attributes(cls: Any, new: dict[str, Any]) -> None:
+    old = dict(take_apart(cls).state)
+    library_recipes.set_members_states(cls, new.pop(_MEMBERS, ()))
+    for name in old.keys() - new.keys():
+        if not name.startswith("__"):
+            delattr(cls, name)
+    for name, item in new.items():
+        if name not in old or old[name] is not item:
+            setattr(cls, name, item)
+
+
 def set_layout(target: Any, state: tuple[Any, ...]) -> None:
-    """Follow the likes of `t_()` over the same memory, so that other views of it keep their values."""
-    if memory.is_tensor(target) and state and type(state[0]) is Contents and (wanted := state[0].layout) is not None:
-        (start, end), (first, last) = memory.extent(target), wanted.extent
-        if end - start == last - first and target.dtype == state[0].array.dtype:
-            target.data = target.detach().as_strided(wanted.shape, [step // wanted.itemsize for step in wanted.strides])
+    """Give a tensor the shape and strides of a patch, before `set_state` copies the elements in.
+
+    After the likes of `t_()`, the notebook's tensor still lies in the same memory. Its twin must do so too, or the
+    other views of that memory would get wrong values.
+    """
+    if not memory.is_tensor(target) or not state or type(state[0]) is not Contents:
+        return
+    source, layout = state[0]
+    if layout is None:
+        return
+    start, end = memory.extent(target)
+    wanted_start, wanted_end = layout.extent
+    if end - start == wanted_end - wanted_start and target.dtype == source.dtype:
+        strides = [step // layout.itemsize for step in layout.strides]
+        target.data = target.detach().as_strided(layout.shape, strides)
 
 
 def _set_array_state(
     target: Any, contents: Contents, requires_grad: bool = False, attributes: Any = (), *extras: Any
 ) -> None:
     source = contents.array
-    if (contents.layout or not memory.is_tensor(target)) and (target.shape, target.dtype) == (
-        source.shape,
-        source.dtype,
-    ):
+    keeps_memory = contents.layout is not None or not memory.is_tensor(target)
+    if keeps_memory and target.shape == source.shape and target.dtype == source.dtype:
         arrays.overwrite(target, source)
     else:
         target.requires_grad_(False).data = source.detach().to(target.device)

@@ -14,6 +14,7 @@ class Scan:
     """The notebook's objects that one cell can reach, each fingerprinted once."""
 
     def __init__(self, quiet: bool) -> None:
+        """In a `quiet` period, the digests that earlier cells took of large arrays are trusted."""
         mapped_files.refresh()
         self.nodes: dict[int, ObjectNode] = {}
         self.objects: dict[int, Any] = {}
@@ -23,38 +24,55 @@ class Scan:
         self._quiet = quiet
 
     def _fingerprinter(self) -> Fingerprinter:
-        """Not kept: the cycle would hold the notebook's objects until the next garbage collection."""
+        """Make a new one for each use. A stored one would form a cycle, which delays freeing the notebook's objects."""
         return Fingerprinter(self._token, self._digest, known_objects, _gather)
 
     def _token(self, value: object) -> int:
-        self.objects[token := token_of(value)] = value
+        token = token_of(value)
+        self.objects[token] = value
         return token
 
     def _digest(self, array: Any) -> object:
-        digest = self.digests[id(array)] = cached_digest(array) if self._quiet else memory.digest(array)
+        digest = cached_digest(array) if self._quiet else memory.digest(array)
+        self.digests[id(array)] = digest
         return digest, memory.strides(array)
 
     def roots(self, value: Any) -> tuple[int, ...]:
-        few = type(value) not in (list, dict) or len(value) < MANY  # or else its fingerprint does the search
-        if few and blocks.is_plain(type(value)) and id(value) not in known_objects.members:
-            _gather(blocks.contents([value]), {id(value)})
+        """Return the token of a value or, for a tuple, the tokens of its items. An atom or an import has none."""
+        # A long container is searched for a block as it is fingerprinted. A short one may hold a large tree too.
+        is_long = type(value) in (list, dict) and len(value) >= MANY
+        if not is_long and blocks.is_plain(type(value)) and id(value) not in known_objects.members:
+            _gather(blocks.contents([value]), spared={id(value)})
         return self._fingerprinter().roots(value)
 
+    def tokens_in(self, value: Any) -> set[int]:
+        """Return the tokens of a value and of all that it holds, short of classes."""
+        tokens, _ = self.graph(self.roots(value))
+        return tokens
+
     def graph(self, roots: Iterable[int]) -> tuple[set[int], set[int]]:
-        """All that the roots hold, short of other classes; and those classes, which are values of their own."""
-        if (key := tuple(roots)) not in self._graphs:
+        """Return the roots with all that they hold, and apart from those, the classes at which the walk stopped.
+
+        A class is a value of its own, or else two variables would overlap merely because they are of one class.
+        """
+        key = tuple(roots)
+        if key not in self._graphs:
             self._graphs[key] = self._walk(key)
         return self._graphs[key]
 
     def _walk(self, roots: tuple[int, ...]) -> tuple[set[int], set[int]]:
-        inside, classes = set(roots), set()
-        pending, fingerprinter = list(inside), self._fingerprinter()
+        fingerprinter = self._fingerprinter()
+        inside = set(roots)
+        classes = set()
+        pending = list(inside)
         while pending:
-            if (token := pending.pop()) not in self.nodes:
+            token = pending.pop()
+            if token not in self.nodes:
                 self.nodes[token] = fingerprinter.node(self.objects[token])
-                self.blocks += [token] * (type(self.objects[token]) is blocks.Block)
+                if type(self.objects[token]) is blocks.Block:
+                    self.blocks.append(token)
             node = self.nodes[token]
-            for child in (*node.in_frame, *node.in_state):
+            for child in node.in_frame + node.in_state:
                 if child in inside:
                     continue
                 if issubclass(type(self.objects[child]), type):
@@ -76,6 +94,9 @@ class Scan:
 
 
 def _gather(items: Sequence[Any], spared: Container[int] = ()) -> bool:
-    if (block := blocks.gather(items, (known_objects.members, known_objects.addresses(), spared))) is not None:
-        token_of(block)
-    return block is not None
+    """Try to make a block of the untracked objects in and under `items`, and return whether there were enough."""
+    block = blocks.gather(items, taken=(known_objects.members, known_objects.addresses(), spared))
+    if block is None:
+        return False
+    token_of(block)
+    return True
