@@ -1,4 +1,18 @@
-"""Works out which of the notebook's values a cell can see."""
+"""Works out which of the notebook's values a cell can see.
+
+The names in the cell's source are only the start. A function that it calls reads other globals. A trainer that an
+earlier cell made on a rank holds the notebook's `cfg`, although the cell names only the trainer. So the search takes
+turns on the two sides, until neither finds anything new:
+
+    needs.read(names)         follows the notebook's values of these names, and the globals that their functions read
+    needs.need(definitions)   does the same for the functions and classes that a call of the Python API refers to
+    needs.complete()          asks the ranks where their own objects lead, and reads the names that they answer
+
+After that, `values(rank)` is the result. Nothing is sent here: that is the job of `sync.py`.
+
+Each name comes with the set of names that the cell has surely `assigned` by the time it reads that name. If the cell is
+`lr = 0.1; train()`, then `train` finds the cell's own `lr`, and the notebook's is not needed.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,9 +22,9 @@ from typing import Any
 
 from .._pool.pool import Pool
 from .._protocol import messages as m
-from .._serialize import definitions, memory
-from . import changes
-from .ledger import RANK_NAMES, Ledger, Origin, Slot, Twin
+from .._serialize import definitions
+from . import changes, shared_memory
+from .ledger import RANK_NAMES, Ledger, Origin, Twin
 from .notebook_objects import Namespace, known_objects
 from .scan import Scan
 
@@ -20,7 +34,7 @@ _DEFINITIONS = (FunctionType, type)
 class Action(Enum):
     """What a rank needs for a name that the cell reads."""
 
-    SEND = auto()
+    SEND = auto()  # it lacks the notebook's value
     REFRESH = auto()  # it has the notebook's value, which may have changed in place
     KEEP = auto()  # it has its own, or there is nothing to send
 
@@ -29,28 +43,84 @@ class Action(Enum):
 class NeededValue:
     """A variable, or objects that the cell reaches without naming their variable."""
 
-    label: str
-    roots: tuple[int, ...]
-    tokens: set[int]
+    label: str  # what messages call it
+    roots: tuple[int, ...]  # the token of the value itself or, for a tuple, the tokens of its items
+    tokens: set[int]  # the roots and all that they hold, short of classes
 
 
 class Needs:
+    """Serves one cell."""
+
     def __init__(self, ledger: Ledger, pool: Pool, ranks: tuple[int, ...], namespace: Namespace, pushed: Iterable[str]):
-        self._ledger, self._pool, self.ranks, self.namespace = ledger, pool, ranks, namespace
+        self._ledger = ledger
+        self._pool = pool
+        self.ranks = ranks
+        self.namespace = namespace
         self.pushed = frozenset(pushed)
-        self.scan = Scan(bool(namespace.quiet))
-        self.names: dict[str, frozenset[str]] = {}  # with the names that the cell has assigned by then
-        self.variables: dict[str, NeededValue] = {}
-        self._definitions: list[NeededValue] = []
-        self._reached: dict[int, set[int]] = {}
-        self._by_rank: dict[int, list[NeededValue]] = {}
-        self.attributes: set[str] = set()
-        self.neighbours: set[int] = set()  # arrays on the ranks that share memory with arrays to be sent
-        self.outgrown: set[int] = set()  # those of them that cannot move into it, and so are sent anew
-        self.skipped: set[str] = set()  # nothing can have changed that these lead to
-        self.covered: set[int] = set()
-        self._untraced: set[str] = set()
+        self.scan = Scan(quiet=bool(namespace.quiet))
+
+        self.names: dict[str, frozenset[str]] = {}  # each name that may be read, with those assigned by then
+        self.skipped: set[str] = set()  # those of the names that lead to nothing that can have changed
+        self.variables: dict[str, NeededValue] = {}  # those of the names for which some rank takes the notebook's value
+        self.attributes: set[str] = set()  # the attribute names in the code that may run
+        self.covered: set[int] = set()  # every object that the cell can see on some rank
+        self.neighbours: set[int] = set()  # the arrays on the ranks that share memory with arrays to be sent
+        self.outgrown: set[int] = set()  # the neighbours that cannot move into that memory, and so are sent anew
+
+        self._definitions: list[NeededValue] = []  # the classes and functions that are needed apart from any name
+        self._reached: dict[int, set[int]] = {}  # by rank, the notebook's objects that its own objects lead to
+        self._values_by_rank: dict[int, list[NeededValue]] = {}
+        # The ranks have yet to be asked where these lead.
+        self._untraced_names: set[str] = set()
         self._untraced_tokens: set[int] = set()
+
+    # The search
+
+    def read(self, names: Mapping[str, frozenset[str]]) -> None:
+        """Add names that the cell reads, and all the globals that their values lead to in the notebook."""
+        pending = list(names.items())
+        while pending:
+            name, assigned = pending.pop()
+            if name in self.names:
+                if self.names[name] <= assigned:
+                    continue
+                # This read comes when less is assigned, so the name's functions may need more of the notebook.
+                assigned = self.names[name] & assigned
+            self.names[name] = assigned
+            if self._is_current(name):
+                self.skipped.add(name)
+                continue
+            self._untraced_names.add(name)
+            if {self.action(rank, name) for rank in self.ranks} == {Action.KEEP}:
+                continue
+            if name not in self.variables:
+                self.variables[name] = self._cover(name, self.scan.roots(self.namespace.values[name]))
+                self._withhold_if_lost(self.variables[name])
+            pending += [(other, assigned) for other in self._globals_read_by(self.variables[name]) - assigned]
+
+    def need(self, values: Iterable[Any]) -> tuple[int, ...]:
+        """Add the functions and classes that a call refers to, and return their tokens."""
+        tokens = tuple(token for value in values for token in self.scan.roots(value))
+        for token in tokens:
+            definition = self._cover_definition(token)
+            self._untraced_tokens |= definition.tokens
+            self.read(dict.fromkeys(self._globals_read_by(definition), frozenset[str]()))
+        return tokens
+
+    def complete(self) -> None:
+        """Ask the ranks where their own objects lead, until nothing new turns up."""
+        while True:
+            requests = self._trace_requests()
+            assigned = self._assigned_before_untraced()
+            self._untraced_names = set()
+            self._untraced_tokens = set()
+            answers = self._pool.ask_all(requests)
+            if not answers:
+                break
+            self._take_in_traces(answers, assigned)
+        self._find_neighbours()
+
+    # The results
 
     def action(self, rank: int, name: str) -> Action:
         if name not in self.namespace.values or name in RANK_NAMES:
@@ -58,172 +128,191 @@ class Needs:
         slot = self._ledger.ranks[rank].slots.get(name)
         if slot is None or name in self.pushed or self._ledger.is_outdated(name, slot):
             return Action.SEND
-        theirs = slot.origin in (Origin.OWN, Origin.LOST) or (
-            slot.origin is Origin.EDITED and self._ledger.is_pulled(name)
-        )
-        return Action.KEEP if theirs else Action.REFRESH
-
-    def read(self, names: Mapping[str, frozenset[str]]) -> None:
-        pending = list(names.items())
-        while pending:
-            name, known = pending.pop()
-            if name in self.names and self.names[name] <= known:
-                continue
-            known = self.names[name] = self.names.get(name, known) & known
-            if self._is_current(name):
-                self.skipped.add(name)
-                continue
-            actions = {self.action(rank, name) for rank in self.ranks}
-            self._untraced.add(name)
-            if actions != {Action.KEEP}:
-                if name not in self.variables:
-                    self.variables[name] = self._value(name, self.scan.roots(self.namespace.values[name]))
-                    self._withhold_if_lost(self.variables[name])
-                pending += [(other, known) for other in self._follow(self.variables[name]) - known]
-
-    def _is_current(self, name: str) -> bool:
-        slots = [self._ledger.ranks[rank].slots.get(name) for rank in self.ranks]
-        quiet_period = self.namespace.quiet if name not in self.pushed else 0
-        return bool(quiet_period) and all(slot and slot.current == quiet_period and not slot.inert for slot in slots)
-
-    def blocks(self) -> list[int]:
-        return [token for token in self.scan.blocks if token in self.covered]
-
-    def _withhold_if_lost(self, value: NeededValue) -> None:
-        """Under any name, and through any view, the notebook's copy is older than what a dead rank had made of it."""
-        for rank in self.ranks:
-            lost = self._ledger.ranks[rank].lost
-            if not lost or value.label in self.pushed or self.action(rank, value.label) is not Action.SEND:
-                continue
-            if not lost.isdisjoint(value.tokens) or _sharing_memory(value.tokens, lost):
-                slot = Slot(Origin.LOST, self._ledger.now, hidden=True)
-                self._ledger.set_slot(rank, value.label, slot, self.namespace)
-                self._ledger.ranks[rank].to_hide.add(value.label)
-
-    def need(self, values: Iterable[Any]) -> tuple[int, ...]:
-        """Functions and classes that a call refers to. Return their tokens."""
-        tokens = tuple(token for value in values for token in self.scan.roots(value))
-        for token in tokens:
-            self._definitions.append(value := self._value(self.scan.objects[token].__name__, (token,)))
-            self._untraced_tokens |= value.tokens
-            self.read(dict.fromkeys(self._follow(value), frozenset[str]()))
-        return tokens
-
-    def complete(self) -> None:
-        """Ask the ranks where their own objects lead, until nothing new turns up."""
-        while True:
-            requests = {rank: self._trace(rank) for rank in self.ranks}
-            assigned = [self.names[name] for name in self._untraced if self._leads_somewhere(name)]
-            known = frozenset.intersection(*assigned) if assigned and not self._untraced_tokens else frozenset()
-            self._untraced, self._untraced_tokens = set(), set()
-            if not (by_rank := self._pool.ask_all({rank: one for rank, one in requests.items() if one})):
-                break
-            for rank, answer in by_rank.items():
-                self._reached.setdefault(rank, set()).update(answer.tokens)
-            answers = by_rank.values()
-            names = {name for answer in answers for name in answer.names} - self.names.keys() - known
-            self.attributes.update(*(answer.attributes for answer in answers))
-            self.read(dict.fromkeys(names, known))
-            # The ranks have followed their own values of these names already.
-            self._untraced -= {
-                name for name in names if all(self.action(r, name) is not Action.SEND for r in self.ranks)
-            }
-            self._reach({token for answer in answers for token in answer.tokens}, known)
-        self._find_neighbours()
-
-    def _leads_somewhere(self, name: str) -> bool:
-        slots = filter(None, (self._ledger.ranks[rank].slots.get(name) for rank in self.ranks))
-        return any(not slot.inert for slot in slots) or bool(name in self.variables and self.variables[name].tokens)
-
-    def _trace(self, rank: int) -> m.Trace | None:
-        slots, twins = self._ledger.ranks[rank].slots, self._ledger.ranks[rank].twins
-        names = {name for name in self._untraced if name in slots and not (slots[name].inert or slots[name].hidden)}
-        # A value about to be sent may hold objects that the rank has, and has put its own things in.
-        sent = {name for name in self._untraced if self.action(rank, name) is Action.SEND}
-        names -= sent
-        tokens = self._untraced_tokens.union(*(self.variables[name].tokens for name in sent)) & twins.keys()
-        return m.Trace(frozenset(names), frozenset(tokens)) if names or tokens else None
+        if slot.origin in (Origin.OWN, Origin.LOST):
+            return Action.KEEP
+        if slot.origin is Origin.EDITED and self._ledger.is_pulled(name):
+            return Action.KEEP
+        return Action.REFRESH
 
     def values(self, rank: int) -> list[NeededValue]:
-        """All that the cell can see of the notebook on one rank."""
-        if rank not in self._by_rank:
-            named = [value for name, value in self.variables.items() if self.action(rank, name) is not Action.KEEP]
-            values = self._by_rank[rank] = named + self._definitions
-            by_label: dict[str, list[int]] = {}
-            reached = (self._reached.get(rank, set()) | self.neighbours) & self.covered
-            for token in reached.difference(*(value.tokens for value in values)):
-                by_label.setdefault(self._ledger.labels.get(token, "a value"), []).append(token)
-            values += [NeededValue(label, tuple(roots), self.scan.graph(roots)[0]) for label, roots in by_label.items()]
-        return self._by_rank[rank]
+        """All that the cell can see of the notebook on one rank. The first call fixes the answer."""
+        if rank not in self._values_by_rank:
+            values = [value for name, value in self.variables.items() if self.action(rank, name) is not Action.KEEP]
+            values += self._definitions
+            self._values_by_rank[rank] = values + self._unnamed_values(rank, values)
+        return self._values_by_rank[rank]
 
-    def _reach(self, tokens: set[int], known: frozenset[str]) -> None:
-        alive = {token: value for token in tokens - self.covered if (value := known_objects.get(token)) is not None}
-        self.scan.objects.update(alive)
-        self.read(dict.fromkeys(self._follow(self._value("", tuple(alive))) - known, known))
+    def visible_tokens(self, rank: int) -> set[int]:
+        return set().union(*(value.tokens for value in self.values(rank)))
 
-    def _value(self, label: str, roots: tuple[int, ...]) -> NeededValue:
+    def blocks(self, rank: int) -> set[int]:
+        """The tokens of the blocks that the cell can see on one rank."""
+        found: set[int] = set()
+        for value in self.values(rank):
+            found |= value.tokens.intersection(self.scan.blocks)
+        return found & self.covered
+
+    def imports(self) -> set[str]:
+        """The submodules that the cell may use. `import a.b` binds only `a`, so the ranks must be told about `a.b`."""
+        values = [self.namespace.values[name] for name in self.variables]
+        return set(definitions.submodules(values, self.attributes))
+
+    def _unnamed_values(self, rank: int, named: list[NeededValue]) -> list[NeededValue]:
+        """The objects that the cell reaches outside the `named` values, grouped by the variable that they came in."""
+        reached = (self._reached.get(rank, set()) | self.neighbours) & self.covered
+        roots_by_label: dict[str, list[int]] = {}
+        for token in reached.difference(*(value.tokens for value in named)):
+            roots_by_label.setdefault(self._ledger.labels.get(token, "a value"), []).append(token)
+        return [NeededValue(label, tuple(roots), self.scan.graph(roots)[0]) for label, roots in roots_by_label.items()]
+
+    # The notebook's side of the search
+
+    def _is_current(self, name: str) -> bool:
+        """Whether an earlier cell brought all that the name leads to up to date, and no user code has run here since.
+
+        Such a name is not scanned at all, which is what makes a series of distributed cells over a large value quick.
+        """
+        quiet_period = self.namespace.quiet
+        if not quiet_period or name in self.pushed:
+            return False
+        for rank in self.ranks:
+            slot = self._ledger.ranks[rank].slots.get(name)
+            if slot is None or slot.inert or slot.current != quiet_period:
+                return False
+        return True
+
+    def _cover(self, label: str, roots: tuple[int, ...]) -> NeededValue:
+        """Scan a value, and add its objects to `covered`. Each class that it uses becomes a value of its own."""
         tokens, classes = self.scan.graph(roots)
         self.covered |= tokens
         for token in classes:
             if token not in self.covered:
-                self._definitions.append(self._value(self.scan.objects[token].__name__, (token,)))
+                self._cover_definition(token)
         return NeededValue(label, roots, tokens)
 
-    def _follow(self, value: NeededValue) -> set[str]:
-        """The globals that the notebook's functions in a value read, those of its classes included."""
+    def _cover_definition(self, token: int) -> NeededValue:
+        definition = self._cover(self.scan.objects[token].__name__, (token,))
+        self._definitions.append(definition)
+        return definition
+
+    def _globals_read_by(self, value: NeededValue) -> set[str]:
+        """The globals that the notebook's functions in a value read, the methods of its classes included."""
         tokens, classes = self.scan.graph(value.roots)
         while classes:
-            more, classes = self.scan.graph(classes)
-            tokens = tokens | more
+            in_classes, classes = self.scan.graph(classes)
+            tokens = tokens | in_classes
             classes = classes - tokens
-        # Pickle, and so torch.save, finds a class or function by its name in `__main__`.
-        tokens = {token for token in tokens if issubclass(type(self.scan.objects[token]), _DEFINITIONS)}
-        found = {self.scan.objects[token].__qualname__: self.scan.objects[token] for token in tokens}
-        names: set[str] = {name for name, one in found.items() if self.namespace.values.get(name) is one}
+        objects = self.scan.objects
+        tokens = {token for token in tokens if issubclass(type(objects[token]), _DEFINITIONS)}
+        # Pickle, and so torch.save, finds a class or function by its name in `__main__`. So that name counts as read.
+        by_name = {objects[token].__qualname__: objects[token] for token in tokens}
+        names: set[str] = {name for name, found in by_name.items() if self.namespace.values.get(name) is found}
         for scope in self.scan.scopes(tokens):
             names |= scope.names
             self.attributes |= scope.attributes
         return names
 
+    def _withhold_if_lost(self, value: NeededValue) -> None:
+        """Keep back a value that holds an object which a dead rank had changed.
+
+        The notebook's copy lacks that change, under whatever name and through whatever view the cell reads it.
+        """
+        for rank in self.ranks:
+            lost = self._ledger.ranks[rank].lost
+            if not lost or value.label in self.pushed or self.action(rank, value.label) is not Action.SEND:
+                continue
+            if not lost.isdisjoint(value.tokens) or shared_memory.overlapping(value.tokens, lost):
+                self._ledger.mark_lost(rank, value.label, self.namespace)
+
+    # The ranks' side of the search
+
+    def _trace_requests(self) -> dict[int, m.Trace]:
+        requests = {}
+        for rank in self.ranks:
+            holdings = self._ledger.ranks[rank]
+            names = set()
+            tokens = set(self._untraced_tokens)
+            for name in self._untraced_names:
+                slot = holdings.slots.get(name)
+                if self.action(rank, name) is Action.SEND:
+                    # A value about to be sent may hold objects that the rank has, and has put its own things in.
+                    tokens |= self.variables[name].tokens
+                elif slot is not None and not slot.inert and not slot.hidden:
+                    names.add(name)
+            tokens = tokens & holdings.twins.keys()
+            if names or tokens:
+                requests[rank] = m.Trace(frozenset(names), frozenset(tokens))
+        return requests
+
+    def _assigned_before_untraced(self) -> frozenset[str]:
+        """The names that are assigned before any untraced name is read. A trace does not tell which one led where."""
+        assigned = [self.names[name] for name in self._untraced_names if self._leads_somewhere(name)]
+        if not assigned or self._untraced_tokens:
+            return frozenset()
+        return frozenset.intersection(*assigned)
+
+    def _leads_somewhere(self, name: str) -> bool:
+        """Whether the name's value is more than an atom or an import, on some rank or in the notebook."""
+        for rank in self.ranks:
+            slot = self._ledger.ranks[rank].slots.get(name)
+            if slot is not None and not slot.inert:
+                return True
+        return name in self.variables and bool(self.variables[name].tokens)
+
+    def _take_in_traces(self, answers: Mapping[int, m.Traced], assigned: frozenset[str]) -> None:
+        names: set[str] = set()
+        tokens: set[int] = set()
+        for rank, answer in answers.items():
+            self._reached.setdefault(rank, set()).update(answer.tokens)
+            self.attributes |= answer.attributes
+            names |= answer.names
+            tokens |= answer.tokens
+        new_names = names - self.names.keys() - assigned
+        self.read(dict.fromkeys(new_names, assigned))
+        for name in new_names:
+            # The ranks have followed their own values of this name already, so only a new value needs another trace.
+            if all(self.action(rank, name) is not Action.SEND for rank in self.ranks):
+                self._untraced_names.discard(name)
+        self._reach(tokens, assigned)
+
+    def _reach(self, tokens: set[int], assigned: frozenset[str]) -> None:
+        """Add objects that the cell reaches by no name, as far as they still live in the notebook."""
+        alive = {}
+        for token in tokens - self.covered:
+            value = known_objects.get(token)
+            if value is not None:
+                alive[token] = value
+        self.scan.objects.update(alive)
+        reached = self._cover("", tuple(alive))
+        self.read(dict.fromkeys(self._globals_read_by(reached) - assigned, assigned))
+
+    # Arrays that share memory
+
     def _find_neighbours(self) -> None:
-        holdings = [self._ledger.ranks[rank].twins for rank in self.ranks]
+        """Add the arrays that the cell does not read, but that share memory with one that it does.
 
-        def is_placed(token: int, twin: Twin | None) -> bool:
-            return twin is not None and twin.held and not changes.has_moved(twin.node, self.scan.nodes[token])
+        A slice and its base must share memory on the ranks as they do in the notebook, even if different cells send
+        them. So a shipment has to know which of the earlier arrays its own ones overlap.
+        """
+        twins_by_rank = {rank: self._ledger.ranks[rank].twins for rank in self.ranks}
+        arrays = {token for token in self.covered if self.scan.nodes[token].extent}
+        unplaced: set[int] = set()
+        outdated: set[int] = set()
+        for twins in twins_by_rank.values():
+            unplaced.update(token for token in arrays if not self._is_in_place(token, twins.get(token)))
+            outdated |= changes.outdated(arrays, self.scan.nodes, twins)
 
-        arrays = [token for token in self.covered if self.scan.nodes[token].extent]
-        if new := [token for token in arrays if not all(is_placed(token, one.get(token)) for one in holdings)]:
-            self.neighbours |= _sharing_memory(new, set().union(*holdings))
-            self.outgrown = _outgrown([known_objects.get(token) for token in new], self.neighbours - set(new))
+        if unplaced:
+            self.neighbours |= shared_memory.overlapping(unplaced, set().union(*twins_by_rank.values()))
+            self.outgrown = shared_memory.outgrown(unplaced, self.neighbours - unplaced)
+        to_reach = set(self.neighbours)
         # Arrays that share memory are updated together, or the update of one would pass for a rank's edit of another.
-        if edited := set().union(*(changes.outdated(set(arrays), self.scan.nodes, one) for one in holdings)):
-            for rank, twins in zip(self.ranks, holdings, strict=True):
-                self._reached.setdefault(rank, set()).update(_sharing_memory(edited, twins))
-        self._reach(self.neighbours.union(*self._reached.values() if edited else ()), frozenset())
+        if outdated:
+            for rank, twins in twins_by_rank.items():
+                self._reached.setdefault(rank, set()).update(shared_memory.overlapping(outdated, twins))
+            to_reach.update(*self._reached.values())
+        self._reach(to_reach, frozenset())
 
-    def imports(self) -> set[str]:
-        """`import a.b` binds only `a`, so the ranks are told which submodules the cell may use."""
-        values = [self.namespace.values[name] for name in self.variables]
-        return set(definitions.submodules(values, self.attributes))
-
-
-def _sharing_memory(tokens: Iterable[int], others: Iterable[int]) -> set[int]:
-    """Those of the `others` that are arrays in the same memory as one of the `tokens`."""
-    theirs = [token for token in others if memory.is_array(known_objects.get(token))]
-    ours = [token for token in tokens if memory.is_array(known_objects.get(token))] if theirs else []
-    clusters = (
-        memory.clusters([memory.Layout.of(known_objects.get(token)) for token in (*theirs, *ours)]) if ours else []
-    )
-    return {theirs[index] for one in clusters if max(one) >= len(theirs) for index in one if index < len(theirs)}
-
-
-def _outgrown(arrays: list[Any], sent: set[int]) -> set[int]:
-    """NumPy cannot move an array to other memory, as a slice must when its base comes after it."""
-    layouts = {token: memory.Layout.of(known_objects.get(token)) for token in sent}
-    fixed = {token: one for token, one in layouts.items() if not memory.is_tensor(known_objects.get(token))}
-    found: set[int] = set()
-    for layout in map(memory.Layout.of, arrays if fixed else ()):
-        start, end = layout.extent
-        if not any(one.dense and one.extent[0] <= start and end <= one.extent[1] for one in layouts.values()):
-            found |= {token for token, one in fixed.items() if one.overlaps(layout)}
-    return found
+    def _is_in_place(self, token: int, twin: Twin | None) -> bool:
+        """Whether a rank has this array, and its memory there still corresponds to the notebook's."""
+        return twin is not None and twin.held and not changes.has_moved(twin.node, self.scan.nodes[token])
