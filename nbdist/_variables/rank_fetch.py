@@ -12,6 +12,7 @@ from . import parts
 
 
 def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) -> m.Value:
+    """Pickle the values, and apart from them this rank's shards of any DTensors in them."""
     dumper = pickling.Dumper(homeward=True)
     try:
         dumper.dump(dict(values))
@@ -23,7 +24,8 @@ def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) 
     try:
         if dumper.sharded:
             pieces = pickling.dumps(shards.split(dumper.sharded, values), spill, homeward=True)
-        return m.Value(None if shards_only else dumper.pack(spill), pieces)
+        parcel = None if shards_only else dumper.pack(spill)
+        return m.Value(parcel=parcel, pieces=pieces)
     except TransferError as error:
         return m.Value(pieces=pieces, error=str(error))
 
@@ -31,7 +33,8 @@ def pack(values: Mapping[str, Any], spill: Spill, *, shards_only: bool = False) 
 def fetch(request: m.Fetch, namespace: dict[str, Any], spill: Spill) -> m.Value:
     values = {}
     for part in request.names:
-        if (name := parts.split(part)[0]) in namespace:
+        name, _ = parts.split(part)
+        if name in namespace:
             values[part] = parts.get(part, namespace)
         elif not request.shards_only:
             return m.Value(missing=(name,))

@@ -1,9 +1,9 @@
-"""The rank's side of keeping parallel models whole through a push, and of noticing loose ones."""
+"""Loads a pushed model into its DDP or FSDP2 twin, and finds the models that nothing keeps in step."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
+from .._base import debug_log
 from .._protocol import messages as m
 from .._serialize import memory, pickling
 from . import parallel, parts
@@ -11,7 +11,8 @@ from . import parallel, parts
 
 class ParallelModels:
     def __init__(self, namespace: dict[str, Any], ddp_models: Callable[[], Iterable[Any]]) -> None:
-        self._namespace, self._ddp_models = namespace, ddp_models
+        self._namespace = namespace
+        self._ddp_models = ddp_models
 
     def _is_parallel(self, name: str) -> bool:
         in_ddp = {id(weight) for ddp in self._ddp_models() for weight in ddp.parameters()}
@@ -33,7 +34,7 @@ class ParallelModels:
     def digest(self, request: m.Digest) -> dict[str, int]:
         found = {}
         for name in request.names:
-            with suppress(Exception):  # it only serves a note
+            with debug_log.ignoring_errors("hashing a variable, which only serves a note"):
                 if not request.loose_models:
                     found[name] = pickling.digest(parts.get(name, self._namespace))
                 elif not self._is_parallel(name):

@@ -26,25 +26,26 @@ _NO_DATA = (*_DEAD_ENDS, type, FunctionType)
 
 
 def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Traced:
+    """Return the globals, attribute names and objects of the table that code can reach from the start.
+
+    The walk goes one layer at a time, so that a single call of `gc.get_referents` expands all ordinary objects.
+    """
     names = set(start.names)
     attributes: set[str] = set()
     tokens: set[int] = set()
-    views: list[Any] = []
+    untracked_arrays: list[Any] = []
     seen = {id(namespace)}
     frontier = [namespace[name] for name in names if name in namespace] + list(map(table.get, start.tokens))
     while frontier:
         found: list[Any] = []
         ordinary = []
-        frontier = blocks.of_kinds(frontier, lambda kind: kind not in ATOMS)
-        if table.members:  # a member stands for its whole block
-            codes = list(map(table.members.get, map(id, frontier)))
-            frontier = [*compress(frontier, map(not_, codes)), *map(table.get, table.blocks_of(codes))]
-        for value in frontier:
-            kind = type(value)
+        for value in _worth_following(frontier, table):
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            tokens.update(own := table.tokens(value))
+            kind = type(value)
+            own_tokens = table.tokens(value)
+            tokens.update(own_tokens)
             if kind is blocks.Block:
                 found += value.current_externals()
             elif kind is list and (block := table.block_of_run(value)) is not None:
@@ -57,19 +58,31 @@ def trace(start: m.Trace, namespace: dict[str, Any], table: TokenTable) -> m.Tra
                     found += [namespace[name] for name in scope.names - names if name in namespace]
                     names |= scope.names
             elif issubclass(kind, type):
-                if value.__module__ == "__main__" or own or definitions.is_definition(value):
+                if value.__module__ == "__main__" or own_tokens or definitions.is_definition(value):
                     found += (*vars(value).values(), *value.__bases__)
             elif not issubclass(kind, _DEAD_ENDS):
                 ordinary.append(value)
-                if not own and memory.is_array(value):
-                    views.append(value)
+                if not own_tokens and memory.is_array(value):
+                    untracked_arrays.append(value)
         frontier = found + gc.get_referents(*ordinary)
-    return m.Traced(frozenset(names), frozenset(attributes), frozenset(tokens | _viewed(views, table)))
+    tokens |= _viewed(untracked_arrays, table)
+    return m.Traced(names=frozenset(names), attributes=frozenset(attributes), tokens=frozenset(tokens))
+
+
+def _worth_following(objects: list[Any], table: TokenTable) -> list[Any]:
+    """Leave out the atoms, and put each block in the place of its members. The loops run in C."""
+    objects = blocks.of_kinds(objects, lambda kind: kind not in ATOMS)
+    if not table.members:
+        return objects
+    codes = list(map(table.members.get, map(id, objects)))
+    outside_blocks = compress(objects, map(not_, codes))
+    return [*outside_blocks, *map(table.get, table.blocks_of(codes))]
 
 
 def held_by(values: Iterable[Any]) -> Iterator[Any]:
-    """These and all the data that they hold, nearest first, in an order that ranks with alike values share."""
-    frontier, seen = list(values), set[int]()
+    """Yield these values and all the data that they hold, nearest first. Ranks with alike values agree on the order."""
+    frontier = list(values)
+    seen: set[int] = set()
     while frontier:
         fresh = {id(value): value for value in frontier if id(value) not in seen}
         seen |= fresh.keys()
@@ -78,10 +91,12 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _viewed(views: list[Any], table: TokenTable) -> set[int]:
-    """The notebook's arrays of which these are slices."""
-    known = [(token, value) for token, value in table if memory.is_array(value)] if views else []
-    if not known:
+    """Return the tokens of the notebook's arrays of which these are slices."""
+    if not views:
         return set()
-    layouts = [memory.Layout.of(array) for array in (*(value for _, value in known), *views)]
-    shared = [cluster for cluster in memory.clusters(layouts) if max(cluster) >= len(known)]
-    return {known[index][0] for cluster in shared for index in cluster if index < len(known)}
+    arrays = {token: value for token, value in table if memory.is_array(value)}
+    if not arrays:
+        return set()
+    tokens = list(arrays)
+    layouts = list(map(memory.Layout.of, arrays.values()))
+    return {tokens[index] for index in memory.clustered_with(layouts, list(map(memory.Layout.of, views)))}
