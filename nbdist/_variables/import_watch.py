@@ -13,7 +13,7 @@ from .._base import libraries
 
 
 class _Imports(threading.local):
-    """Those of own modules that a thread has under way."""
+    """The imports of own modules that one thread has under way."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -41,6 +41,8 @@ class _Loader(SourceFileLoader):
 
 
 class _OwnModuleFinder:
+    """Finds modules as Python does, and gives the user's own a loader that records them."""
+
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
@@ -60,6 +62,6 @@ def start() -> None:
 
 
 def stop() -> None:
-    """For a rank, which sends nobody its modules."""
+    """Stop recording. A rank calls this, since it sends nobody its modules."""
     if _OwnModuleFinder in sys.meta_path:
         sys.meta_path.remove(_OwnModuleFinder)

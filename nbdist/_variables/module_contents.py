@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import logging
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
@@ -22,8 +23,10 @@ from .._serialize import definitions, pickling
 from .blocks import ATOMS
 from .places import ABSENT, CONTENTS, Place
 
-_MOST_ITEMS = 3000  # a larger container is compared as a whole
-_DEEPEST = 12
+_log = logging.getLogger(__name__)
+
+_MOST_ITEMS = 3000  # A larger container is compared as a whole,
+_DEEPEST = 12  # and so is one that lies deeper than this.
 _RANDOM_PACKAGES = ("numpy.random", "torch._C")
 
 
@@ -45,6 +48,8 @@ _WITH_PARTS = (RecordKind.ATTRIBUTES, RecordKind.INSTANCE, RecordKind.ENTRIES, R
 
 @dataclass
 class ContentsRecord:
+    """One value in a module, as it was when it was recorded."""
+
     kind: RecordKind
     value: Any  # for a WHOLE, its digest, so that nothing keeps its memory
     parts: dict[Any, "ContentsRecord"] = field(default_factory=dict)
@@ -56,7 +61,7 @@ class ContentsRecord:
 
 
 class Recorder:
-    """Serves modules that were imported together."""
+    """Records modules that were imported together, so that they share one listing of the libraries' globals."""
 
     def __init__(self) -> None:
         self._module = ""
@@ -71,7 +76,9 @@ class Recorder:
         kind = self._kind(value, depth)
         if kind is RecordKind.WHOLE:
             digest = _digest(value)
-            return ContentsRecord(RecordKind.FOREIGN, value) if digest is None else ContentsRecord(kind, digest)
+            if digest is None:
+                return ContentsRecord(RecordKind.FOREIGN, value)
+            return ContentsRecord(kind, digest)
         return ContentsRecord(kind, value, self._record_parts(kind, value, depth))
 
     def _record_parts(self, kind: RecordKind, value: Any, depth: int) -> dict[Any, ContentsRecord]:
@@ -92,6 +99,7 @@ class Recorder:
             if value.__module__ != self._module or issubclass(cls, enum.EnumMeta):
                 return RecordKind.FOREIGN
             return RecordKind.ENTRIES if is_dispatcher(value) else RecordKind.ATTRIBUTES
+        # Each rank keeps its own random state.
         if issubclass(cls, ModuleType | enum.Enum) or hasattr(cls, "__get__") or _is_random_generator(cls):
             return RecordKind.FOREIGN
         if id(value) in self._in_libraries:
@@ -117,10 +125,9 @@ class Recorder:
 
 
 def _is_random_generator(cls: type) -> bool:
-    """Each rank keeps its own random state."""
-    return issubclass(cls, random.Random) or (
-        cls.__module__.startswith(_RANDOM_PACKAGES) and cls.__name__ in ("Generator", "RandomState")
-    )
+    if issubclass(cls, random.Random):
+        return True
+    return cls.__module__.startswith(_RANDOM_PACKAGES) and cls.__name__ in ("Generator", "RandomState")
 
 
 def _is_plain_class(cls: type) -> bool:
@@ -139,11 +146,13 @@ def _digest(value: Any) -> int | None:
     try:
         dumper.dump(value)
     except Exception:
+        _log.debug("A module's %s cannot be pickled, so it is compared by identity.", type(value), exc_info=True)
         return None
     return dumper.digest()
 
 
 def _parts(kind: RecordKind, value: Any) -> dict[Any, Any]:
+    """Return what a value holds now, under the keys that `ContentsRecord.parts` uses."""
     if kind is RecordKind.ENTRIES:
         return dict(value.registry if is_dispatcher(value) else value)
     if kind is RecordKind.ITEMS:
@@ -156,9 +165,8 @@ def _parts(kind: RecordKind, value: Any) -> dict[Any, Any]:
         contents = definitions.cell_contents(value)
         return {"cell_contents": contents[0]} if contents else {}
     if isinstance(value, type):
-        # Python and libraries keep caches under a class's special names, so only special methods count.
         attributes = definitions.class_attributes(value).items()
-        return {name: item for name, item in attributes if not name.startswith("__") or hasattr(type(item), "__get__")}
+        return {name: item for name, item in attributes if not _may_be_a_cache(name, item)}
     parts = {name: item for name, item in list(vars(value).items()) if not name.startswith("__")}
     if isinstance(value, FunctionType):
         parts |= {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
@@ -169,8 +177,13 @@ def _parts(kind: RecordKind, value: Any) -> dict[Any, Any]:
     return {name: item for name, item in parts.items() if not _is_submodule(item, f"{value.__name__}.{name}")}
 
 
+def _may_be_a_cache(name: str, item: object) -> bool:
+    """Python and libraries keep caches under a class's special names, so of those only the methods are compared."""
+    return name.startswith("__") and not hasattr(type(item), "__get__")
+
+
 def _has_own_closure(function: FunctionType) -> bool:
-    """That of a library's decorator is the library's, and the one that `super()` needs never changes."""
+    """The closure of a library's decorator belongs to the library, and the one that `super()` needs never changes."""
     is_wrapper = function.__globals__.get("__name__") != function.__module__
     return not is_wrapper and function.__code__.co_freevars not in ((), ("__class__",))
 
@@ -189,7 +202,7 @@ def _stands(record: ContentsRecord, value: Any) -> bool:
 
 
 def _may_differ_inside(record: ContentsRecord) -> bool:
-    """A quick look, since every call on the ranks begins with this comparison. Most parts are atoms and functions."""
+    """Rule out atoms and bare functions quickly. They are most of a module, and every cell begins with this check."""
     function = record.value
     if record.kind is RecordKind.ATTRIBUTES and type(function) is FunctionType:
         is_bare = not (function.__defaults__ or function.__kwdefaults__ or vars(function))
@@ -202,7 +215,10 @@ def _is_untouched(record: ContentsRecord, value: Any) -> bool:
 
 
 def changes(record: ContentsRecord, place: Place) -> Iterator[tuple[Place, Any]]:
-    """What has changed within the recorded value, which is at this place. ABSENT stands for a deletion."""
+    """Yield each place within the recorded value that has changed, with its new value, or ABSENT for a deletion.
+
+    `place` is where the recorded value itself lies.
+    """
     now = _parts(record.kind, record.value)
     if record.kind is RecordKind.ITEMS:
         yield from _item_changes(record, now, place)
@@ -225,6 +241,7 @@ def _attribute_changes(record: ContentsRecord, now: dict[str, Any], place: Place
 
 
 def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+    """Changed entries travel together, as additions to a registry. A dict whose order has changed travels whole."""
     kept_before = [key for key in record.parts if key in now]
     if list(now)[: len(kept_before)] != kept_before and isinstance(record.value, dict):
         yield place.then(False, CONTENTS), tuple(now.items())
@@ -244,6 +261,7 @@ def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: Place) ->
 
 
 def _item_changes(record: ContentsRecord, now: dict[int, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+    """Once an item has been added, removed or replaced, indices mean little, so all the items travel."""
     same_items = len(now) == len(record.parts) and all(_stands(record.parts[index], now[index]) for index in now)
     if isinstance(record.value, set):
         same_items = same_items and all(_is_untouched(record.parts[index], now[index]) for index in now)

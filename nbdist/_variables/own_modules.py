@@ -21,18 +21,20 @@ _LARGEST_PACKAGE = 200  # in modules; a larger one is a library that was install
 
 _records: dict[str, ContentsRecord] = {}
 _adopted: set[str] = set()  # imported without our seeing it
-_modules_searched = 0
-_last_changes: tuple[int, dict[Place, Any]] = (0, {})
+_modules_searched = 0  # the size of `sys.modules` at the last search for such modules
+_last_changes: tuple[int, dict[Place, Any]] = (0, {})  # a quiet period, and the changes that were found in it
 
 
 def record(modules: list[ModuleType]) -> None:
-    """These have just been imported, or reloaded."""
+    """Record the contents of modules that have just been imported or reloaded."""
     global _last_changes
     followed = _followed()
     modules = [module for module in modules if followed.get(module.__name__) is module]
     names = {module.__name__ for module in modules}
     others = [name for name in _records if name not in names]
-    patched = {place.steps[0][1] for place in _changes_in(others)} if modules else set()
+    patched = set()  # the names that the notebook has changed in other modules, which these may have imported
+    if modules:
+        patched = {place.steps[0][1] for place in _changes_in(others)}
 
     recorder = Recorder()
     for module in modules:
@@ -70,7 +72,7 @@ def adopt_unseen() -> None:
 
 
 def changes(quiet_period: int) -> dict[Place, Any]:
-    """Within one period in which no code of the user's ran, the modules are compared once. 0 is no such period."""
+    """Return each changed place with its value. The modules are compared only once in a quiet period other than 0."""
     global _last_changes
     if not quiet_period or quiet_period != _last_changes[0]:
         adopt_unseen()
@@ -92,7 +94,7 @@ def was_adopted(place: Place) -> bool:
 
 
 def _followed() -> dict[str, ModuleType]:
-    """Also drops the records of a package that has turned out to be large."""
+    """Return the own modules that are compared, and drop the records of a package that has turned out to be large."""
     own = libraries.own_modules()
     sizes = Counter(name.partition(".")[0] for name in own)
     followed = {name: module for name, module in own.items() if sizes[name.partition(".")[0]] <= _LARGEST_PACKAGE}
@@ -119,18 +121,23 @@ def _source_tree(module: ModuleType) -> ast.Module | None:
 
 
 def _forget(module: ContentsRecord, names: Iterable[str]) -> None:
-    """What a record lacks counts as the notebook's change."""
+    """Take names out of a record, so that their values count as the notebook's changes and are sent."""
     for name in names:
         module.parts.pop(name, None)
 
 
 def _mentions(tree: ast.AST) -> Counter[str]:
-    """Each identifier or text in the code, with how often it stands there."""
-    fields = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node))
-    return Counter(word for value in fields if isinstance(value, str) for word in value.split("."))
+    """Count each identifier and each string in the code. Dotted names are split."""
+    counts: Counter[str] = Counter()
+    for node in ast.walk(tree):
+        for _, value in ast.iter_fields(node):
+            if isinstance(value, str):
+                counts.update(value.split("."))
+    return counts
 
 
 def _not_from_source(module: ContentsRecord, tree: ast.Module | None) -> set[str]:
+    """Return the module's globals that its source cannot have made, because it never mentions them."""
     if tree is None:
         return set()
     mentions = _mentions(tree)
@@ -140,14 +147,21 @@ def _not_from_source(module: ContentsRecord, tree: ast.Module | None) -> set[str
 
 
 def _computed_from(patched: set[str], tree: ast.Module | None) -> set[str]:
-    """The globals that a module made from these names. A rank may import it before it has the changed values."""
+    """Return the globals that a module made from these names.
+
+    They must be sent too, since a rank may import the module before it has the changed values.
+    """
+    if tree is None:
+        return set()
     computed: set[str] = set()
-    for statement in tree.body if tree else ():
+    for statement in tree.body:
         match statement:
             case ast.ImportFrom(names=[ast.alias("*")]):
                 computed |= patched
             case ast.ImportFrom(names=aliases):
-                computed |= {alias.asname or alias.name for alias in aliases if alias.name in patched}
+                for alias in aliases:
+                    if alias.name in patched:
+                        computed.add(alias.asname or alias.name)
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 if _mentions(value).keys() & (patched | computed):
                     computed.add(name)
@@ -155,6 +169,7 @@ def _computed_from(patched: set[str], tree: ast.Module | None) -> set[str]:
 
 
 def _forget_notebooks_definitions(holder: ContentsRecord) -> None:
+    """No import can have put the notebook's functions and classes into a module, so they count as changes."""
     for key, part in list(holder.parts.items()):
         is_leaf = part.kind is RecordKind.FOREIGN
         if registrations.is_notebooks(key) or (is_leaf and registrations.is_notebooks(part.value, 2)):
@@ -164,10 +179,11 @@ def _forget_notebooks_definitions(holder: ContentsRecord) -> None:
 
 
 def _go_back_to_literals(module: ContentsRecord, tree: ast.Module | None, recorder: Recorder) -> None:
-    """A global that the source assigns once, from a literal, had that value after the import."""
+    """Correct a late record from the source: a global that is assigned once, from a literal, began with that value."""
     if tree is None:
         return
-    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    stores = Counter(node.id for node in names if type(node.ctx) is ast.Store)
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):

@@ -10,20 +10,19 @@ import ast
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
-from .._base import stacks, text
+from .._base import debug_log, stacks, text
 from .._compat import torch_recipes
 from .._serialize import definitions, pickling
 from . import notebook_code, own_modules, registrations
 from .places import ABSENT, PREFIX, Place
 
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]  # a name, and the steps from it
-# These serve one process, or are followed as settings.
-_NOT_FOLLOWED: tuple[str, ...] = (
+# Patches under these prefixes are not sent. They concern only one process, or are followed as settings.
+_NOT_FOLLOWED = (
     "sys.",
     "os.environ",
     "nbdist",
@@ -32,85 +31,128 @@ _NOT_FOLLOWED: tuple[str, ...] = (
     "__main__",
     "torch.backends",
     "matplotlib.rcParams",
+    "matplotlib.pyplot.rcParams",
+    "pandas.options",
+    "logging.root",
+    "warnings.filters",
 )
-_NOT_FOLLOWED += ("matplotlib.pyplot.rcParams", "pandas.options", "logging.root", "warnings.filters")
 _SMALL_PACKAGE = 30  # modules
 
 _places: dict[Place, Any] = {}  # with what stood there before the code could have run, if that is known
 _sent: dict[str, tuple[Any, bool]] = {}  # each variable's last value, and whether that can be pickled
 _deleted: set[Place] = set()
-_imports: dict[str, list[str]] = {}
-_read = 0  # sources
+_imports: dict[str, list[str]] = {}  # each module that the notebook imported, with the packages that it may extend
+_read = 0  # how many cells' sources have been read
 _UNKNOWN = object()
 
 
 class _Code(NamedTuple):
-    targets: list[Chain]
+    """What a cell's syntax tree shows."""
+
+    targets: list[Chain]  # what it assigns or deletes
     deleted: list[Chain]
-    mentioned: set[Chain]
-    defines: bool
+    mentioned: set[Chain]  # what it reads
+    defines: bool  # whether it defines any function or class
     imports: set[str]
 
 
 @lru_cache(maxsize=8)
 def _parse(python: str) -> _Code:
-    code = _Code([], [], set(), False, set())
-    with suppress(SyntaxError, ValueError):
-        for node in (nodes := list(ast.walk(ast.parse(python)))):
-            match node:
-                case ast.Attribute() | ast.Subscript() | ast.Name() if chain := _chain(node):
-                    kind = type(node.ctx)
-                    code.mentioned.add(chain) if kind is ast.Load else code.targets.append(chain)
-                    code.deleted.extend([chain] * (kind is ast.Del))
-                case ast.Call(ast.Name("setattr" | "delattr" as verb), [owner, ast.Constant(str(key)), *_]):
-                    if chain := _chain(owner):
-                        code.targets.append(target := (chain[0], (*chain[1], (True, key))))
-                        code.deleted.extend([target] * (verb == "delattr"))
-                case ast.Import(names):
-                    code.imports.update(alias.name for alias in names)
-                case ast.ImportFrom(str(module), names, 0):
-                    code.imports.update([module, *(f"{module}.{alias.name}" for alias in names)])
-        return code._replace(defines=any(isinstance(one, ast.Lambda | ast.FunctionDef | ast.ClassDef) for one in nodes))
-    return code
+    code = _Code(targets=[], deleted=[], mentioned=set(), defines=False, imports=set())
+    try:
+        nodes = list(ast.walk(ast.parse(python)))
+    except (SyntaxError, ValueError):
+        return code
+    for node in nodes:
+        match node:
+            case ast.Attribute() | ast.Subscript() | ast.Name() if chain := _chain(node):
+                if isinstance(node.ctx, ast.Load):
+                    code.mentioned.add(chain)
+                else:
+                    code.targets.append(chain)
+                if isinstance(node.ctx, ast.Del):
+                    code.deleted.append(chain)
+            case ast.Call(ast.Name("setattr" | "delattr" as verb), [owner, ast.Constant(str(key)), *_]):
+                if target := _extended_chain(owner, True, key):
+                    code.targets.append(target)
+                    if verb == "delattr":
+                        code.deleted.append(target)
+            case ast.Import(names):
+                code.imports.update(alias.name for alias in names)
+            case ast.ImportFrom(str(module), names, 0):
+                code.imports.update([module, *(f"{module}.{alias.name}" for alias in names)])
+    return code._replace(defines=any(isinstance(node, ast.Lambda | ast.FunctionDef | ast.ClassDef) for node in nodes))
 
 
 def _chain(node: ast.expr) -> Chain | None:
+    """Return the chain for an expression such as `a.b["c"]`, or None if it has anything but attributes and literals."""
     match node:
         case ast.Name(name):
             return name, ()
-        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(str() | int() as key)) if chain := _chain(
-            owner
-        ):
-            return chain[0], (*chain[1], (isinstance(node, ast.Attribute), key))
+        case ast.Attribute(owner, attribute):
+            return _extended_chain(owner, True, attribute)
+        case ast.Subscript(owner, ast.Constant(str() | int() as key)):
+            return _extended_chain(owner, False, key)
     return None
 
 
-def _resolve(chain: Chain, last: bool) -> tuple[Place, Any] | None:
-    """From the last importable thing on the way. Only with `last` is the last step taken, for the value there."""
-    value: Any = definitions.main_namespace().get(chain[0])
-    place = None
-    with suppress(Exception):
-        for index, (dot, key) in enumerate((*chain[1], (True, None))):
-            if index == len(chain[1]) and not last:
-                break
-            if path := vars(value).get("__name__") if isinstance(value, ModuleType) else definitions.import_path(value):
-                place = Place(path, ())
-            if key is None:
-                break
-            if place is None:  # the user's own object, whose properties are not ours to run
-                return None
+def _extended_chain(owner: ast.expr, dot: bool, key: str | int) -> Chain | None:
+    chain = _chain(owner)
+    if chain is None:
+        return None
+    name, steps = chain
+    return name, (*steps, (dot, key))
+
+
+def _resolve(chain: Chain, *, with_value: bool) -> tuple[Place, Any] | None:
+    """Find the place that a chain names in the notebook, or return None if that lies in no module that is followed.
+
+    The place starts from the last importable thing on the way, so that it does not depend on the notebook's aliases.
+    Only `with_value` is the last step taken, since the target of an assignment need not exist yet.
+    """
+    name, steps = chain
+    value: Any = definitions.main_namespace().get(name)
+    with debug_log.ignoring_errors("following a name in a cell to its module"):
+        place = _as_anchor(value)
+        if place is None:  # It is the user's own object, whose properties are not ours to run.
+            return None
+        for number, (dot, key) in enumerate(steps, start=1):
             place = place.then(dot, key)
-            if last or index < len(chain[1]) - 1:
-                value = (
-                    inspect.getattr_static(value, key) if dot and last else getattr(value, key) if dot else value[key]
-                )
-        if place is not None and not f"{place}.".startswith(_NOT_FOLLOWED):
+            if number == len(steps) and not with_value:
+                break
+            if not dot:
+                value = value[key]
+            elif with_value:
+                value = inspect.getattr_static(value, key)
+            else:
+                value = getattr(value, key)
+            place = _as_anchor(value) or place
+        if _is_followed(place):
             return place, value
     return None
 
 
+def _as_anchor(value: Any) -> Place | None:
+    """Return the place of a module, or of a class or function that can be imported."""
+    if isinstance(value, ModuleType):
+        path = vars(value).get("__name__")
+    else:
+        path = definitions.import_path(value)
+    return Place(path, ()) if path else None
+
+
+def _is_followed(place: Place) -> bool:
+    return not f"{place}.".startswith(_NOT_FOLLOWED)
+
+
 def _targets(chains: list[Chain]) -> Iterator[Place]:
-    return (found[0] for chain in chains if chain[1] and (found := _resolve(chain, last=False)))
+    for chain in chains:
+        _, steps = chain
+        if not steps:  # It is an ordinary variable.
+            continue
+        found = _resolve(chain, with_value=False)
+        if found is not None:
+            yield found[0]
 
 
 def assigned_in(python: str) -> Iterator[Place]:
@@ -119,51 +161,61 @@ def assigned_in(python: str) -> Iterator[Place]:
 
 
 def before_cell(python: str) -> None:
+    """Note what stands at each place that the cell may assign, to tell afterwards whether it did."""
     for place in assigned_in(python):
         if not own_modules.covers(place):
-            with suppress(Exception):
+            with debug_log.ignoring_errors("reading a place that a cell may patch"):
                 _places.setdefault(place, place.get())
 
 
 def notice() -> None:
-    """Read the code that has run since the last call, and the code that is running."""
-    global _read
+    """Read the code that has run since the last call, and the code that is running, for places to follow."""
     own_modules.adopt_unseen()
     is_first_reading = not _read
-    if not notebook_code.sources(start=max(0, _read - 1)):  # `%reset` has emptied the history
-        _read = 0
-    sources = notebook_code.sources(start=max(0, _read - 1))
-    _read = max(0, _read - 1) + len(sources)
     namespace = definitions.main_namespace()
-    for code in map(_parse, sources):
+    for code in map(_parse, _take_new_sources()):
         for place in _targets(code.targets):
             # What was done to a module before it was recorded shows only in the cells.
             if not own_modules.covers(place) or (is_first_reading and own_modules.was_adopted(place)):
                 _places.setdefault(place, _UNKNOWN)
         _deleted.update(_targets(code.deleted))
         if code.defines or any(registrations.is_notebooks(namespace.get(name)) for name, _ in code.mentioned):
-            named = dict(filter(None, (_resolve(chain, last=True) for chain in code.mentioned)))
-            for place in registrations.find(named):
-                if not own_modules.covers(place) and not f"{place}.".startswith(_NOT_FOLLOWED):
-                    _places.setdefault(place, _UNKNOWN)
-        _imports.update({name: _extended_by(name) for name in (code.imports & sys.modules.keys()) - _imports.keys()})
+            _notice_registrations(code)
+        for module in (code.imports & sys.modules.keys()) - _imports.keys():
+            _imports[module] = _extended_by(module)
+
+
+def _take_new_sources() -> list[str]:
+    """The last source that was read comes again, since its cell may not have finished then."""
+    global _read
+    start = max(0, _read - 1)
+    sources = notebook_code.sources(start=start)
+    if not sources:  # `%reset` has emptied the history.
+        start = 0
+        sources = notebook_code.sources(start=start)
+    _read = start + len(sources)
+    return sources
+
+
+def _notice_registrations(code: _Code) -> None:
+    """Search the libraries that a cell mentions for the notebook's functions and classes."""
+    resolved = [_resolve(chain, with_value=True) for chain in code.mentioned]
+    for place in registrations.find(dict(filter(None, resolved))):
+        if not own_modules.covers(place) and _is_followed(place):
+            _places.setdefault(place, _UNKNOWN)
 
 
 def variables(quiet_period: int) -> dict[str, Any]:
-    """`quiet_period` numbers a time in which no code of the user's has run, or is 0."""
+    """Return the patches as variables with hidden names. `quiet_period` is 0 if code of the user's may have run."""
     notice()
     changed = own_modules.changes(quiet_period)
     found = {place.name: value for place, value in changed.items() if not is_original(place, value)}
-    for place, before in list(_places.items()):
-        with suppress(Exception):
-            value = registrations.entries(place.get()) if place.registry else place.get()
-            # What a function assigns counts once it has changed. A library's own function in its own place is no patch.
-            if value is not before:
-                _places[place] = _UNKNOWN
-                if (value is not ABSENT or place in _deleted) and not is_original(place, value):
-                    found[place.name] = value
-    if ops := tuple(op for op, function in torch_recipes.custom_ops() if registrations.is_notebooks(function)):
-        found[PREFIX + repr(("torch.ops", ()))] = ops
+    found |= _patches_at_noticed_places()
+    custom_ops = tuple(op for op, function in torch_recipes.custom_ops() if registrations.is_notebooks(function))
+    if custom_ops:
+        found[PREFIX + repr(("torch.ops", ()))] = custom_ops
+
+    # An unchanged patch must stay the same object, or it would count as assigned, and be sent again.
     for name, value in found.items():
         if name not in _sent or not _is_same(_sent[name][0], value):
             _sent[name] = (value, _can_travel(name, value))
@@ -172,15 +224,37 @@ def variables(quiet_period: int) -> dict[str, Any]:
     return {name: value for name, (value, travels) in _sent.items() if travels}
 
 
+def _patches_at_noticed_places() -> dict[str, Any]:
+    found = {}
+    for place, before in list(_places.items()):
+        with debug_log.ignoring_errors("reading a place that the notebook may have patched"):
+            value = place.get()
+            if place.registry:
+                value = registrations.entries(value)
+            if value is before:  # The assignment has not run, as in a function that nobody has called yet.
+                continue
+            _places[place] = _UNKNOWN
+            if value is ABSENT and place not in _deleted:
+                continue
+            if not is_original(place, value):
+                found[place.name] = value
+    return found
+
+
 def is_original(place: Place, value: Any) -> bool:
-    home = place.anchor + ("." if ":" in place.anchor else ":") + str(place.steps[-1][1])
+    """Whether this is a library's own function or class in its own place, as after a patch was taken back."""
+    _, key = place.steps[-1]
     if isinstance(value, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType):
-        return bool(value.__name__ == place.steps[-1][1])
-    return len(place.steps) == 1 and definitions.import_path(value) == home
+        return bool(value.__name__ == key)
+    separator = "." if ":" in place.anchor else ":"
+    return len(place.steps) == 1 and definitions.import_path(value) == f"{place.anchor}{separator}{key!s}"
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) is tuple and len(old) == len(new) and all(map(_is_same, old, new)))
+    """Compare by identity, but look into tuples, since a registry's entries are gathered anew each time."""
+    if old is new:
+        return True
+    return type(old) is type(new) is tuple and len(old) == len(new) and all(map(_is_same, old, new))
 
 
 def _can_travel(name: str, value: Any) -> bool:
@@ -194,17 +268,31 @@ def _can_travel(name: str, value: Any) -> bool:
 
 
 def _extended_by(name: str) -> list[str]:
-    """The packages with which a module may register something as it loads. None, if it is not worth importing."""
-    package, module = name.partition(".")[0], sys.modules[name]
-    size = sum(other == package or other.startswith(f"{package}.") for other in list(sys.modules))
-    own = stacks.is_users(getattr(module, "__dict__", {}).get("__file__") or "<frozen")
-    if package in (*sys.stdlib_module_names, "nbdist") or (size > _SMALL_PACKAGE and not own):
+    """Return the packages with which a module may register something as it loads.
+
+    A cell can depend on such a registration without naming the module, so the ranks import it too. The list is empty
+    for the standard library and for large packages, which are not worth importing on a guess.
+    """
+    package = name.partition(".")[0]
+    module = sys.modules[name]
+    if package in sys.stdlib_module_names or package == "nbdist":
         return []
-    items = list(vars(module).values())
-    homes = [vars(one).get("__name__") for one in items if isinstance(one, ModuleType)]
-    homes += [path.partition(":")[0] for one in items if (path := definitions.import_path(one))]
-    used = {str(home).partition(".")[0] for home in homes} - {package}
-    return sorted(used - sys.stdlib_module_names or (used if own else ()))
+    size = sum(other == package or other.startswith(f"{package}.") for other in list(sys.modules))
+    is_own = stacks.is_users(getattr(module, "__dict__", {}).get("__file__") or "<frozen")
+    if size > _SMALL_PACKAGE and not is_own:
+        return []
+
+    homes = []
+    for item in list(vars(module).values()):
+        if isinstance(item, ModuleType):
+            homes.append(str(vars(item).get("__name__")))
+        if path := definitions.import_path(item):
+            homes.append(path.partition(":")[0])
+    used = {home.partition(".")[0] for home in homes} - {package}
+    third_party = used - sys.stdlib_module_names
+    if is_own and not third_party:
+        return sorted(used)
+    return sorted(third_party)
 
 
 def imports() -> tuple[tuple[str, str], ...]:

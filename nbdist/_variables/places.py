@@ -14,7 +14,7 @@ CONTENTS = None  # as a place's last key, it stands for all that a list, set or 
 
 
 class _Overloads(dict[type, Any]):
-    """Those of a dispatching function, as a registry like any other."""
+    """The overloads of a `singledispatch` function, made to look like any other registry."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(function.registry)
@@ -26,11 +26,12 @@ class _Overloads(dict[type, Any]):
 
 class Place(NamedTuple):
     anchor: str  # an import path
-    steps: tuple[tuple[bool, Any], ...]  # each is an attribute's name, or else a key
+    steps: tuple[tuple[bool, Any], ...]  # each is (True, an attribute's name), or (False, a key)
     registry: bool = False  # it stands for the notebook's entries in this container, and not for all of it
 
     @property
     def name(self) -> str:
+        """The name of the hidden variable in which the place's value travels."""
         return PREFIX + repr(tuple(self))
 
     @classmethod
@@ -38,39 +39,58 @@ class Place(NamedTuple):
         return cls(*ast.literal_eval(name.removeprefix(PREFIX)))
 
     def __str__(self) -> str:
-        steps = [f".{key}" if dot else f"[{key!r}]" for dot, key in self.steps if key is not CONTENTS]
-        return self.anchor.replace(":", ".") + "".join(steps)
+        expression = self.anchor.replace(":", ".")
+        for dot, key in self.steps:
+            if key is not CONTENTS:
+                expression += f".{key}" if dot else f"[{key!r}]"
+        return expression
 
     def then(self, dot: bool, key: Any) -> "Place":
         return self._replace(steps=(*self.steps, (dot, key)))
 
     def owner(self) -> Any:
+        """Return the object that the last step starts from."""
         found = pkgutil.resolve_name(self.anchor)
         for dot, key in self.steps[:-1]:
             found = getattr(found, key) if dot else found[key]
         return found
 
     def get(self) -> Any:
-        """A class's own attribute as it stands there, even if it is a property or a static method."""
-        owner, (dot, key) = self.owner(), self.steps[-1]
+        """Return the value, or ABSENT. A class's attribute comes as it is stored, even a property or static method."""
+        owner = self.owner()
+        dot, key = self.steps[-1]
         if key is CONTENTS:
             return tuple(owner.items() if isinstance(owner, dict) else owner)
         if not dot:
-            return owner[key] if isinstance(owner, Sequence) or key in owner else ABSENT
-        own = isinstance(owner, type) or type(owner) is ModuleType
-        found = vars(owner).get(key, ABSENT) if own else getattr(owner, key, ABSENT)
-        return _Overloads(found) if self.registry and is_dispatcher(found) else found
+            if isinstance(owner, Sequence) or key in owner:
+                return owner[key]
+            return ABSENT
+        if isinstance(owner, type) or type(owner) is ModuleType:
+            found = vars(owner).get(key, ABSENT)
+        else:
+            found = getattr(owner, key, ABSENT)
+        if self.registry and is_dispatcher(found):
+            return _Overloads(found)
+        return found
 
     def set(self, value: Any) -> None:
-        owner, (dot, key) = self.owner(), self.steps[-1]
+        """Put the value there. ABSENT deletes what is there."""
+        owner = self.owner()
+        dot, key = self.steps[-1]
         if key is CONTENTS:
             owner.clear()
             fill = owner.extend if isinstance(owner, MutableSequence) else owner.update
             fill(value)
         elif value is not ABSENT:
-            setattr(owner, key, value) if dot else owner.__setitem__(key, value)
+            if dot:
+                setattr(owner, key, value)
+            else:
+                owner.__setitem__(key, value)
         elif self.get() is not ABSENT:
-            delattr(owner, key) if dot else owner.__delitem__(key)
+            if dot:
+                delattr(owner, key)
+            else:
+                owner.__delitem__(key)
 
 
 def label(name: str) -> str:

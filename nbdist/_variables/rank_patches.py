@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from .._base import after_import, text
+from .._base import after_import, debug_log, text
 from .._serialize import definitions
 from . import patches
 from .places import ABSENT, PREFIX, Place
@@ -27,6 +27,7 @@ class Patches:
         self._applied: dict[str, _Applied] = {}
 
     def follow(self, namespace: dict[str, Any]) -> None:
+        """Make the applied patches match the hidden variables in the namespace."""
         wanted = {name: value for name, value in namespace.items() if name.startswith(PREFIX)}
         # Two places may lead to one object, so the last patch is the first to be undone.
         for name, applied in reversed(list(self._applied.items())):
@@ -37,6 +38,7 @@ class Patches:
             self._put(name, wanted[name])
 
     def follow_reloads(self) -> None:
+        """Apply again the patches whose module has been reloaded."""
         for name, applied in list(self._applied.items()):
             if _import_spec(name) is not applied.import_spec:
                 self._try(name, applied.undo)
@@ -70,14 +72,15 @@ class OwnPatches:
 
     def _remember_original(self, place: Place) -> None:
         if place not in self._originals:
-            with suppress(Exception):  # the cell may be about to make what it patches
+            # The cell may be about to make what it patches.
+            with debug_log.ignoring_errors("reading a place that a cell may patch"):
                 self._originals[place] = place.get()
                 definitions.displaced.setdefault(str(place), self._originals[place])
 
     def capture(self) -> dict[str, Any]:
         found = {}
         for place, original in self._originals.items():
-            with suppress(Exception):  # what was patched may be gone
+            with debug_log.ignoring_errors("reading a patched place, which may be gone"):
                 value = place.get()
                 if value is not original and not patches.is_original(place, value):
                     found[place.name] = value
@@ -107,8 +110,8 @@ def _nothing() -> None:
 
 
 def _apply(place: Place, value: Any) -> Callable[[], object]:
-    """Returns what undoes it. That acts on the objects of now, so it leaves alone what a reload puts in their place."""
-    if not place.steps:  # it did its work by being unpickled
+    """Apply a patch, and return what undoes it. The undo leaves alone whatever a reload has put there since."""
+    if not place.steps:  # Custom operators register themselves as they are unpickled.
         return _nothing
     original = place.get()
     if place.registry:
@@ -128,6 +131,7 @@ def _apply(place: Place, value: Any) -> Callable[[], object]:
 
 
 def _enter(registry: Any, entries: tuple[tuple[Any, Any], ...]) -> Callable[[], object]:
+    """Add entries to a registry, and return what takes them out again."""
     if isinstance(registry, dict):
         before = [(key, registry.get(key, ABSENT)) for key, _ in entries]
         _update(registry, entries)
@@ -153,10 +157,11 @@ def _update(registry: dict[Any, Any], entries: Iterable[tuple[Any, Any]]) -> Non
 
 
 def import_with(pairs: Iterable[tuple[str, str]]) -> None:
+    """For each pair, import the module as soon as the rank has imported the package."""
     for package, module in pairs:
         after_import.call(package, module, partial(_import, module))
 
 
 def _import(module: str, _: object) -> None:
-    with suppress(Exception):  # only a guess that it registers something
+    with debug_log.ignoring_errors(f"importing {module}, on the guess that it registers something"):
         importlib.import_module(module)

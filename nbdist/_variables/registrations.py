@@ -12,7 +12,8 @@ from .places import Place
 
 # Registries that lie apart from the functions that fill them.
 _ELSEWHERE = {"pandas": ("pandas:DataFrame", "pandas:Series", "pandas:Index")}
-_DEPTH, _LARGEST = 3, 3000
+_DEPTH = 3  # how many attributes deep a registry may lie in its module
+_LARGEST = 3000  # A container with more entries is taken to be data.
 
 
 def is_notebooks(value: Any, hops: int = 0) -> bool:
@@ -21,37 +22,53 @@ def is_notebooks(value: Any, hops: int = 0) -> bool:
     if issubclass(kind, type):
         return bool(vars(value).get("__module__") == "__main__")
     if kind is FunctionType:
-        return value.__globals__ is definitions.main_namespace() or (
-            hops > 0 and is_notebooks(value.__closure__, hops + 1)
-        )
+        if value.__globals__ is definitions.main_namespace():
+            return True
+        # A library's decorator may have wrapped it. The closure's tuple and cell take two hops.
+        return hops > 0 and is_notebooks(value.__closure__, hops + 1)
     if not hops or issubclass(kind, ModuleType) or not gc.is_tracked(value):
         return False
     held = gc.get_referents(value)
-    return len(held) <= 20 and any(is_notebooks(one, hops - 1) for one in held)
+    return len(held) <= 20 and any(is_notebooks(referent, hops - 1) for referent in held)
 
 
 def entries(container: Any) -> tuple[tuple[Any, Any], ...]:
-    pairs = container.items() if isinstance(container, dict) else ((None, item) for item in container)
-    return tuple((key, item) for key, item in list(pairs) if is_notebooks(key) or is_notebooks(item, 2))
+    """Return the notebook's entries in a registry, as pairs of key and item. In a list or set, the key is None."""
+    if isinstance(container, dict):
+        pairs = list(container.items())
+    else:
+        pairs = [(None, item) for item in container]
+    found = []
+    for key, item in pairs:
+        if is_notebooks(key) or is_notebooks(item, hops=2):
+            found.append((key, item))
+    return tuple(found)
 
 
 def find(named: Mapping[Place, Any]) -> Iterator[Place]:
-    """In these modules and classes, and in the modules of these functions and classes."""
+    """Yield the places that hold a definition of the notebook's.
+
+    `named` has what a cell mentions. The search covers those modules and classes, and the modules that define them.
+    """
     roots = {place.anchor for place in named}
-    roots |= {
-        str(vars(one).get("__name__") if isinstance(one, ModuleType) else one.__module__)
-        for one in map(_function, named.values())
-        if one
-    }
-    roots |= {other for root in roots for other in _ELSEWHERE.get(root.replace(":", ".").partition(".")[0], ())}
+    for definition in filter(None, map(_as_definition_or_module, named.values())):
+        if isinstance(definition, ModuleType):
+            roots.add(str(vars(definition).get("__name__")))
+        else:
+            roots.add(str(definition.__module__))
+    for root in list(roots):
+        package = root.replace(":", ".").partition(".")[0]
+        roots.update(_ELSEWHERE.get(package, ()))
     seen = {id(definitions.main_namespace()), id(sys.modules)}
     for root in sorted(roots):
         if root.partition(":")[0] in sys.modules and root != "__main__":
-            yield from _search(Place(root, ()), Place(root, ((True, ""),)).owner(), _DEPTH, seen)
+            place = Place(root, ())
+            yield from _search(place, place.owner(), _DEPTH, seen)
 
 
-def _function(value: Any) -> Any:
-    value = value.__func__ if type(value) in (classmethod, staticmethod) else value
+def _as_definition_or_module(value: Any) -> Any:
+    if type(value) in (classmethod, staticmethod):
+        value = value.__func__
     return value if issubclass(type(value), FunctionType | type | ModuleType) else None
 
 
@@ -68,16 +85,20 @@ def _search(place: Place, owner: Any, depth: int, seen: set[int]) -> Iterator[Pl
         if not gc.is_tracked(item) or issubclass(kind, ModuleType) or name in ("__builtins__", "__dict__", "__spec__"):
             continue
         if is_dispatcher(item) and not is_notebooks(item.registry[object]):
-            yield from [place.then(True, name)._replace(registry=True)] if entries(dict(item.registry)) else ()
-        elif is_notebooks(item, 2 * hasattr(kind, "__get__")):
+            if entries(dict(item.registry)):
+                yield place.then(True, name)._replace(registry=True)
+        elif is_notebooks(item, hops=2 if hasattr(kind, "__get__") else 0):  # A property may wrap the function.
             yield place.then(True, name)
-        elif depth and kind is not FunctionType and (not issubclass(kind, type) or item.__module__ == place.anchor):
+        elif depth and kind is not FunctionType:
+            if issubclass(kind, type) and item.__module__ != place.anchor:  # The module only imported this class.
+                continue
             path = definitions.import_path(item)
-            yield from _search(Place(path, ()) if path else place.then(True, name), item, depth - 1, seen)
+            inner_place = Place(path, ()) if path else place.then(True, name)
+            yield from _search(inner_place, item, depth - 1, seen)
 
 
 def _attributes(owner: Any) -> Mapping[str, Any]:
-    """Without waking a lazy proxy."""
+    """Return an object's attributes without running its code, which could wake a lazy proxy."""
     try:
         return dict(vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__"))
     except AttributeError:
