@@ -14,19 +14,27 @@ from .._serialize import pickling, shards, unpicklable
 
 class _Unloadable(Exception):
     def __init__(self, rank: int, error: Exception) -> None:
-        self.rank, self.reason = rank, text.summary(error)
+        self.rank = rank
+        self.reason = text.summary(error)
 
 
 class Missing(Exception):
+    """A rank has no variable of this name."""
+
     def __init__(self, rank: int, name: str) -> None:
-        self.rank, self.name = rank, name
+        self.rank = rank
+        self.name = name
 
 
 def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
-    """Each rank's result, from what came with the end of its cell. An empty value stands for None."""
+    """Unpickle the result that each rank sent with the end of its cell. An empty value stands for None."""
+    with_result = []
+    for rank, value in values.items():
+        if value.parcel is not None or value.error:
+            with_result.append(rank)
     try:
-        loaded = _load(values, [rank for rank, one in values.items() if one.parcel is not None or one.error])
-        return dict.fromkeys(sorted(values)) | {rank: one["result"] for rank, one in loaded.items()}
+        loaded = _load(values, with_result)
+        return dict.fromkeys(sorted(values)) | {rank: named["result"] for rank, named in loaded.items()}
     except _Unloadable as failure:
         raise TransferError(
             f"rank {failure.rank}'s result cannot be unpickled in the notebook ({failure.reason})."
@@ -34,6 +42,7 @@ def results(values: Mapping[int, m.Value]) -> dict[int, Any]:
 
 
 def variables(pool: Pool, names: tuple[str, ...], ranks: tuple[int, ...]) -> dict[int, dict[str, Any]]:
+    """Fetch these variables from these ranks. If one holds a DTensor, the other ranks are asked for their shards."""
     values: dict[int, m.Value | m.Failure] = {}
     try:
         values |= pool.ask(dict.fromkeys(ranks, m.Fetch(names)))
@@ -59,7 +68,9 @@ def variables(pool: Pool, names: tuple[str, ...], ranks: tuple[int, ...]) -> dic
 
 
 def _load(values: Mapping[int, m.Value], wanted: Iterable[int]) -> dict[int, dict[str, Any]]:
-    for rank in (wanted := sorted(wanted)):
+    """Unpickle the `wanted` ranks' values, whose DTensors are put together from the shards in all the `values`."""
+    wanted = sorted(wanted)
+    for rank in wanted:
         if values[rank].error is not None:
             raise TransferError(f"on rank {rank}, {values[rank].error}")
     assembly = shards.Assembly({rank: pickling.take(value.pieces) for rank, value in values.items() if value.pieces})
@@ -81,6 +92,7 @@ def _labels(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...]
 
 
 def _trial(pool: Pool, rank: int, names: tuple[str, ...], path: tuple[int, ...], start: int, stop: int) -> str | None:
+    """Fetch some parts of a value, and return the error that unpickling them gives, if any."""
     parcel = pool.ask({rank: m.FetchParts(names, path, (start, stop))}).get(rank)
     try:
         if isinstance(parcel, Parcel):

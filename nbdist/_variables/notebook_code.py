@@ -10,7 +10,7 @@ from .._serialize import definitions
 
 
 def sources(start: int = 0) -> list[str]:
-    """Oldest first, and with the cell that is running."""
+    """Return the cells' sources, oldest first. The cell that is running is the last."""
     if (shell := get_ipython()) is not None and shell.history_manager is not None:
         return list(shell.history_manager.input_hist_parsed[start:])
     return ["".join(linecache.getlines(str(definitions.main_namespace().get("__file__"))))]

@@ -1,4 +1,8 @@
-"""The notebook's objects as every world sees them: their names, tokens and origins."""
+"""The notebook's objects as every world sees them: their names, their tokens, and which of them were pulled.
+
+A *quiet period* is a stretch of time in which no code of the user's runs in the notebook, as in a series of distributed
+cells. Nothing can change in the notebook then, so each value is checked only once. The periods are numbered from 1.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +29,24 @@ _PYTHONS = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__b
 known_objects = TokenTable()
 lock = threading.RLock()
 _tokens = count(1)
-runs = 0
+runs = 0  # counts what was run on ranks, in all worlds
 deaths = 0  # grows whenever objects have died
 
-assignments: Counter[str] = Counter()
-_pulled: dict[str, dict[object, object]] = {}  # by name and identity: who gave the value
+assignments: Counter[str] = Counter()  # how often the notebook has assigned each name
+_pulled: dict[str, dict[object, object]] = {}  # by name and `identity`, the `Ledger.source` that the value came from
 _digests: dict[int, tuple[object, int]] = {}  # of large arrays, by token
 _quiet = False
-_quiet_period = 1  # counts the stretches of time in which no code of the user's ran
+_quiet_period = 1
 
 
 def token_of(value: object) -> int:
-    if not (tokens := known_objects.tokens(value)):
-        known_objects.add(token := next(_tokens), value)
-        return token
-    return tokens[0]
+    """Return the object's token, which it gets now if it has none."""
+    tokens = known_objects.tokens(value)
+    if tokens:
+        return tokens[0]
+    token = next(_tokens)
+    known_objects.add(token, value)
+    return token
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class _Atom:
 
 
 def identity(value: object) -> object:
-    """Equal for one object, and never for two. It keeps only a small value alive."""
+    """Return a key for this very object. Unlike an id, it is never used again. It keeps nothing large alive."""
     return _Atom(id(value), value) if _is_small_atom(value) else token_of(value)
 
 
@@ -58,6 +65,7 @@ def _is_small_atom(value: object) -> bool:
 
 
 def sweep() -> None:
+    """Let go of the objects that the notebook no longer holds."""
     global deaths
     known_objects.sweep()
     if dropped := known_objects.take_dropped():
@@ -70,19 +78,23 @@ def note_assignments(names: Iterable[str]) -> None:
     """The notebook assigned these names, though perhaps the objects that they had before, as in `step = 0`."""
     for name in names:
         assignments[name] += 1
+        # Pulled atoms are forgotten, since the user may have assigned an equal one. Only a token is an int.
         _pulled[name] = {key: source for key, source in _pulled.get(name, {}).items() if isinstance(key, int)}
 
 
 def note_pulled(name: str, value: object, source: object, *, atoms: bool = True) -> None:
-    """If the notebook binds `name` to `value`, it keeps a copy of the ranks' work, and assigns nothing new."""
+    """Note that binding `name` to `value` only keeps a copy of the ranks' work, and is no new assignment."""
     global _quiet_period
-    _quiet_period += 1  # a function on the ranks may read the name
-    if not atoms and _is_small_atom(value):  # `step = 0` may well be meant, though 0 was pulled
+    _quiet_period += 1  # A function on the ranks may read the name, so earlier checks no longer hold.
+    if not atoms and _is_small_atom(value):  # The user may well mean `step = 0`, though 0 was pulled.
         return
     with lock:
-        known = _pulled.get(name, {}).items()
-        _pulled[name] = {key: old for key, old in known if isinstance(key, int) and known_objects.get(key) is not None}
-        _pulled[name][identity(value)] = source
+        sources: dict[object, object] = {}
+        for key, earlier_source in _pulled.get(name, {}).items():
+            if isinstance(key, int) and known_objects.get(key) is not None:
+                sources[key] = earlier_source
+        sources[identity(value)] = source
+        _pulled[name] = sources
 
 
 def pulled_from(name: str, key: object) -> object | None:
@@ -101,7 +113,7 @@ def suspend_quiet() -> None:
 
 
 def set_quiet(quiet: bool) -> None:
-    """While no code of the user's runs in the notebook, a value is checked only once."""
+    """Go on with the quiet period, or end it because code of the user's is about to run."""
     global _quiet, _quiet_period
     _quiet = quiet
     if not quiet:
@@ -125,22 +137,34 @@ class Namespace:
         values = visible() | patches.variables(quiet_period)
         if not _quiet:
             note_assignments(name for name in reassignments.since_last_call() if type(values.get(name, ())) in ATOMS)
-        return cls(values, assignments.copy(), quiet_period, settings.capture(), patches.imports())
+        return cls(
+            values=values,
+            assignments=assignments.copy(),
+            quiet=quiet_period,
+            settings=settings.capture(),
+            imports=patches.imports(),
+        )
 
 
 def visible() -> dict[str, Any]:
-    """Without `In`, `Out`, `exit` and the like, unless the user has assigned those."""
+    """Return the notebook's variables, without `In`, `Out`, `exit` and the like, unless the user has assigned those."""
     hidden = getattr(get_ipython(), "user_ns_hidden", {})
-    values = definitions.main_namespace().copy()  # which has an entry for each cell that has run
-    shown = compress(values.items(), map(is_not, values.values(), map(hidden.get, values, repeat(values))))
+    values = definitions.main_namespace().copy()
+    # The namespace has a hidden entry for each cell that has run, so these loops run in C.
+    hidden_values = map(hidden.get, values, repeat(values))  # The default is merely something that no variable is.
+    shown = compress(values.items(), map(is_not, values.values(), hidden_values))
     return {name: value for name, value in shown if name not in _PYTHONS}
 
 
 def cached_digest(array: Any) -> int:
-    """For a quiet notebook, in which only a background thread can have written to the array."""
-    if array.nbytes < memory.LARGE or not (tokens := known_objects.tokens(array)):
+    """Hash a large array only once in a quiet period, unless its layout or torch's version counter shows a change."""
+    if array.nbytes < memory.LARGE:
         return memory.digest(array)
+    tokens = known_objects.tokens(array)
+    if not tokens:
+        return memory.digest(array)
+    token = tokens[0]
     state = (memory.Layout.of(array), memory.is_tensor(array) and torch_values.version(array))
-    if _digests.get(tokens[0], (None,))[0] != state:
-        _digests[tokens[0]] = (state, memory.digest(array))
-    return _digests[tokens[0]][1]
+    if token not in _digests or _digests[token][0] != state:
+        _digests[token] = (state, memory.digest(array))
+    return _digests[token][1]

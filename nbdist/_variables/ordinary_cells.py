@@ -27,10 +27,14 @@ class Ordinary(NamedTuple):
 
 
 class Tracker:
+    """Hooks into IPython's events. It notes assignments, marks the quiet periods, and keeps the cells for `export`."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._before: dict[str, int] | None = None
-        self._runs, self._began = 0, 0.0
+        # These describe the start of the running cell.
+        self._before: dict[str, int] | None = None  # the id of each variable's value
+        self._runs = 0
+        self._began = 0.0
         self._random_states: dict[str, int] = {}
         # Cells from before the extension was loaded are taken to have succeeded, if IPython does not know better.
         self.cells: list[Ordinary] = []
@@ -50,27 +54,32 @@ class Tracker:
             self._shell.events.unregister(name, hook)
 
     def _remember(self, label: str, python: str, trouble: str = "") -> frozenset[str]:
-        """Return the names that the cell surely assigned."""
+        """Add a cell to `cells`, and return the names that it surely assigned."""
         with suppress(SyntaxError, ValueError):
             assigned = global_names.of_cell(python).assigned
-            self.cells.append(Ordinary(label, python, self._began, trouble, random_use.since(self._random_states)))
+            draws = random_use.since(self._random_states)
+            self.cells.append(Ordinary(label, python, time=self._began, trouble=trouble, draws=draws))
             return frozenset() if trouble else assigned
         return frozenset()
 
     def pre_execute(self) -> None:
-        """Also fires for a widget's callback and for a silent request, which no `pre_run_cell` follows."""
+        """IPython calls this for a cell, but also for a widget's callback, which no `pre_run_cell` follows."""
         self._unexplained = True
         notebook_objects.suspend_quiet()
 
     def pre_run_cell(self, info: Any) -> None:
         self._unexplained = False
-        notebook_objects.set_quiet(quiet := bool(_ONLY_DISTRIBUTED.match(info.raw_cell or "")))
+        source = info.raw_cell or ""
+        quiet = bool(_ONLY_DISTRIBUTED.match(source))
+        notebook_objects.set_quiet(quiet)
         if not quiet and info.store_history:
-            patches.before_cell(info.raw_cell or "")
+            patches.before_cell(source)
             self._random_states = random_use.states()
-        self._runs, self._began = notebook_objects.runs, time.monotonic()
-        watched = notebook_objects.runs and not quiet
-        self._before = {name: id(value) for name, value in notebook_objects.visible().items()} if watched else None
+        self._runs = notebook_objects.runs
+        self._began = time.monotonic()
+        self._before = None
+        if notebook_objects.runs and not quiet:  # Assignments matter only once the ranks have variables.
+            self._before = {name: id(value) for name, value in notebook_objects.visible().items()}
 
     def post_execute(self) -> None:
         if self._unexplained:
@@ -84,15 +93,18 @@ class Tracker:
         patches.notice()
         assigned: frozenset[str] = frozenset()
         if result.error_before_exec is None and result.info.store_history:
-            how = "was interrupted" if isinstance(result.error_in_exec, KeyboardInterrupt) else "failed"
-            trouble = "" if result.success else f"{how} in the notebook, after it had run in part"
+            trouble = ""
+            if not result.success:
+                how = "was interrupted" if isinstance(result.error_in_exec, KeyboardInterrupt) else "failed"
+                trouble = f"{how} in the notebook, after it had run in part"
             python = self._shell.history_manager.input_hist_parsed[-1]
             assigned = self._remember(ipython.running_cell_name(self._shell), python, trouble)
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
         if before is not None and notebook_objects.runs == self._runs:
             values = notebook_objects.visible()
             names = {name for name, value in values.items() if before.get(name) != id(value)}
-            names |= {name for name in assigned if name in values and type(values[name]) in ATOMS}
+            # `step = 0` leaves the id as it was if `step` was 0 already, so for atoms the source decides.
+            names |= {name for name in assigned & values.keys() if type(values[name]) in ATOMS}
             notebook_objects.note_assignments(name for name in names if name not in self._shell.user_ns_hidden)
         if notebook_objects.lock.acquire(blocking=False):
             try:

@@ -9,14 +9,17 @@ from .._compat import torch_values
 
 
 def _plain(value: Any) -> Any:
+    """Take off wrappers such as DDP's and `torch.compile`'s."""
     while (inner := torch_values.unwrap(value)) is not value:
         value = inner
     return value
 
 
 def parameters(value: Any) -> list[Any]:
-    """None at all, for anything but a model, an optimizer or a scheduler."""
-    torch, kind = sys.modules.get("torch"), type(value := _plain(value))
+    """Return the parameters of a model, an optimizer or a scheduler. For anything else the list is empty."""
+    torch = sys.modules.get("torch")
+    value = _plain(value)
+    kind = type(value)
     if torch is None:
         return []
     if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
@@ -31,12 +34,14 @@ def is_model(value: Any) -> bool:
 
 
 def is_parallel(value: Any, in_ddp: Container[int]) -> bool:
+    """Whether the value has a sharded parameter, or one whose id is among those that DDP keeps in step."""
     return any(id(weight) in in_ddp or torch_values.is_dtensor(weight) for weight in parameters(value))
 
 
 def outline(value: Any) -> object:
-    """Equal for twins. It is empty for what has no parameters."""
-    shapes, plain = [tuple(weight.shape) for weight in parameters(value)], _plain(value)
+    """Describe a value so that its plain and parallel forms come out equal. Without parameters, the result is empty."""
+    shapes = [tuple(weight.shape) for weight in parameters(value)]
+    plain = _plain(value)
     if is_model(plain):
         return {name: tuple(getattr(item, "shape", ())) for name, item in plain.state_dict().items()}
     return shapes and (type(plain).__name__, shapes)
@@ -47,18 +52,27 @@ def is_set_up_by(python: str, names: Container[str]) -> bool:
     for node in ast.walk(ast.parse(python)):
         if getattr(node, "id", getattr(node, "attr", "")) in ("fully_shard", "parallelize_module"):
             return True
-        for part in ast.walk(node.targets[0]) if isinstance(node, ast.Assign) else ():
-            stored = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part.id
-            if stored in names and not ast.unparse(node).startswith(f"{stored} = {stored}."):
-                return True
+        if isinstance(node, ast.Assign) and _replaces_any(node, names):
+            return True
+    return False
+
+
+def _replaces_any(assignment: ast.Assign, names: Container[str]) -> bool:
+    """The likes of `model = model.to(device)` do not count."""
+    for part in ast.walk(assignment.targets[0]):
+        if not isinstance(part, ast.Name) or not isinstance(part.ctx, ast.Store):
+            continue
+        if part.id in names and not ast.unparse(assignment).startswith(f"{part.id} = {part.id}."):
+            return True
     return False
 
 
 def load(target: Any, source: Any) -> None:
-    """Each rank takes its own shards from the whole, so no collective is needed."""
+    """Load a plain value's state into its parallel twin. Each rank cuts out its own shards, without any collective."""
     if is_model(target):
         target.train(source.training)  # for its wrappers
-    target, source = _plain(target), _plain(source)
+    target = _plain(target)
+    source = _plain(source)
     state = source.state_dict()
     if is_model(target):
         own = target.state_dict()

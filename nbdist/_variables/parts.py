@@ -11,22 +11,23 @@ from .._compat import torch_values
 
 
 def split(part: str) -> tuple[str, list[tuple[bool, Any]]]:
-    """The variable, and each attribute or key after it."""
+    """Return the variable's name, and the steps after it. Each is (True, an attribute's name), or (False, a key)."""
     steps: list[tuple[bool, Any]] = []
-    try:
+    with suppress(SyntaxError, ValueError):
         node = ast.parse(part, mode="eval").body
         while isinstance(node, ast.Attribute | ast.Subscript):
-            steps.insert(0, (True, node.attr) if isinstance(node, ast.Attribute) else (False, _key(node.slice)))
+            if isinstance(node, ast.Attribute):
+                steps.insert(0, (True, node.attr))
+            else:
+                steps.insert(0, (False, _key(node.slice)))
             node = node.value
         if isinstance(node, ast.Name):
             return node.id, steps
-    except (SyntaxError, ValueError):
-        pass
     raise BadOption(f"{part!r} is not a variable name, or a part of one such as model.head.weight or losses[-1]")
 
 
 def listed(given: str | Iterable[str]) -> list[str]:
-    """At least one variable or part, from a list or from a string with commas. Raises BadOption."""
+    """Return the variables or parts in a list, or in a string with commas. Raise BadOption unless there is one."""
     if isinstance(given, str):
         given = re.split(r",(?![^\[]*\])", given.rstrip(", "))
     found = []
@@ -41,7 +42,7 @@ def listed(given: str | Iterable[str]) -> list[str]:
 
 
 def canonical(part: str) -> str:
-    """The same for all ways to write one part."""
+    """Return a string that is the same for all the ways to write one part."""
     with suppress(BadOption):
         return repr(split(part))
     return part
@@ -52,16 +53,28 @@ def _key(node: ast.expr | None) -> Any:
         return slice(_key(node.lower), _key(node.upper), _key(node.step))
     if isinstance(node, ast.Tuple):
         return tuple(map(_key, node.elts))
-    # Reading the options has taken the quotes off a string.
-    return node.id if isinstance(node, ast.Name) else node and ast.literal_eval(node)
+    if isinstance(node, ast.Name):  # Reading the options has taken the quotes off a string.
+        return node.id
+    return None if node is None else ast.literal_eval(node)
 
 
 def get(part: str, namespace: dict[str, Any]) -> Any:
-    """The names are those of the plain model, whatever wraps it."""
+    """Return the part's value. Wrappers are looked through, so `model.head` needs no `.module` under DDP."""
     name, steps = split(part)
     value = namespace[name]
     for dot, key in steps:
-        while not hasattr(value, key if dot else "__getitem__") and (inner := torch_values.unwrap(value)) is not value:
-            value = inner
-        value = getattr(value, key) if dot else value[key]
+        if dot:
+            value = getattr(_unwrap_until(value, key), key)
+        else:
+            value = _unwrap_until(value, "__getitem__")[key]
+    return value
+
+
+def _unwrap_until(value: Any, attribute: str) -> Any:
+    """Take off wrappers until the value has this attribute, or none is left."""
+    while not hasattr(value, attribute):
+        inner = torch_values.unwrap(value)
+        if inner is value:
+            break
+        value = inner
     return value

@@ -8,9 +8,10 @@ _MODULES = "modules"
 
 
 def states() -> dict[str, int]:
-    """For `since`: a hash for each generator that is imported."""
+    """Return a hash of the state of each generator that is imported, for `since`."""
     found = {_MODULES: len(sys.modules), PYTHON: hash(random.getstate()[1])}
-    if hasattr(torch := sys.modules.get("torch"), "get_rng_state") and torch is not None:
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "get_rng_state"):
         found[TORCH] = hash(torch.get_rng_state().numpy().tobytes())
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         state = numpy_random.get_state(legacy=False)["state"]
@@ -19,7 +20,7 @@ def states() -> dict[str, int]:
 
 
 def since(before: dict[str, int]) -> dict[str, bool]:
-    """Whether each has been drawn from. One of which that cannot be told is left out."""
+    """Return whether each generator has been drawn from. Where that cannot be told, the generator is left out."""
     now = states()
     moved = {generator: now.get(generator) != state for generator, state in before.items()}
     # Some libraries draw from Python's generator as they load.

@@ -24,20 +24,27 @@ _last = _Call("", 0, 0)
 
 
 def since_last_call() -> frozenset[str]:
-    """The names that the top level of the script or cell has surely assigned."""
+    """Return the names that the top level of the script or cell has surely assigned since it last called nbdist."""
     global _last
-    frame, direct = _top_level()
+    frame, is_direct = _top_level()
     if frame is None:
         return frozenset()
-    last, _last = _last, _Call(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
-    if last.file != _last.file or (last.line == _last.line and not (direct and last == _last)):
+    previous = _last
+    current = _Call(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+    _last = current
+    if previous.file != current.file:
         return frozenset()
-    return _assigned("".join(linecache.getlines(last.file)), last.line, _last.line)
+    # Two calls from one line prove that a loop has come round only if the very same instruction made both.
+    is_repeated = is_direct and previous == current
+    if previous.line == current.line and not is_repeated:
+        return frozenset()
+    return _assigned("".join(linecache.getlines(current.file)), previous.line, current.line)
 
 
 def _top_level() -> tuple[FrameType | None, bool]:
-    """Its frame, and whether that called nbdist itself."""
-    frame, direct = inspect.currentframe(), True
+    """Return the frame of the script or cell, and whether it called nbdist with no function of the user's between."""
+    frame = inspect.currentframe()
+    direct = True
     while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals is definitions.main_namespace()):
         direct &= frame.f_globals.get("__name__", "").partition(".")[0] == "nbdist"
         frame = frame.f_back
@@ -46,13 +53,18 @@ def _top_level() -> tuple[FrameType | None, bool]:
 
 @lru_cache(maxsize=64)
 def _assigned(source: str, earlier: int, line: int) -> frozenset[str]:
+    """Return the names that are surely assigned on the way from the `earlier` line to this one."""
     passed: list[ast.stmt] = []
     with suppress(SyntaxError, ValueError):
-        wrapped = False  # whether a loop around both calls has come round
+        has_looped = False  # whether a loop around both calls has come round
         for before, holder in _way_to(ast.parse(global_names.to_python(source)), line):
-            passed += [one for one in before if wrapped or one.lineno > earlier]
+            if has_looped:
+                passed += before
+            else:
+                passed += [statement for statement in before if statement.lineno > earlier]
             if isinstance(holder, _LOOPS) and line <= earlier and _spans(holder, earlier):
-                passed, wrapped = [], True
+                passed = []
+                has_looped = True
             elif line == earlier and not hasattr(holder, "body") and _repeats(holder):
                 return frozenset()
     return global_names.surely_assigned(passed)
@@ -69,6 +81,7 @@ def _way_to(node: ast.AST, line: int) -> Iterator[tuple[list[ast.stmt], ast.stmt
 
 
 def _repeats(statement: ast.stmt) -> bool:
+    """Whether one run of the statement can make the same call several times."""
     return any(isinstance(part, ast.comprehension) or getattr(part, "id", "") == "map" for part in ast.walk(statement))
 
 

@@ -10,11 +10,11 @@ _EDITING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "remove
 
 
 class Staleness:
-    """A name leaves it when the notebook catches up, or has been told."""
+    """The names to warn about. A name is forgotten when the notebook catches up, or once the user has been told."""
 
     def __init__(self) -> None:
-        self.changed: set[str] = set()
-        self.used: set[str] = set()  # by a cell, and no snapshot has yet shown whether that changed them
+        self.changed: set[str] = set()  # the ranks are known to have changed them
+        self.used: set[str] = set()  # a cell used them, and no snapshot has yet shown whether that changed them
         self.in_flux: set[str] = set()  # the running cell is likely to change them
         self._pulled: set[str] = set()  # since the last snapshot
 
@@ -34,7 +34,8 @@ class Staleness:
         self._pulled.clear()
 
     def among(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if name in self.changed or name in self.used or name in self.in_flux}
+        asked = set(names)
+        return (asked & self.changed) | (asked & self.used) | (asked & self.in_flux)
 
 
 def likely_changes(python: str, reached: Set[str], values: Mapping[str, object]) -> set[str]:
@@ -56,6 +57,7 @@ def _can_be_trained(value: object) -> bool:
 
 @lru_cache(maxsize=32)
 def _edited_names(python: str) -> frozenset[str]:
+    """Return the variables that the code seems to change in place, as in `a.b = 1`, `a.append(1)` or `a.add_(1)`."""
     edited: list[ast.expr] = []
     for node in ast.walk(ast.parse(python)):
         match node:
