@@ -58,8 +58,9 @@ def _cells_on_ranks(chosen: list[CellRequest], size: int) -> list[export.CellOnR
         if isinstance(request.task, Code)
     ]
     all_ranks = tuple(range(size))
-    for code, time in ((cell.code, cell.time) for cell in everywhere.cells):
-        cells.append(export.CellOnRanks(code.label, code.python, time, all_ranks, gives=(), push=(), shows=True))
+    for setup in everywhere.cells:
+        code = setup.code
+        cells.append(export.CellOnRanks(code.label, code.python, setup.time, all_ranks, gives=(), push=(), shows=True))
     return cells
 
 

@@ -13,7 +13,7 @@ from .._base import libraries
 
 
 class _Imports(threading.local):
-    """Those of own modules that a thread has under way."""
+    """The imports of own modules that one thread has under way."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -33,14 +33,16 @@ class _Loader(SourceFileLoader):
         finally:
             _imports.depth -= 1
             # Modules that import each other fill each other's registries, so all are recorded at the end.
-            if not _imports.depth and _Finder in sys.meta_path:
+            if not _imports.depth and _OwnModuleFinder in sys.meta_path:
                 from . import own_modules
 
                 finished, _imports.finished = _imports.finished, []
                 own_modules.record(finished)
 
 
-class _Finder:
+class _OwnModuleFinder:
+    """Finds modules as Python does, and gives the user's own a loader that records them."""
+
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
@@ -50,9 +52,9 @@ class _Finder:
 
 
 def start() -> None:
-    if _Finder in sys.meta_path:
+    if _OwnModuleFinder in sys.meta_path:
         return
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _OwnModuleFinder)
     if libraries.own_modules():
         from . import own_modules
 
@@ -60,6 +62,6 @@ def start() -> None:
 
 
 def stop() -> None:
-    """For a rank, which sends nobody its modules."""
-    if _Finder in sys.meta_path:
-        sys.meta_path.remove(_Finder)
+    """Stop recording. A rank calls this, since it sends nobody its modules."""
+    if _OwnModuleFinder in sys.meta_path:
+        sys.meta_path.remove(_OwnModuleFinder)
