@@ -27,6 +27,7 @@ from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol import spill
 from .._protocol.traffic import GroupSpec
+from .._variables import places
 from .._variables.ledger import Ledger
 from . import crashes, replicas
 
@@ -220,7 +221,8 @@ class Repairer:
         names = set[str]().union(*map(self._ledger.in_doubt, dead))
         if not names:
             return []
-        return [f"The notebook will send {text.names(names)} again, without any edit that only {text.who(dead)} made."]
+        labels = text.names(set(map(places.label, names)))
+        return [f"The notebook will send {labels} again, without any edit that only {text.who(dead)} made."]
 
     def _cut(self) -> None:
         self._pool.consult_all(self._groups.cut(), 5)

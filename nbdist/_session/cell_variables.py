@@ -65,7 +65,7 @@ class CellVariables:
         """An `--everywhere` cell counts as run once it has begun, so that one which fails is not run again."""
         if request.setup is not None:
             for rank in request.ranks:
-                self._ledger.ranks[rank].setups.add(request.setup)
+                self._ledger.note_setup(rank, request.setup)
 
     def enter_writes(self, request: CellRequest, sync: Sync, record: CellRecord) -> None:
         """Tell the ledger what each rank wrote, whether the cell succeeded or not."""

@@ -4,7 +4,6 @@ import ast
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TypeGuard
 
 from .._base import text
@@ -95,7 +94,7 @@ class Healing:
                 slots = [state.slots.get(name) for state in survivors.values()]
                 deleted = list(filter(_is_deleted, slots))
                 if deleted and len(deleted) == len(slots):
-                    self._ledger.set_slot(rank, name, replace(deleted[0]), self._namespace)
+                    self._ledger.restore_slot(rank, name, deleted[0], self._namespace)
 
     def _situation(self, rank: int, own: RankState, survivors: Mapping[int, RankState], fatal: int) -> Situation:
         steps = [step for step in self._point.steps if rank in step.ranks]

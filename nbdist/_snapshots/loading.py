@@ -100,8 +100,7 @@ class Loading:
         """Mark variables that did not fit this number of ranks as lost, unless the rank has made its own already."""
         for name in names:
             if not ledger.has_written(rank, name):
-                ledger.set_slot(rank, name, Slot(Origin.LOST, ledger.now, hidden=True, resized=True), namespace)
-                ledger.ranks[rank].to_hide.add(name)
+                ledger.mark_lost(rank, name, namespace, resized=True)
 
     def refuse_other_python(self, python: str, compiled: Collection[str]) -> None:
         if python != folders.PYTHON and compiled:
@@ -233,8 +232,7 @@ class LoadingVariables(Loading):
         requests = {rank: m.Compare(frozenset(state.twins)) for rank, state in before.items() if state.twins}
         for rank, answer in pool.ask_all(requests).items():
             ledger.note_edits(rank, m.Edits(answer.changed, complete=False))
-            for token in ledger.ranks[rank].twins.keys() & answer.dropped:
-                ledger.ranks[rank].twins[token].held = False
+            ledger.note_dropped(rank, answer.dropped)
 
     def _source_rank(self, rank: int) -> int:
         return rank if rank < self.old_size else 0

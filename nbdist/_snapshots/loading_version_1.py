@@ -8,7 +8,7 @@ from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
-from .._variables.ledger import Ledger, Origin, Slot
+from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import restoring, undo, version_1
 from .loading import Loading
@@ -73,7 +73,7 @@ class Version1(Loading):
     ) -> None:
         for name in set(request.bind) - outcome.failed.keys():
             is_inert = bool(request.records[name].traits & {s.ATOM, s.IMPORT})
-            ledger.set_slot(rank, name, Slot(Origin.OWN, ledger.now, is_inert), namespace)
+            ledger.note_loaded(rank, name, namespace, inert=is_inert)
             ledger.stale.changed.add(name)
         self.mark_lost(ledger, rank, self._names - self._carried - self._saved.copies, namespace)
         ledger.recheck_all(rank)

@@ -157,18 +157,13 @@ def _with_known_twins(order: RestoreOrder) -> s.Restore:
 
 def _enter(ledger: Ledger, rank: int, order: RestoreOrder, outcome: s.Restored, namespace: Namespace) -> None:
     """Enter in the ledger what one rank has restored."""
-    holdings = ledger.ranks[rank]
-    for token in order.request.release:
-        holdings.twins.pop(token, None)
-    for token in changes.as_sent(outcome.twins, order.twins):
-        if token in outcome.twins or token not in holdings.twins:
-            holdings.twins[token] = replace(order.twins[token], held=token in outcome.twins)
-    holdings.lost -= outcome.twins
+    stored = {token: order.twins[token] for token in changes.as_sent(outcome.twins, order.twins)}
+    ledger.restore_twins(rank, stored, held=outcome.twins, released=order.request.release)
     for name, slot in order.slots.items():
         if slot is None:
-            holdings.slots.pop(name, None)
+            ledger.remove_slot(rank, name)
         elif name not in outcome.failed:
-            ledger.set_slot(rank, name, replace(slot), namespace)
+            ledger.restore_slot(rank, name, slot, namespace)
     ledger.recheck_all(rank)
 
 

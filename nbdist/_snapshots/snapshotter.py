@@ -162,7 +162,7 @@ class Snapshotter:
             return False
         if self._atoms is not None:
             return True
-        return self._state is not SnapshotState.DUE and not last.steps
+        return self._state is SnapshotState.CURRENT and not last.steps
 
     def _stop_trying(self) -> None:
         if self._state is SnapshotState.DUE:

@@ -245,7 +245,7 @@ def _choose_slots(order: RestoreOrder, then: RankState, now: RankState, ledger: 
             if old is not None and old.origin in (Origin.LOST, Origin.OWN):
                 order.slots[name] = old
             elif ledger.is_pulled(name):  # what the notebook pulled from an undone cell must not come back in its place
-                order.slots[name] = Slot(Origin.OWN, ledger.now, deleted=True)
+                order.slots[name] = ledger.own_slot(deleted=True)
             else:
                 order.slots[name] = None
     return reclaimed

@@ -21,7 +21,7 @@ from .._pool.pool import Died, Pool, successes
 from .._protocol import messages as m
 from .._protocol.spill import Spill
 from .._serialize import definitions
-from . import changes, shipment
+from . import changes, places, shipment
 from .blocks import ATOMS
 from .conflicts import ConflictCheck, DueObjects
 from .ledger import WRITTEN_BY_RANK, Ledger
@@ -274,6 +274,7 @@ class Sync:
         largest = max(staged.values(), key=lambda sent: sent.size)
         if largest.size >= _BYTES_WORTH_A_NOTE:
             labels = {label for label, value in self._contents(largest.packing) if not definitions.import_path(value)}
+            labels = set(map(places.label, labels))
             self._pool.job.note(f"Sent {text.names(labels)} from the notebook ({text.size(largest.size)}).")
 
     # Committing

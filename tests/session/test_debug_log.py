@@ -10,7 +10,6 @@ SCRIPT = """
             world.execute("rank or dist.barrier()")
         except nbdist.Deadlock:
             world.execute("size")
-        print(world.log(1))
 """
 
 
@@ -21,5 +20,5 @@ def test_both_sides_keep_a_log_only_when_asked(tmp_path):
     done = run_script(tmp_path, SCRIPT, NBDIST_LOG="debug")
     for subject in ("_pool", "_variables", "_faults", "_snapshots"):
         assert f"notebook nbdist.{subject}" in done.stderr
-    assert "rank 1 nbdist._rank" in done.stdout
+    assert "rank 1 nbdist._rank" in done.stderr
     assert "hunter2" not in done.stdout + done.stderr
