@@ -14,7 +14,7 @@ from .._base import text
 from .._output import html_displays, html_page
 from .._output.transcript import Transcript
 from .._serialize import memory
-from .._session.session import Run
+from .._session.session import FinishedRun
 
 _WAYS = ("mean", "sum", "min", "max", "concat")
 
@@ -86,7 +86,7 @@ class Results:
         )
 
 
-def results_of(run: Run) -> Results:
+def results_of(run: FinishedRun) -> Results:
     return Results(run.outcome.values, run.transcript)
 
 

@@ -16,7 +16,7 @@ from .._session import background, looks, resize, status
 from .._session.mapping import Mapper
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
-from .._session.session import Ranks, Run, Session
+from .._session.session import FinishedRun, Ranks, Session
 from .._snapshots import folder as folders
 from .._variables import notebook_objects, parts
 from .results import Results, results_of
@@ -153,7 +153,7 @@ class World:
         rows = html_page.table(*status.table(self.status())) if self._session.running else ""
         return html_page.standalone(html_page.note(self._session.describe()) + rows)
 
-    def _perform(self, task: Code | Function | Values, ranks: Ranks, timeout: float | None, **more: Any) -> Run:
+    def _perform(self, task: Code | Function | Values, ranks: Ranks, timeout: float | None, **more: Any) -> FinishedRun:
         return self._session.perform(self._session.request(task, ranks, timeout, **more))
 
 

@@ -20,7 +20,7 @@ from .._output import views
 from .._serialize import definitions, global_names
 from .._session import background, everywhere, looks, requests, shared
 from .._session.requests import Code
-from .._session.session import Run, Session
+from .._session.session import FinishedRun, Session
 from .._tools import profiles, tables
 from .._variables import notebook_objects, parts
 from . import arguments, history
@@ -65,7 +65,7 @@ def run(given: argparse.Namespace, code: Code) -> None:
     )
     show_profile = _profile_output(reserve=given.background and given.profile)
 
-    def finish(perform: Callable[[], Run]) -> None:
+    def finish(perform: Callable[[], FinishedRun]) -> None:
         with closing(session) if given.fresh else nullcontext():
             ended = perform()
         _keep(ended, pulls, given.o, ranks[0])
@@ -151,7 +151,7 @@ def _check(given: argparse.Namespace, pulls: dict[str, str], gives: tuple[str, .
         seconds("the timeout", given.timeout)
 
 
-def _keep(ended: Run, pulls: dict[str, str], name_of_results: str | None, rank: int) -> None:
+def _keep(ended: FinishedRun, pulls: dict[str, str], name_of_results: str | None, rank: int) -> None:
     """Assign in the notebook what the cell pulled from `rank`, and its results if `-o` names them."""
     kept = []
     for name, part in pulls.items():
@@ -165,7 +165,7 @@ def _keep(ended: Run, pulls: dict[str, str], name_of_results: str | None, rank: 
         definitions.main_namespace()[name] = value
 
 
-def _save_trace(ended: Run) -> str:
+def _save_trace(ended: FinishedRun) -> str:
     """Write the merged trace to a file. Return a sentence that says where it is."""
     folder = "." if os.access(".", os.W_OK) else tempfile.gettempdir()
     path = None

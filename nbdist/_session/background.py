@@ -13,7 +13,7 @@ from .._protocol.spill import IN_MEMORY
 from . import tasks
 from .cell_runner import CellRunner
 from .requests import CellRequest, Outcome
-from .session import Run, Session
+from .session import FinishedRun, Session
 
 T = TypeVar("T")
 _cells: dict[Future[Any], Session] = {}  # the background cells that are queued or running
@@ -27,7 +27,7 @@ class Skipped(Explained):
 def submit(
     session: Session,
     request: CellRequest,
-    finish: Callable[[Callable[[], Run]], T],
+    finish: Callable[[Callable[[], FinishedRun]], T],
     settings: views.Settings | None = None,
     notes: Iterable[str] = (),
     *,
@@ -60,7 +60,7 @@ def submit(
 
     def settle(outcome: Callable[[], Outcome]) -> None:
         try:
-            result.set_result(finish(lambda: Run(outcome(), watched.transcript)))
+            result.set_result(finish(lambda: FinishedRun(outcome(), watched.transcript)))
         except BaseException as error:
             if not result.cancelled():
                 result.set_exception(error)

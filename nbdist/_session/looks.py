@@ -15,7 +15,7 @@ from .._variables import fetch
 from . import background, requests
 from .cell_runner import CellRunner
 from .requests import CellRequest, Outcome
-from .session import Run, Session
+from .session import FinishedRun, Session
 
 T = TypeVar("T")
 
@@ -43,16 +43,16 @@ def _look(session: Session, paused: Callable[[CellRunner], T], idle: Callable[[]
     return found
 
 
-def pull(session: Session, request: CellRequest) -> Run:
+def pull(session: Session, request: CellRequest) -> FinishedRun:
     """Carry out a request that only pulls, and has no code of its own."""
 
-    def paused(runner: CellRunner) -> Run:
+    def paused(runner: CellRunner) -> FinishedRun:
         try:
             pulled = fetch.variables(runner.pool, request.transfers.pull, request.pull_from)
         except fetch.Missing as missing:
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}` so far.") from None
         no_output = Transcript(WidgetMirror(lambda *_: None))
-        return Run(Outcome(runner.ledger.source, pulled=pulled), no_output)
+        return FinishedRun(Outcome(runner.ledger.source, pulled=pulled), no_output)
 
     return _look(session, paused, lambda: session.perform(request))
 

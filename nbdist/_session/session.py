@@ -40,7 +40,7 @@ Ranks = int | Iterable[int] | None
 _CONSULTED = 8  # ranks that the editor asks
 
 
-class Run(NamedTuple):
+class FinishedRun(NamedTuple):
     """A finished run, before the caller has decided what to keep of it."""
 
     outcome: Outcome
@@ -114,9 +114,11 @@ class Session:
         limit = None if timeout is None else seconds("the timeout", timeout)
         return CellRequest.from_keywords(task, rank_list(ranks, self.size), timeout=limit, **more)
 
-    def perform(self, request: CellRequest, settings: views.Settings | None = None, notes: Iterable[str] = ()) -> Run:
+    def perform(
+        self, request: CellRequest, settings: views.Settings | None = None, notes: Iterable[str] = ()
+    ) -> FinishedRun:
         watched = self.watch(self.work_for(request), settings, notes, label=request.label)
-        return Run(self.attend(watched), watched.transcript)
+        return FinishedRun(self.attend(watched), watched.transcript)
 
     def work_for(self, request: CellRequest) -> Callable[[CellRunner], Outcome]:
         """Return the function for the world's thread that runs the request, and keeps the history up to date."""

@@ -14,22 +14,22 @@ from .._protocol.snapshots import Part, Record, Tie
 Records = Mapping[str, Record]  # one rank's
 
 
-class Verdict(Enum):
+class Sharing(Enum):
     REPLICA = auto()
     PRESUMED = auto()  # to be a replica, because it belongs to an optimizer of DDP parameters
     OWN = auto()
     UNKNOWN = auto()
 
 
-def verdict(tie: Tie | None, *, moved_in_step: bool, ever_differed: bool, last_differed: bool) -> Verdict:
+def verdict(tie: Tie | None, *, moved_in_step: bool, ever_differed: bool, last_differed: bool) -> Sharing:
     if tie in (Tie.EQUAL, Tie.SHARED) or moved_in_step:
-        return Verdict.REPLICA
+        return Sharing.REPLICA
     if tie is None:
-        return Verdict.OWN if ever_differed else Verdict.UNKNOWN
+        return Sharing.OWN if ever_differed else Sharing.UNKNOWN
     # The name may have stood for another optimizer before, so only the last snapshot counts against a tie.
     if last_differed:
-        return Verdict.OWN
-    return Verdict.REPLICA if tie is Tie.FOLLOWS else Verdict.PRESUMED
+        return Sharing.OWN
+    return Sharing.REPLICA if tie is Tie.FOLLOWS else Sharing.PRESUMED
 
 
 def changed_parts(old: Record, new: Record) -> set[Part]:
@@ -110,7 +110,7 @@ class Evidence:
 
     def judge(
         self, name: str, parts: Iterable[Part], record: Record, rank: int, last: Mapping[int, Records]
-    ) -> dict[Part, Verdict]:
+    ) -> dict[Part, Sharing]:
         """Whether `rank` has a replica of these parts of another rank's `record`. `last` is the last snapshot."""
         differing_among: dict[tuple[int, ...], set[Part]] = {}
         verdicts = {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._protocol import snapshots as s
 from .._protocol.snapshots import Part, Use
 from . import evidence
-from .evidence import Evidence, Records, Verdict
+from .evidence import Evidence, Records, Sharing
 from .restoring import is_sharded, with_holders, with_needs
 
 
@@ -132,12 +132,12 @@ def _take_replicas(
         result.parts[name] = changed
         return set()
     verdicts = known.judge(name, changed, donated, situation.rank, situation.last)
-    taken = {part for part, verdict in verdicts.items() if verdict in (Verdict.REPLICA, Verdict.PRESUMED)}
+    taken = {part for part, verdict in verdicts.items() if verdict in (Sharing.REPLICA, Sharing.PRESUMED)}
     if taken:
         result.parts[name] = taken
-    if Verdict.PRESUMED in verdicts.values():
+    if Sharing.PRESUMED in verdicts.values():
         result.presumed.add(name)
-    if Verdict.UNKNOWN in verdicts.values() and Verdict.OWN not in verdicts.values():
+    if Sharing.UNKNOWN in verdicts.values() and Sharing.OWN not in verdicts.values():
         result.unproven.add(name)
     return changed - taken
 

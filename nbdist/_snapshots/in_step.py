@@ -13,7 +13,7 @@ from .._protocol.snapshots import Part, Tie
 from .._variables.ledger import Ledger, Slot
 from .._variables.notebook_objects import Namespace
 from . import evidence, graph, restoring
-from .evidence import Evidence, Records, Verdict
+from .evidence import Evidence, Records, Sharing
 from .points import RankState, chunks_of
 from .restoring import RestoreOrder, public
 from .snapshotter import Snapshotter
@@ -58,9 +58,9 @@ def find_gap(
         for part, verdict in known.judge(name, parts, source[name], rank, last).items():
             if evidence.tie_of(part, source[name], rank)[0] is Tie.SHARED:
                 gap.shared.setdefault(name, set()).add(part)
-            elif verdict in (Verdict.REPLICA, Verdict.PRESUMED):
+            elif verdict in (Sharing.REPLICA, Sharing.PRESUMED):
                 gap.replicas.setdefault(name, set()).add(part)
-            elif verdict is Verdict.UNKNOWN and _is_worth_naming(name, part, source[name], last.get(rank, {})):
+            elif verdict is Sharing.UNKNOWN and _is_worth_naming(name, part, source[name], last.get(rank, {})):
                 gap.unproven.add(name)
     return gap
 

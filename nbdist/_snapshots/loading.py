@@ -19,7 +19,7 @@ from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
 from .._protocol.traffic import GroupSpec
 from .._variables import parts
-from .._variables.ledger import Ledger, Origin, Slot
+from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import folder as folders
 from . import graph, resizing, restoring, undo
@@ -281,7 +281,7 @@ class LoadingVariables(Loading):
             link = self._links[self._source_rank(rank)]
             return RestoreOrder(request, {name: link.slots[name] for name in variables}, link.twins)
         inert = {name for name in variables if records[name].traits & {s.ATOM, s.IMPORT}}
-        return RestoreOrder(request, {name: Slot(Origin.OWN, ledger.now, name in inert) for name in variables})
+        return RestoreOrder(request, {name: ledger.own_slot(inert=name in inert) for name in variables})
 
     def _stands(self, name: str, record: s.Record, now: RankState) -> bool:
         """Whether the rank's present value is kept in place of the saved one."""

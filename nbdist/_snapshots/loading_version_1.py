@@ -74,7 +74,6 @@ class Version1(Loading):
         for name in set(request.bind) - outcome.failed.keys():
             is_inert = bool(request.records[name].traits & {s.ATOM, s.IMPORT})
             ledger.note_loaded(rank, name, namespace, inert=is_inert)
-            ledger.stale.changed.add(name)
         self.mark_lost(ledger, rank, self._names - self._carried - self._saved.copies, namespace)
         ledger.recheck_all(rank)
 

@@ -235,9 +235,7 @@ def _choose_slots(order: RestoreOrder, then: RankState, now: RankState, ledger: 
             if not then.is_written(name) or is_waiting:
                 continue
             if ledger.is_outdated(name, old):
-                slot.origin = Origin.OWN
-                slot.since = ledger.now
-                slot.shadow = None
+                order.slots[name] = ledger.reclaimed_slot(old)
                 reclaimed.add(name)
             elif new is not None:
                 slot.since = max(old.since, new.since)

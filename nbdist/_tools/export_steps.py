@@ -8,7 +8,7 @@ from functools import cached_property
 
 from .._serialize import global_names
 from .._variables.random_use import GENERATORS, NUMPY, PYTHON, TORCH
-from .._variables.trail import Use
+from .._variables.trail import NameUse
 
 Imports = Mapping[str, str]  # from a name to the dotted path that was imported under it
 
@@ -47,7 +47,7 @@ class ScriptStep:
     source: str
     time: float
     ranks: tuple[int, ...] | None = None  # None for the notebook
-    uses: Mapping[int, Use] = field(default_factory=dict)  # by rank; empty for a cell that ran on both sides
+    uses: Mapping[int, NameUse] = field(default_factory=dict)  # by rank; empty for a cell that ran on both sides
     pulls: frozenset[str] = frozenset()  # what it gave the notebook
     pushed: frozenset[str] = frozenset()
     trouble: str = ""  # why it cannot be exported
@@ -80,7 +80,7 @@ class ScriptStep:
         code = compile(self.tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         return {name for inner in global_names.nested(code) for name in global_names.of_code(inner).names}
 
-    def use_on(self, rank: int) -> Use:
+    def use_on(self, rank: int) -> NameUse:
         """A rank that a resize has added does as the first one did."""
         return self.uses.get(rank) or next(iter(self.uses.values()))
 

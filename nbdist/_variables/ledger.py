@@ -19,7 +19,7 @@ from .blocks import ATOMS
 from .fingerprint import ObjectNode
 from .notebook_objects import Namespace, known_objects
 from .staleness import Staleness
-from .trail import Edit, Trail, Use
+from .trail import Edit, NameUse, Trail
 
 _log = logging.getLogger(__name__)
 
@@ -214,12 +214,12 @@ class Ledger:
         copies = {name: slot for name, slot in holdings.slots.items() if slot.origin is Origin.COPY}
         return {name for name, slot in copies.items() if not holdings.unchecked.isdisjoint(slot.tokens)}
 
-    def use_of(self, rank: int, names: Iterable[str]) -> Use:
+    def use_of(self, rank: int, names: Iterable[str]) -> NameUse:
         """Whose values a cell that reads these names is about to find on the rank."""
         slots = self.ranks[rank].slots
         present = {name for name in slots.keys() & names if not slots[name].hidden}
         own = frozenset(name for name in present if slots[name].origin is Origin.OWN)
-        return Use(from_notebook=frozenset(present - own), own=own)
+        return NameUse(from_notebook=frozenset(present - own), own=own)
 
     def explain_missing(self, rank: int, name: str, namespace: Namespace) -> str | None:
         """Return a hint for the user, whose cell did not find this name on the rank."""
@@ -327,7 +327,7 @@ class Ledger:
     def leave_to_rank(self, rank: int, name: str, shadow: int | None, namespace: Namespace) -> None:
         """Let the value that the rank has stand for the notebook's present one."""
         inert = self.ranks[rank].slots[name].inert
-        self.set_slot(rank, name, Slot(Origin.OWN, self.now, inert=inert, shadow=shadow), namespace)
+        self._set_slot(rank, name, Slot(Origin.OWN, self.now, inert=inert, shadow=shadow), namespace)
 
     # Before a cell: entering the shipment
 
@@ -373,7 +373,7 @@ class Ledger:
     def note_name_sent(self, rank: int, name: str, namespace: Namespace) -> None:
         value = namespace.values[name]
         inert = type(value) in ATOMS or definitions.import_path(value) is not None
-        self.set_slot(rank, name, Slot(Origin.COPY, self.now, inert=inert), namespace)
+        self._set_slot(rank, name, Slot(Origin.COPY, self.now, inert=inert), namespace)
 
     def note_visible(self, rank: int, tokens: Set[int], quiet_period: int) -> None:
         """The rank's next cell can see these objects. They add up over the cells of one quiet period."""
@@ -432,7 +432,7 @@ class Ledger:
             slot = self._slot_after_write(rank, name, writes, namespace)
             if slot is None:
                 continue
-            self.set_slot(rank, name, slot, namespace)
+            self._set_slot(rank, name, slot, namespace)
             if slot.origin is Origin.OWN:
                 own.append(name)
                 is_import = bool(writes.bound.get(name))
@@ -531,7 +531,7 @@ class Ledger:
     def mark_lost(self, rank: int, name: str, namespace: Namespace, *, resized: bool = False) -> None:
         """Keep the notebook's value from the rank, because a newer one has been lost."""
         _log.debug("`%s` counts as lost on rank %s.", name, rank)
-        self.set_slot(rank, name, Slot(Origin.LOST, self.now, hidden=True, resized=resized), namespace)
+        self._set_slot(rank, name, Slot(Origin.LOST, self.now, hidden=True, resized=resized), namespace)
         self.ranks[rank].to_hide.add(name)
 
     def withdraw(self, rank: int, name: str, *, lost: bool) -> None:
@@ -575,14 +575,14 @@ class Ledger:
 
     def restore_slot(self, rank: int, name: str, stored: Slot, namespace: Namespace) -> None:
         """Enter a copy of the slot, so that later cells do not change the snapshot that it belongs to."""
-        self.set_slot(rank, name, replace(stored), namespace)
+        self._set_slot(rank, name, replace(stored), namespace)
 
     def remove_slot(self, rank: int, name: str) -> None:
         self.ranks[rank].slots.pop(name, None)
 
     def note_loaded(self, rank: int, name: str, namespace: Namespace, *, inert: bool) -> None:
         """The rank has a value from a saved folder, which is newer than the notebook's."""
-        self.set_slot(rank, name, self.own_slot(inert=inert), namespace)
+        self._set_slot(rank, name, self.own_slot(inert=inert), namespace)
         self.stale.changed.add(name)
 
     def restore_twins(self, rank: int, stored: Mapping[int, Twin], *, held: Set[int], released: Iterable[int]) -> None:
@@ -603,7 +603,7 @@ class Ledger:
         for slot in holdings.slots.values():
             slot.current = 0
 
-    def set_slot(self, rank: int, name: str, slot: Slot, namespace: Namespace) -> None:
+    def _set_slot(self, rank: int, name: str, slot: Slot, namespace: Namespace) -> None:
         """Enter a slot, and from now on follow what the notebook assigns to its name."""
         self.ranks[rank].slots[name] = slot
         self.ranks[rank].to_hide.discard(name)

@@ -21,7 +21,7 @@ from .._base import libraries
 from .._compat.library_recipes import is_dispatcher
 from .._serialize import definitions, pickling
 from .blocks import ATOMS
-from .places import ABSENT, CONTENTS, Place
+from .places import ABSENT, CONTENTS, PatchPlace
 
 _log = logging.getLogger(__name__)
 
@@ -213,10 +213,10 @@ def _may_differ_inside(record: ContentsRecord) -> bool:
 
 
 def _is_untouched(record: ContentsRecord, value: Any) -> bool:
-    return _stands(record, value) and not any(changes(record, Place("", ())))
+    return _stands(record, value) and not any(changes(record, PatchPlace("", ())))
 
 
-def changes(record: ContentsRecord, place: Place) -> Iterator[tuple[Place, Any]]:
+def changes(record: ContentsRecord, place: PatchPlace) -> Iterator[tuple[PatchPlace, Any]]:
     """Yield each place within the recorded value that has changed, with its new value, or ABSENT for a deletion.
 
     `place` is where the recorded value itself lies.
@@ -228,11 +228,13 @@ def changes(record: ContentsRecord, place: Place) -> Iterator[tuple[Place, Any]]
         yield from _entry_changes(record, now, place)
     else:
         if isinstance(record.value, type) and (path := definitions.import_path(record.value)):
-            place = Place(path, ())
+            place = PatchPlace(path, ())
         yield from _attribute_changes(record, now, place)
 
 
-def _attribute_changes(record: ContentsRecord, now: dict[str, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _attribute_changes(
+    record: ContentsRecord, now: dict[str, Any], place: PatchPlace
+) -> Iterator[tuple[PatchPlace, Any]]:
     for name in record.parts | now:
         value = now.get(name, ABSENT)
         part = record.parts.get(name)
@@ -242,7 +244,7 @@ def _attribute_changes(record: ContentsRecord, now: dict[str, Any], place: Place
             yield from changes(part, place.then(True, name))
 
 
-def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: PatchPlace) -> Iterator[tuple[PatchPlace, Any]]:
     """Changed entries travel together, as additions to a registry. A dict whose order has changed travels whole."""
     kept_before = [key for key in record.parts if key in now]
     if list(now)[: len(kept_before)] != kept_before and isinstance(record.value, dict):
@@ -262,7 +264,7 @@ def _entry_changes(record: ContentsRecord, now: dict[Any, Any], place: Place) ->
         yield place._replace(registry=True), tuple(entries)
 
 
-def _item_changes(record: ContentsRecord, now: dict[int, Any], place: Place) -> Iterator[tuple[Place, Any]]:
+def _item_changes(record: ContentsRecord, now: dict[int, Any], place: PatchPlace) -> Iterator[tuple[PatchPlace, Any]]:
     """Once an item has been added, removed or replaced, indices mean little, so all the items travel."""
     same_items = len(now) == len(record.parts) and all(_stands(record.parts[index], now[index]) for index in now)
     if isinstance(record.value, set):

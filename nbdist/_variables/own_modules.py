@@ -15,14 +15,14 @@ from typing import Any
 from .._base import libraries
 from . import module_contents, registrations
 from .module_contents import ContentsRecord, Recorder, RecordKind
-from .places import Place
+from .places import PatchPlace
 
 _LARGEST_PACKAGE = 200  # in modules; a larger one is a library that was installed from its source
 
 _records: dict[str, ContentsRecord] = {}
 _adopted: set[str] = set()  # imported without our seeing it
 _modules_searched = 0  # the size of `sys.modules` at the last search for such modules
-_last_changes: tuple[int, dict[Place, Any]] = (0, {})  # a quiet period, and the changes that were found in it
+_last_changes: tuple[int, dict[PatchPlace, Any]] = (0, {})  # a quiet period, and the changes that were found in it
 
 
 def record(modules: list[ModuleType]) -> None:
@@ -71,7 +71,7 @@ def adopt_unseen() -> None:
         _adopted.add(name)
 
 
-def changes(quiet_period: int) -> dict[Place, Any]:
+def changes(quiet_period: int) -> dict[PatchPlace, Any]:
     """Return each changed place with its value. The modules are compared only once in a quiet period other than 0."""
     global _last_changes
     if not quiet_period or quiet_period != _last_changes[0]:
@@ -80,7 +80,7 @@ def changes(quiet_period: int) -> dict[Place, Any]:
     return _last_changes[1]
 
 
-def covers(place: Place) -> bool:
+def covers(place: PatchPlace) -> bool:
     """Whether comparing contents finds a change at this place."""
     module, _, qualified_name = place.anchor.partition(":")
     if module not in _records:
@@ -89,7 +89,7 @@ def covers(place: Place) -> bool:
     return module_contents.covers(_records[module], steps + place.steps)
 
 
-def was_adopted(place: Place) -> bool:
+def was_adopted(place: PatchPlace) -> bool:
     return place.anchor.partition(":")[0] in _adopted
 
 
@@ -103,11 +103,11 @@ def _followed() -> dict[str, ModuleType]:
     return followed
 
 
-def _changes_in(names: Iterable[str]) -> dict[Place, Any]:
-    found: dict[Place, Any] = {}
+def _changes_in(names: Iterable[str]) -> dict[PatchPlace, Any]:
+    found: dict[PatchPlace, Any] = {}
     for name in names:
         if sys.modules.get(name) is _records[name].value:
-            found.update(module_contents.changes(_records[name], Place(name, ())))
+            found.update(module_contents.changes(_records[name], PatchPlace(name, ())))
         else:
             del _records[name]
     return found

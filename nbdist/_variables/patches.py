@@ -18,7 +18,7 @@ from .._base import debug_log, stacks, text
 from .._compat import torch_recipes
 from .._serialize import definitions, pickling
 from . import notebook_code, own_modules, registrations
-from .places import ABSENT, PREFIX, Place
+from .places import ABSENT, PREFIX, PatchPlace
 
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]  # a name, and the steps from it
 # Patches under these prefixes are not sent. They concern only one process, or are followed as settings.
@@ -38,9 +38,9 @@ _NOT_FOLLOWED = (
 )
 _SMALL_PACKAGE = 30  # modules
 
-_places: dict[Place, Any] = {}  # with what stood there before the code could have run, if that is known
+_places: dict[PatchPlace, Any] = {}  # with what stood there before the code could have run, if that is known
 _sent: dict[str, tuple[Any, bool]] = {}  # each variable's last value, and whether that can be pickled
-_deleted: set[Place] = set()
+_deleted: set[PatchPlace] = set()
 _imports: dict[str, list[str]] = {}  # each module that the notebook imported, with the packages that it may extend
 _read = 0  # how many cells' sources have been read
 _UNKNOWN = object()
@@ -104,7 +104,7 @@ def _extended_chain(owner: ast.expr, dot: bool, key: str | int) -> Chain | None:
     return name, (*steps, (dot, key))
 
 
-def _resolve(chain: Chain, *, with_value: bool) -> tuple[Place, Any] | None:
+def _resolve(chain: Chain, *, with_value: bool) -> tuple[PatchPlace, Any] | None:
     """Find the place that a chain names in the notebook, or return None if that lies in no module that is followed.
 
     The place starts from the last importable thing on the way, so that it does not depend on the notebook's aliases.
@@ -132,20 +132,20 @@ def _resolve(chain: Chain, *, with_value: bool) -> tuple[Place, Any] | None:
     return None
 
 
-def _as_anchor(value: Any) -> Place | None:
+def _as_anchor(value: Any) -> PatchPlace | None:
     """Return the place of a module, or of a class or function that can be imported."""
     if isinstance(value, ModuleType):
         path = vars(value).get("__name__")
     else:
         path = definitions.import_path(value)
-    return Place(path, ()) if path else None
+    return PatchPlace(path, ()) if path else None
 
 
-def _is_followed(place: Place) -> bool:
+def _is_followed(place: PatchPlace) -> bool:
     return not f"{place}.".startswith(_NOT_FOLLOWED)
 
 
-def _targets(chains: list[Chain]) -> Iterator[Place]:
+def _targets(chains: list[Chain]) -> Iterator[PatchPlace]:
     for chain in chains:
         _, steps = chain
         if not steps:  # It is an ordinary variable.
@@ -155,7 +155,7 @@ def _targets(chains: list[Chain]) -> Iterator[Place]:
             yield found[0]
 
 
-def assigned_in(python: str) -> Iterator[Place]:
+def assigned_in(python: str) -> Iterator[PatchPlace]:
     """The places that the code may assign or delete, of those that can be found by now."""
     return _targets(_parse(python).targets)
 
@@ -241,7 +241,7 @@ def _patches_at_noticed_places() -> dict[str, Any]:
     return found
 
 
-def is_original(place: Place, value: Any) -> bool:
+def is_original(place: PatchPlace, value: Any) -> bool:
     """Whether this is a library's own function or class in its own place, as after a patch was taken back."""
     _, key = place.steps[-1]
     if isinstance(value, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType):
@@ -262,7 +262,9 @@ def _can_travel(name: str, value: Any) -> bool:
         pickling.Dumper().dump(value)
     except Exception as error:
         advice = "To make it there too, use `%%distributed --everywhere`."
-        print(f"`{Place.named(name)}` is not changed on the ranks ({text.summary(error)}). {advice}", file=sys.stderr)
+        print(
+            f"`{PatchPlace.named(name)}` is not changed on the ranks ({text.summary(error)}). {advice}", file=sys.stderr
+        )
         return False
     return True
 

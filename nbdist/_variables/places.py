@@ -24,7 +24,7 @@ class _Overloads(dict[type, Any]):
         super().__setitem__(kind, self._function.register(kind, overload))
 
 
-class Place(NamedTuple):
+class PatchPlace(NamedTuple):
     anchor: str  # an import path
     steps: tuple[tuple[bool, Any], ...]  # each is (True, an attribute's name), or (False, a key)
     registry: bool = False  # it stands for the notebook's entries in this container, and not for all of it
@@ -35,7 +35,7 @@ class Place(NamedTuple):
         return PREFIX + repr(tuple(self))
 
     @classmethod
-    def named(cls, name: str) -> "Place":
+    def named(cls, name: str) -> "PatchPlace":
         return cls(*ast.literal_eval(name.removeprefix(PREFIX)))
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class Place(NamedTuple):
                 expression += f".{key}" if dot else f"[{key!r}]"
         return expression
 
-    def then(self, dot: bool, key: Any) -> "Place":
+    def then(self, dot: bool, key: Any) -> "PatchPlace":
         return self._replace(steps=(*self.steps, (dot, key)))
 
     def owner(self) -> Any:
@@ -95,4 +95,4 @@ class Place(NamedTuple):
 
 def label(name: str) -> str:
     """What messages call a variable."""
-    return str(Place.named(name)) if name.startswith(PREFIX) else name
+    return str(PatchPlace.named(name)) if name.startswith(PREFIX) else name

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .._base import after_import, debug_log, libraries, text
 from .._serialize import definitions
 from . import patches
-from .places import ABSENT, PREFIX, Place
+from .places import ABSENT, PREFIX, PatchPlace
 
 _UNKNOWN = object()
 
@@ -60,21 +60,21 @@ class Patches:
         after_import.call(module, name, put_if_still_wanted)
 
     def _put_now(self, name: str, value: Any) -> None:
-        undo = self._try(name, partial(_apply, Place.named(name), value))
+        undo = self._try(name, partial(_apply, PatchPlace.named(name), value))
         self._applied[name] = _Applied(value, undo or _nothing, _import_spec(name))
 
     def _try(self, name: str, step: Callable[[], Any]) -> Any:
         try:
             return step()
         except Exception as error:
-            self._note(f"`{Place.named(name)}` is not changed on the ranks ({text.summary(error)}).")
+            self._note(f"`{PatchPlace.named(name)}` is not changed on the ranks ({text.summary(error)}).")
 
 
 class OwnPatches:
     """The patches that a rank's own cells make, which a new rank needs too."""
 
     def __init__(self) -> None:
-        self._originals: dict[Place, Any] = {}
+        self._originals: dict[PatchPlace, Any] = {}
 
     def before_cell(self, python: str) -> None:
         for place in patches.assigned_in(python):
@@ -85,7 +85,7 @@ class OwnPatches:
         for place in patches.assigned_in(python):
             self._originals.setdefault(place, _UNKNOWN)
 
-    def _remember_original(self, place: Place) -> None:
+    def _remember_original(self, place: PatchPlace) -> None:
         if place not in self._originals:
             # The cell may be about to make what it patches.
             with debug_log.ignoring_errors("reading a place that a cell may patch"):
@@ -103,17 +103,17 @@ class OwnPatches:
 
     def restore(self, wanted: dict[str, Any]) -> None:
         for name in self.capture().keys() - wanted.keys():
-            original = self._originals[Place.named(name)]
+            original = self._originals[PatchPlace.named(name)]
             if original is not _UNKNOWN:
-                Place.named(name).set(original)
+                PatchPlace.named(name).set(original)
         for name, value in wanted.items():
-            self._remember_original(Place.named(name))
-            Place.named(name).set(value)
+            self._remember_original(PatchPlace.named(name))
+            PatchPlace.named(name).set(value)
 
 
 @cache
 def _module_of(name: str) -> str:
-    return Place.named(name).anchor.partition(":")[0]
+    return PatchPlace.named(name).anchor.partition(":")[0]
 
 
 def _is_own(module: str) -> bool:
@@ -130,7 +130,7 @@ def _nothing() -> None:
     """Undoes a patch that changed nothing."""
 
 
-def _apply(place: Place, value: Any) -> Callable[[], object]:
+def _apply(place: PatchPlace, value: Any) -> Callable[[], object]:
     """Apply a patch, and return what undoes it. The undo leaves alone whatever a reload has put there since."""
     if not place.steps:  # Custom operators register themselves as they are unpickled.
         return _nothing

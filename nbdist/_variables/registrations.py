@@ -8,7 +8,7 @@ from typing import Any
 
 from .._compat.library_recipes import is_dispatcher
 from .._serialize import definitions
-from .places import Place
+from .places import PatchPlace
 
 # Registries that lie apart from the functions that fill them.
 _ELSEWHERE = {"pandas": ("pandas:DataFrame", "pandas:Series", "pandas:Index")}
@@ -45,7 +45,7 @@ def entries(container: Any) -> tuple[tuple[Any, Any], ...]:
     return tuple(found)
 
 
-def find(named: Mapping[Place, Any]) -> Iterator[Place]:
+def find(named: Mapping[PatchPlace, Any]) -> Iterator[PatchPlace]:
     """Yield the places that hold a definition of the notebook's.
 
     `named` has what a cell mentions. The search covers those modules and classes, and the modules that define them.
@@ -62,7 +62,7 @@ def find(named: Mapping[Place, Any]) -> Iterator[Place]:
     seen = {id(definitions.main_namespace()), id(sys.modules)}
     for root in sorted(roots):
         if root.partition(":")[0] in sys.modules and root != "__main__":
-            place = Place(root, ())
+            place = PatchPlace(root, ())
             yield from _search(place, place.owner(), _DEPTH, seen)
 
 
@@ -72,7 +72,7 @@ def _as_definition_or_module(value: Any) -> Any:
     return value if issubclass(type(value), FunctionType | type | ModuleType) else None
 
 
-def _search(place: Place, owner: Any, depth: int, seen: set[int]) -> Iterator[Place]:
+def _search(place: PatchPlace, owner: Any, depth: int, seen: set[int]) -> Iterator[PatchPlace]:
     if id(owner) in seen:
         return
     seen.add(id(owner))
@@ -93,7 +93,7 @@ def _search(place: Place, owner: Any, depth: int, seen: set[int]) -> Iterator[Pl
             if issubclass(kind, type) and item.__module__ != place.anchor:  # The module only imported this class.
                 continue
             path = definitions.import_path(item)
-            inner_place = Place(path, ()) if path else place.then(True, name)
+            inner_place = PatchPlace(path, ()) if path else place.then(True, name)
             yield from _search(inner_place, item, depth - 1, seen)
 
 

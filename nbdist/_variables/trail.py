@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Use(NamedTuple):
+class NameUse(NamedTuple):
     """What one cell did with names on one rank."""
 
     from_notebook: frozenset[str]  # it read the notebook's value
@@ -32,7 +32,7 @@ class Trail:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self.uses: dict[float, dict[int, Use]] = {}
+        self.uses: dict[float, dict[int, NameUse]] = {}
         self.deliveries: dict[float, set[Delivery]] = {}
         self.edits: set[Edit] = set()
         self.conflicts: dict[float, set[str]] = {}  # the variables in which one side's change was given up

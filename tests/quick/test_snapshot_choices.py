@@ -6,7 +6,7 @@ from nbdist._faults.replicas import Damage
 from nbdist._protocol import snapshots as s
 from nbdist._protocol.snapshots import Tie, Use
 from nbdist._snapshots import evidence, graph, heal_plan, in_step, made_from_rank, pairing, resizing, tensor_file, undo
-from nbdist._snapshots.evidence import Evidence, Verdict
+from nbdist._snapshots.evidence import Evidence, Sharing
 from nbdist._snapshots.graph import Node
 from nbdist._snapshots.points import Point, Step
 from nbdist._snapshots.resizing import Fate, Spread
@@ -26,15 +26,15 @@ def record(name, needs=(), tie=None, weight=None, **attributes):
 @pytest.mark.parametrize(
     ("tie", "in_step", "ever", "last", "expected"),
     [
-        (Tie.EQUAL, False, True, True, Verdict.REPLICA),
-        (Tie.SHARED, False, True, True, Verdict.REPLICA),
-        (Tie.FOLLOWS, False, True, False, Verdict.REPLICA),
-        (Tie.FOLLOWS, False, True, True, Verdict.OWN),
-        (Tie.MAY_FOLLOW, False, False, False, Verdict.PRESUMED),
-        (Tie.MAY_FOLLOW, True, False, False, Verdict.REPLICA),
-        (None, True, False, False, Verdict.REPLICA),
-        (None, False, True, False, Verdict.OWN),
-        (None, False, False, False, Verdict.UNKNOWN),
+        (Tie.EQUAL, False, True, True, Sharing.REPLICA),
+        (Tie.SHARED, False, True, True, Sharing.REPLICA),
+        (Tie.FOLLOWS, False, True, False, Sharing.REPLICA),
+        (Tie.FOLLOWS, False, True, True, Sharing.OWN),
+        (Tie.MAY_FOLLOW, False, False, False, Sharing.PRESUMED),
+        (Tie.MAY_FOLLOW, True, False, False, Sharing.REPLICA),
+        (None, True, False, False, Sharing.REPLICA),
+        (None, False, True, False, Sharing.OWN),
+        (None, False, False, False, Sharing.UNKNOWN),
     ],
 )
 def test_the_rule_for_replicas(tie, in_step, ever, last, expected):
@@ -54,13 +54,13 @@ def learnt(*snapshots, assigned=()):
 @pytest.mark.parametrize(
     ("snapshots", "expected"),
     [
-        ([(0, 0)], Verdict.UNKNOWN),
-        ([(0, 0), (0, 0)], Verdict.UNKNOWN),
-        ([(0, 0), (1, 1)], Verdict.REPLICA),
-        ([(0, 0), (1, 1), (1, 1)], Verdict.REPLICA),
-        ([(0, 0), (1, 1), (2, 3)], Verdict.OWN),
-        ([(0, 0), (1, 2), (0, 0), (5, 5)], Verdict.OWN),
-        ([(0,), (1,)], Verdict.UNKNOWN),
+        ([(0, 0)], Sharing.UNKNOWN),
+        ([(0, 0), (0, 0)], Sharing.UNKNOWN),
+        ([(0, 0), (1, 1)], Sharing.REPLICA),
+        ([(0, 0), (1, 1), (1, 1)], Sharing.REPLICA),
+        ([(0, 0), (1, 1), (2, 3)], Sharing.OWN),
+        ([(0, 0), (1, 2), (0, 0), (5, 5)], Sharing.OWN),
+        ([(0,), (1,)], Sharing.UNKNOWN),
     ],
 )
 def test_what_snapshots_show(snapshots, expected):
@@ -69,7 +69,7 @@ def test_what_snapshots_show(snapshots, expected):
 
 def test_a_new_object_under_an_old_name_has_no_past():
     known = learnt((0, 1), (5, 5), (6, 6), assigned=["x"])
-    assert known.judge("x", [("x", ".n")], record("x"), 0, {}) == {("x", ".n"): Verdict.REPLICA}
+    assert known.judge("x", [("x", ".n")], record("x"), 0, {}) == {("x", ".n"): Sharing.REPLICA}
 
 
 def heal(then, now, known=None, **more):
