@@ -1,8 +1,11 @@
 """Is a rank stuck, and are the ranks in step? Pure functions of what the ranks report.
 
-Ranks number their operations alike: the n-th collective on a lane is the same one for all members, and the n-th send
-on a route pairs with the n-th receive. So comparing counts tells whom an operation still waits for (`need`), whether
-those ranks can ever come (`stuck`), and whether a cell has left an operation unmatched (`out_of_step`).
+A lane is the sequence of one process group's collectives of one kind. A route is the sends from one rank to another
+under one tag. To cut a rank is to shut down its sockets, so that its wait ends with an error and its variables survive.
+
+Ranks number their operations alike, from 1: the n-th collective on a lane is the same one for all members, and the n-th
+send on a route pairs with the n-th receive. So comparing counts tells whom an operation still waits for (`need`),
+whether those ranks can ever come (`stuck`), and whether a cell has left an operation unmatched (`out_of_step`).
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from .._protocol.traffic import Call, Lane, Mismatch, Route, Traffic, Wait
 
-# The flight recorder does not list the operations on these kinds of lane.
+# torch's flight recorder does not list the operations on these kinds of lane.
 _CALL_BY_LANE_KIND = {"creation": "new_group", "monitor": "monitored_barrier"}
 
 
@@ -37,7 +40,7 @@ class Position:
     @property
     def has_free_thread(self) -> bool:
         """Whether one of the user's other threads waits for no operation, and so may yet issue any."""
-        return None in self.traffic.threads
+        return None in self.traffic.threads  # It has, for each thread, the operation that it waits for or None.
 
     def without_free_threads(self) -> Position:
         waiting_threads = tuple(filter(None, self.traffic.threads))
@@ -189,7 +192,8 @@ def _are_all_hopeless(needs: list[Need], gone: set[int]) -> bool:
 
 def out_of_step(traffic: Mapping[int, Traffic]) -> Mismatch | None:
     """Return the first operation, of those that the ranks have left behind them, that does not match."""
-    if any(report.background for report in traffic.values()):  # The counts may still move, so they prove nothing.
+    # While work goes on in a rank's background, the counts may still move, so they prove nothing.
+    if any(report.background for report in traffic.values()):
         return None
     lanes = dict.fromkeys(lane for report in traffic.values() for lane in report.issued)
     for lane in lanes:

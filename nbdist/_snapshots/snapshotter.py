@@ -1,7 +1,10 @@
 """Takes a snapshot after each cell, while the user thinks.
 
-The next cell always waits for a small one, so that cells give the same result however quickly they follow each other.
-A large one is given up if the cell would wait too long.
+The next cell waits for a small one, for up to `LONGEST_WAIT`, so that cells give the same result however quickly they
+follow each other. A large one is given up if the cell would wait too long. The ranks say whether theirs is large.
+
+A point is one snapshot of all ranks, and a step is a cell that ran after it. In a survey, a rank describes each
+variable as a record, which lists the chunks of its bytes by hash. A store is a machine's folder for those chunks.
 """
 
 import logging
@@ -29,7 +32,7 @@ _log = logging.getLogger(__name__)
 PATIENCE = 0.04  # seconds for which a cell waits for a large snapshot
 SHARE = 0.05  # or, if that is longer, it waits for this share of the run time that no snapshot covers yet
 LONGEST_WAIT = 5.0  # seconds, after which a snapshot counts as large whatever its size
-THINKING = 0.3  # seconds of idleness before a snapshot begins that is too slow for the next cell to wait for
+THINKING = 0.3  # seconds of idleness before a slow snapshot begins, since a cell that came at once would abort it
 
 # A conversation with the ranks that never blocks the thread. It yields requests by rank, and is sent the replies.
 Exchange = Generator[dict[int, m.Request[Any]], dict[int, Any], None]
@@ -75,14 +78,14 @@ class Snapshotter:
         self.evidence = Evidence()
         self._store_ranks: dict[str, int] = {}  # for each store, a rank that can delete its files
         self._surveys = count(1)
-        self._unstored: tuple[Point, Point] | None = None  # the last point, and the latest survey after it
+        self._unstored: tuple[Point, Point] | None = None  # the last point, and a later survey that was not written
 
         # What has happened since
         self._state = SnapshotState.DUE
         self._atoms: set[str] | None = None  # the names that were assigned, if nothing else can have changed
         self._running: Step | None = None
         self._last_activity = 0.0  # when the running cell began or was last stored, or else when the state changed
-        self._marks: dict[int, int] = {}  # the ranks that wait in `nbdist.snapshot`, with their questions' numbers
+        self._marks: dict[int, int] = {}  # the ranks that wait in `nbdist.snapshot`, with their requests' numbers
 
         # The snapshot that is under way
         self._exchange: Exchange | None = None
@@ -186,7 +189,7 @@ class Snapshotter:
     def settle(self, patience: float | None = None) -> None:
         """Free the ranks' main threads for another request: wait for the snapshot for a while, and then give it up.
 
-        `patience` is the longest wait, in seconds. Without it, a small snapshot gets all the time that it needs, and a
+        `patience` is the longest wait, in seconds. Without it, a small snapshot gets up to `LONGEST_WAIT`, and a
         large one gets a time that grows with the work that it would protect.
         """
         if patience is not None or not self._is_slow():
@@ -213,7 +216,7 @@ class Snapshotter:
     def secure(self) -> bool:
         """Before state is overwritten, see that the last point holds it. Return whether it does.
 
-        That point is taken even if snapshots are off. It may exceed `--snapshots`, and then goes with the next one.
+        That point is taken even if snapshots are off. It may exceed `--snapshots`, and the next snapshot then drops it.
         """
         if not self.is_off:
             self.finish()
@@ -355,6 +358,7 @@ class Snapshotter:
         else:
             self._drop_steps_without_effect(states, inside)
             self._is_large = any(manifest.is_large for manifest in manifests.values())
+        # By store and rank, this has the size of each chunk of the point. A store picks out those that it lacks.
         fresh: dict[str, dict[int, dict[int, int]]] = {}
         for rank, state in states.items():
             self._store_ranks[state.store] = rank
@@ -478,7 +482,7 @@ class Snapshotter:
             }
 
     def _make_room(self, size: Callable[[Sequence[Point]], int], room: int) -> bool:
-        """Drop the oldest points, and then what `redo` needs, until the new one fits. Return whether it does."""
+        """Thin out older points, then drop what `redo` needs, until the new one fits. Return whether it does."""
         timeline = self.timeline
         if self._is_forced:
             return size(timeline.all_points()) <= room
@@ -519,6 +523,8 @@ class Snapshotter:
                     if old.content != record.content:
                         changed.add(name)
         ledger = self._ledger
+        # An assignment counts by itself, unless the notebook has pulled the value since. A later cell that only read
+        # the variable is in `stale.used`, and may have changed it again.
         changed_by_cells = (changed - assigned) | (changed & ledger.stale.used)
         if last.steps:
             ledger.stale.note_snapshot(set(filter(ledger.is_ranks_work, changed_by_cells)), stored)

@@ -9,6 +9,11 @@
 
 A staged shipment takes effect only with the cell itself. So if a value cannot be pickled, or one rank cannot unpickle
 it, no rank's variables have changed. After the cell, `Sync.record` takes in each rank's report.
+
+A token is a number that means the same object on both sides. In the ledger, a slot describes one name on a rank and a
+twin one object; `ledger.py` explains their flags. Atoms are numbers, strings and the like, which cannot change. In a
+quiet period no code of the user's has run in the notebook, so `Needs` skips the names that an earlier cell brought up
+to date. Otherwise it scans them, and the objects that it meets are `covered`. `neighbours` share memory with those.
 """
 
 import logging
@@ -55,7 +60,10 @@ class Sync:
         self._visible: dict[int, set[int]] = {}  # by rank, the objects that the cell can see
 
     def leave_to_ranks(self, names: Iterable[str]) -> None:
-        """Let what the ranks have under these names stand for the notebook's values as they are now."""
+        """Take both sides to agree on these names, so that neither value is sent or counts as a conflict.
+
+        That is so after an `--everywhere` cell has run on both, and after `--push` has loaded a parallel model.
+        """
         for name in self._namespace.values.keys() & names:
             tokens = self.needs.scan.tokens_in(self._namespace.values[name])
             for rank in self._ranks:
@@ -71,11 +79,13 @@ class Sync:
     def prepare(self, needed: tuple[int, ...], stores: frozenset[str], only_pulled: set[str]) -> dict[int, m.Preamble]:
         """Stage what the ranks lack, and return each rank's preamble.
 
-        `needed` are the tokens of the definitions that the task refers to, and `stores` the names that it may assign.
+        `needed` are the tokens of the definitions that a function call refers to; a cell has none. `stores` are the
+        names that the code may assign.
         `only_pulled` are the names that are pulled afterwards, and that the cell itself does not use.
         """
         staged = None
         # A rank may turn out to have dropped an object that its shipment refers to. The next round sends that too.
+        # Each further round marks at least one more object as dropped, so the loop ends.
         while staged is None:
             due = self._conflicts.find_due(only_pulled)
             staged = self._stage({rank: self._plan(rank, needed, due[rank]) for rank in self._ranks})
@@ -95,6 +105,7 @@ class Sync:
         """Enter what the cell did on one rank.
 
         `assigned` are the names that the cell's source surely assigns, or None if the cell failed on the rank.
+        `finished` is false if the rank died or was killed, so that `writes` is only a guess.
         """
         ledger = self._ledger
         self._note_stranded({ledger.labels.get(token, "a value") for token in writes.stranded})
@@ -107,6 +118,7 @@ class Sync:
             ledger.note_unchecked(rank, reachable)
         ledger.note_edits(rank, m.Edits(writes.edits.changed, complete=writes.edits.complete and finished))
 
+        # A cell that failed vouches for nothing, so the next one scans these names again.
         quiet_period = 0 if assigned is None else self._namespace.quiet
         ledger.note_read(rank, self.needs.names.keys(), quiet_period)
         for name in ledger.record(rank, writes, assigned or frozenset(), self._namespace):
@@ -307,6 +319,7 @@ class Sync:
         updated = sent.arrivals | sent.packing.updates.patched | sent.packing.updates.replaced
         for value in self.needs.values(rank):
             if not updated.isdisjoint(value.tokens):
+                # Otherwise the cell reached it through a rank's object, and the label may be a name that it once had.
                 trail.note_delivery(value.label, is_current=value is self.needs.variables.get(value.label))
 
     def _preamble(
@@ -319,7 +332,8 @@ class Sync:
         ledger.note_visible(rank, self._visible[rank], self._namespace.quiet)
         watch = self._objects_to_watch(rank)
 
-        # Where the notebook has news under a name, it matters whether the cell assigns it, even to the same object.
+        # If the notebook has assigned or changed a name, it matters whether the cell assigns it too, even to the same
+        # object. To see that, the rank unbinds the names in `aside` during the cell.
         contested = ledger.contested(rank)
         aside = []
         for name in unread_stores:
@@ -327,6 +341,7 @@ class Sync:
                 aside.append(name)
 
         imports = self.needs.imports() - ledger.imported[rank]
+        # These are modules that register something with a package, and that the rank imports along with it.
         extensions = tuple(pair for pair in self._namespace.imports if pair not in ledger.imported[rank])
         ledger.note_imports(rank, (*imports, *extensions))
         return m.Preamble(
