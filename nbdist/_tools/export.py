@@ -66,7 +66,7 @@ destroy_process_group = dist.destroy_process_group = lambda *args: None
 """
 _DISTRIBUTED = re.compile(r"run_cell_magic\(\\*'distributed")
 _SHOWS_NOTHING = re.compile(r"(print|display|get_ipython|nbdist\.\w+)\(")
-_MAGIC = re.compile(r"^([ \t]*)(.*get_ipython\(\)\.\w+(\(.*\)))$")
+_MAGIC = re.compile(r"^([ \t]*)(.*?get_ipython\(\)\.\w+(\(.*\)))$")
 
 
 class CellOnRanks(NamedTuple):
@@ -281,7 +281,8 @@ def _untimed(python: str) -> str:
     for line in python.split("\n"):
         match = _MAGIC.match(line)
         if match and re.match(r"get_ipython\(\)\.run_\w+_magic\('(time|capture)',", match[2]):
-            line = textwrap.indent(global_names.to_python(ast.literal_eval(match[3])[-1]).strip("\n"), match[1])
+            wrapped = global_names.to_python(ast.literal_eval(match[3])[-1])
+            line = textwrap.indent(_untimed(wrapped).strip("\n"), match[1])
         lines.append(line)
     return "\n".join(lines)
 

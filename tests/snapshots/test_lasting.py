@@ -122,7 +122,10 @@ def test_into_an_edited_class(world, tmp_path, capsys):
     )
     run(world, source().replace("12", "13"))
     before = weights(world)
-    for into, error in (("scheduler,model", r"has the shape \(13.*Nothing was changed"), ("modle", "has no `modle`")):
+    for into, error in (
+        ("scheduler,model", r"has the shape \((5, )?13.*Nothing was changed"),
+        ("modle", "has no `modle`"),
+    ):
         with pytest.raises(Exception, match=error):
             world.load(tmp_path, into=into)
     assert on(world, "weights(), scheduler.last_epoch") == [(before, 0)] * 2
