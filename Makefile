@@ -5,7 +5,7 @@ OLD ?= .venv-old
 # Modules are compiled as they are first used, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab lint quick test test-old bench
+.PHONY: demo lab lint quick test test-long test-old bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -23,7 +23,11 @@ quick: lint
 	$(BIN)/pytest --noconftest tests/quick
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not long"
+
+# Further cases of the slowest tests. Its browser tests need Firefox.
+test-long: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
 
 # The core tests, on what Colab and Kaggle ship. It needs micromamba.
 test-old: $(OLD)/.old

@@ -26,8 +26,12 @@ def test_every_notebook_is_run():
     assert {path.stem for path in FOLDER.glob("*.ipynb")} == SHOWN.keys()
 
 
+# Other tests cover what these teach.
+LONG = [pytest.param(name, marks=pytest.mark.long) for name in ("finetune", "hosted")]
+
+
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.parametrize("name", [*sorted(SHOWN.keys() - {"finetune", "hosted"}), *LONG])
 def test_a_notebook_runs_and_shows_what_it_teaches(name):
     if name == "finetune":
         try:

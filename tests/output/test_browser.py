@@ -10,7 +10,9 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 from support import in_thread
 
-in_both_browsers = pytest.mark.parametrize("lab", ["chromium", "firefox"], indirect=True)
+in_both_browsers = pytest.mark.parametrize(
+    "lab", ["chromium", pytest.param("firefox", marks=pytest.mark.long)], indirect=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -274,7 +276,7 @@ def export(lab):
         server.shutdown()
 
 
-@pytest.mark.parametrize("scripts", [True, False])
+@pytest.mark.parametrize("scripts", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_an_export_is_whole_on_a_slow_connection_and_without_scripts(lab, export, scripts):
     page = lab.page.context.browser.new_page(java_script_enabled=scripts)
     page.route(re.compile("^https:"), lambda route: route.abort())
@@ -314,7 +316,7 @@ WATCH_HEIGHTS = """area => {
 }"""
 
 
-@pytest.mark.parametrize("ranks", [2, 16])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 16])
 def test_a_log_with_shared_lines_is_one_steady_box(lab, gate, ranks):
     lab.create(f"epochs{ranks}.ipynb", "%load_ext nbdist", EPOCHS.format(ranks=ranks))
     lab.run(0)
@@ -394,7 +396,7 @@ SLIDER = """
 """
 
 
-@pytest.mark.parametrize("verb", ["stop", "restart"])
+@pytest.mark.parametrize("verb", [pytest.param("stop", marks=pytest.mark.long), "restart"])
 def test_a_slider_outlasts_a_reload_and_is_switched_off_with_its_rank(lab, verb):
     lab.create(name := f"slider-{verb}.ipynb", "%load_ext nbdist", SLIDER, f"%distributed {verb}")
     lab.run(0)
