@@ -7,7 +7,9 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty
 from textwrap import dedent
 
 import psutil
@@ -174,8 +176,9 @@ class Kernel:
 
     def drain(self):
         """Take the messages that have come."""
-        while self.client.iopub_channel.msg_ready():
-            self._take(self.client.get_iopub_msg())
+        with suppress(Empty):
+            while True:
+                self._take(self.client.get_iopub_msg(timeout=0.01))
 
     def finish(self, cell):
         self.wait(lambda: cell.done)
