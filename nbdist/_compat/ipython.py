@@ -78,6 +78,8 @@ def number_cells(shell: Any) -> None:
 
 def running_cell_name(shell: Any) -> str:
     """The number comes from the history, since in IPython 9 `execution_count` has already moved on."""
+    if IPython.version_info < (8,):  # It counts a cell that a transformer refused, but leaves it out of the history.
+        return f"Cell In[{shell.execution_count}]"
     return f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"
 
 

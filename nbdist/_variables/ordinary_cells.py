@@ -98,7 +98,7 @@ class Tracker:
                 how = "was interrupted" if isinstance(result.error_in_exec, KeyboardInterrupt) else "failed"
                 trouble = f"{how} in the notebook, after it had run in part"
             python = self._shell.history_manager.input_hist_parsed[-1]
-            assigned = self._remember(ipython.running_cell_name(self._shell), python, trouble)
+            assigned = self._remember(f"Cell In[{result.execution_count}]", python, trouble)
         # In a cell that also ran something on the ranks, the order of the two sides' assignments is unknown.
         if before is not None and notebook_objects.runs == self._runs:
             values = notebook_objects.visible()
