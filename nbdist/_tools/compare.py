@@ -90,7 +90,7 @@ def _tensor_leaf(tensor: Any) -> Leaf:
         shard = tuple(0 if placement.is_replicate() else at for at, placement in places)
         local = local.to_local()
         placements = f"{', '.join(map(repr, tensor.placements))}: {tuple(local.shape)} here"
-    dense = torch.zeros(0) if local.is_meta else local.to_dense().resolve_conj().contiguous()
+    dense = spread.elements(local)
     keeps_dtype = dense.is_complex() or dense.dtype == torch.float64
     norm = torch.linalg.vector_norm(dense if keeps_dtype else dense.float())
     return Leaf(

@@ -33,7 +33,7 @@ def of(value: Any, name: str, namespace: Mapping[str, Any]) -> Holding:
     """Summarize `value`. `namespace` is searched for the optimizers of a model, and for the models of an optimizer."""
     torch = sys.modules["torch"]
     if memory.is_tensor(value):
-        return Holding("tensor", {name: _piece(value)._replace(digest=_digest(value))})
+        return Holding("tensor", {name: _piece(value)._replace(digest=memory.digest(elements(_local(value))))})
     if isinstance(value, torch.nn.Module):
         named = parameters(value)
         optimizers = _instances(namespace, torch.optim.Optimizer)
@@ -89,9 +89,11 @@ def state_of(optimizer: Any, parameter: Any) -> Mapping[str, Any]:
     return state
 
 
-def _digest(tensor: Any) -> int | None:
-    local = _local(tensor).detach()
-    return None if local.is_meta else memory.digest(local.to_dense().resolve_conj().contiguous())
+def elements(local: Any) -> Any:
+    """Return a plain tensor's values in a form that can be hashed. One on the meta device has none."""
+    if local.is_meta:
+        return sys.modules["torch"].zeros(0)
+    return local.detach().to_dense().resolve_conj().contiguous()
 
 
 def optimized(optimizer: Any, namespace: Mapping[str, Any]) -> dict[str, Any]:
