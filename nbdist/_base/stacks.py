@@ -57,7 +57,11 @@ def places(frames: Iterable[FrameType]) -> list[tuple[str, int, str]]:
 
 def from_lines(lines: Iterable[tuple[str, int, str]]) -> Stack:
     """Make a stack for the user: with the source of each line, and without the frames of nbdist and IPython."""
-    return tuple(_frame(file, line or 0, function) for file, line, function in lines if not is_hidden(file))
+    frames = []
+    for file, line, function in lines:
+        if not is_hidden(file):
+            frames.append(_frame(file, line or 0, function))
+    return tuple(frames)
 
 
 def _frame(file: str, line: int, function: str) -> Frame:

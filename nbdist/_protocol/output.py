@@ -190,13 +190,15 @@ class Reader:
         if not data.startswith(self._marker + _STDERR):
             return []
         frames = data.split(self._marker)[1:-1]
-        # For speed, the header is read by hand: byte 0 is the kind, bytes 5 and 6 the length, and the body follows.
-        bodies = [
-            frame[7:]
-            for frame in frames
-            if len(frame) > 7 and frame[0] == _STDERR[0] and frame[5] | frame[6] << 8 == len(frame) - 7
-        ]
-        return bodies if len(bodies) == len(frames) else []
+        bodies = []
+        for frame in frames:
+            # For speed, the header is read by hand: byte 0 is the kind, bytes 5 and 6 the length, and the body follows.
+            if len(frame) <= 7 or frame[0] != _STDERR[0]:
+                return []
+            if frame[5] | frame[6] << 8 != len(frame) - 7:
+                return []
+            bodies.append(frame[7:])
+        return bodies
 
     def _length_of_unfinished_marker(self, data: bytes, start: int) -> int:
         """Count the bytes at the end of `data[start:]` that may be the beginning of a marker."""
