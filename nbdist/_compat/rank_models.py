@@ -213,10 +213,6 @@ def synced_buffers(ddp: Any) -> list[Any]:
     return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
 
 
-def hook_states(ddp: Any) -> list[Any]:
-    return [state for _, state in ddp._comm_hooks]
-
-
 def make_reducer(ddp: Any, layout: list[list[int]], builtin: str) -> None:
     """Give the model a new reducer with these buckets, and register its communication hooks again.
 
