@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib.util
 import re
+from collections import Counter
 from pathlib import Path
 
 from support import run_script
@@ -51,3 +52,8 @@ def test_only_compat_reaches_into_what_is_private():
         private = {node.attr for node in uses if re.fullmatch(r"_[^_].*", node.attr)} - own - PUBLIC
         found += [] if "._compat." in module else [(module, name) for name in private]
     assert found == []
+
+
+def test_no_two_classes_share_a_name():
+    names = [node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, uses in Counter(names).items() if uses > 1] == []

@@ -72,7 +72,7 @@ class Use(Enum):
     PLACED = auto()  # it has noted the rank and the number of ranks, as a sampler does
 
 
-class Record(NamedTuple):
+class VariableRecord(NamedTuple):
     """One variable, with the objects that no older variable holds."""
 
     graph: Region  # the objects, without their tensors' memory
@@ -100,7 +100,7 @@ class Record(NamedTuple):
 
 
 class Manifest(Message):
-    records: dict[str, Record]  # oldest first
+    records: dict[str, VariableRecord]  # oldest first
     groups: tuple[GroupSpec, ...]
     names_used: int
     edited: frozenset[int]  # the twins that the rank has changed, and has not reported yet
@@ -217,7 +217,7 @@ class Restored(Message):
 class Restore(Request[Restored]):
     """Write these records into the objects of the last Survey, and make the objects that it lacks."""
 
-    records: dict[str, Record]
+    records: dict[str, VariableRecord]
     bind: tuple[str, ...]
     sources: Sources
     unbind: tuple[str, ...] = ()
@@ -226,7 +226,7 @@ class Restore(Request[Restored]):
     # Survey are then refilled. Without it, the objects that now stand in the same places are.
     survey: int | None = None
     standing: frozenset[str] = frozenset()  # the rank's values of these names stay, and stand for their records
-    borrowed: dict[str, Record] = field(default_factory=dict)  # another rank's
+    borrowed: dict[str, VariableRecord] = field(default_factory=dict)  # another rank's
     borrowed_parts: frozenset[Part] = frozenset()
     borrowed_whole: frozenset[str] = frozenset()
     edited: frozenset[int] = frozenset()  # the twins in the records that differ from what the notebook sent

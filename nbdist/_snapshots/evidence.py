@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from .._protocol import snapshots as s
-from .._protocol.snapshots import Part, Record, Tie
+from .._protocol.snapshots import Part, VariableRecord, Tie
 
-Records = Mapping[str, Record]  # one rank's
+Records = Mapping[str, VariableRecord]  # one rank's
 
 
 class Sharing(Enum):
@@ -32,7 +32,7 @@ def verdict(tie: Tie | None, *, moved_in_step: bool, ever_differed: bool, last_d
     return Sharing.REPLICA if tie is Tie.FOLLOWS else Sharing.PRESUMED
 
 
-def changed_parts(old: Record, new: Record) -> set[Part]:
+def changed_parts(old: VariableRecord, new: VariableRecord) -> set[Part]:
     """Those that differ, or that only one of the two has."""
     found = {(path, s.BYTES) for path, _ in old.regions.items() ^ new.regions.items()}
     if old.graph != new.graph:
@@ -40,22 +40,22 @@ def changed_parts(old: Record, new: Record) -> set[Part]:
     return found
 
 
-def differing_parts(records: Sequence[Record]) -> set[Part]:
+def differing_parts(records: Sequence[VariableRecord]) -> set[Part]:
     found: set[Part] = set()
     for other in records[1:]:
         found |= changed_parts(records[0], other)
     return found
 
 
-def parts_of(record: Record) -> set[Part]:
+def parts_of(record: VariableRecord) -> set[Part]:
     return record.digests.keys() | {(path, s.BYTES) for path in record.regions}
 
 
-def paths_of(record: Record) -> set[str]:
+def paths_of(record: VariableRecord) -> set[str]:
     return {path for path, _ in record.digests} | record.regions.keys()
 
 
-def tie_of(part: Part, record: Record, rank: int) -> tuple[Tie | None, tuple[int, ...]]:
+def tie_of(part: Part, record: VariableRecord, rank: int) -> tuple[Tie | None, tuple[int, ...]]:
     """With the ranks that it holds for, if `rank` is one of them."""
     found = record.ties.get(part) or record.ties.get((part[0], s.EVERY_STEP))
     if found is None or rank not in found[1]:
@@ -86,7 +86,7 @@ class Evidence:
             if len(new) == len(after) > 1:
                 self._compare(name, old, new)
 
-    def _compare(self, name: str, old: Sequence[Record], new: Sequence[Record]) -> None:
+    def _compare(self, name: str, old: Sequence[VariableRecord], new: Sequence[VariableRecord]) -> None:
         differed = self._differed.setdefault(name, set())
         in_step = self._in_step.setdefault(name, set())
         differed |= differing_parts(new)
@@ -109,7 +109,7 @@ class Evidence:
         return bool(self._in_step.get(name)) and not self._differed.get(name)
 
     def judge(
-        self, name: str, parts: Iterable[Part], record: Record, rank: int, last: Mapping[int, Records]
+        self, name: str, parts: Iterable[Part], record: VariableRecord, rank: int, last: Mapping[int, Records]
     ) -> dict[Part, Sharing]:
         """Whether `rank` has a replica of these parts of another rank's `record`. `last` is the last snapshot."""
         differing_among: dict[tuple[int, ...], set[Part]] = {}

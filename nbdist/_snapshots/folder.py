@@ -36,7 +36,7 @@ Derivation = list[tuple[str, s.Cutout]]  # the whole tensors that a region holds
 class SavedState:
     """What a folder's index says: each rank's records, and where in the folder their bytes lie."""
 
-    ranks: list[dict[str, s.Record]]
+    ranks: list[dict[str, s.VariableRecord]]
     copies: frozenset[str]  # the names whose values were the notebook's
     groups: tuple[GroupSpec, ...]
     # For a world of another size:
@@ -273,7 +273,7 @@ def _decode_region(fields: list[Any]) -> s.Region:
     return s.Region(size, _decode_chunks(chunks), on_device)
 
 
-def _encode_record(name: str, record: s.Record) -> dict[str, object]:
+def _encode_record(name: str, record: s.VariableRecord) -> dict[str, object]:
     # A load needs the digests only to tell whether a class or function has been defined again.
     identity = {}
     if s.DEFINITION in record.traits:
@@ -289,9 +289,9 @@ def _encode_record(name: str, record: s.Record) -> dict[str, object]:
     }
 
 
-def _decode_record(fields: Mapping[str, Any]) -> s.Record:
+def _decode_record(fields: Mapping[str, Any]) -> s.VariableRecord:
     name, identity = fields["identity"]
-    return s.Record(
+    return s.VariableRecord(
         graph=_decode_region(fields["graph"]),
         regions={path: _decode_region(region) for path, region in fields["regions"].items()},
         needs=frozenset(fields["needs"]),

@@ -41,13 +41,13 @@ VALUE = "<value>"
 BLOCKS = "<blocks>"
 
 
-class Node(NamedTuple):
+class ObjectNode(NamedTuple):
     kind: int
     frame: tuple[Any, ...]  # what makes the object: a function, its arguments, and the setter of its state
     parts: dict[str, Any]
 
 
-Graph = dict[str, Node]
+Graph = dict[str, ObjectNode]
 
 
 def variable(name: str) -> str:
@@ -65,7 +65,7 @@ def dumps(graph: Graph) -> bytes:
 
 
 def loads(data: Any) -> Graph:
-    return {path: Node(kind, frame, parts) for path, kind, frame, parts in pickle.loads(data)}
+    return {path: ObjectNode(kind, frame, parts) for path, kind, frame, parts in pickle.loads(data)}
 
 
 def digest(encoded: Any) -> int:
@@ -85,7 +85,7 @@ def references(values: Iterable[Any]) -> list[str]:
     return found
 
 
-def children(node: Node) -> list[str]:
+def children(node: ObjectNode) -> list[str]:
     """Those of the frame come first."""
     return references((*node.frame, *node.parts.values()))
 
@@ -144,7 +144,7 @@ def merge(own: Graph, other: Graph, parts: Iterable[Part]) -> set[str]:
     return taken
 
 
-def _with_part(node: Node, source: Node, step: str) -> Node:
+def _with_part(node: ObjectNode, source: ObjectNode, step: str) -> ObjectNode:
     parts = dict(node.parts)
     if step in source.parts:
         parts[step] = source.parts[step]

@@ -81,7 +81,7 @@ def _choose_donor(situation: Situation) -> int | None:
     return max(sorted(situation.survivors), key=common, default=None)
 
 
-def _ties_with(rank: int, record: s.Record) -> int:
+def _ties_with(rank: int, record: s.VariableRecord) -> int:
     """Count the parts of another rank's record that DDP keeps alike with this rank's."""
     return sum(rank in members for _, members in record.ties.values())
 
@@ -102,7 +102,7 @@ def _borrowed_whole(situation: Situation, donors: Records) -> set[str]:
     return found
 
 
-def _is_fit_to_borrow(record: s.Record) -> bool:
+def _is_fit_to_borrow(record: s.VariableRecord) -> bool:
     """Whether another rank's value would do. A sampler or a shard would not, nor weights that DDP does not sync."""
     untied = [path for path in record.paths(Use.WEIGHT) if (path, s.EVERY_STEP) not in record.ties]
     return not untied and not record.paths(Use.PLACED) and not record.paths(Use.SHARD)
@@ -125,7 +125,7 @@ def _changed_on_survivors(situation: Situation, name: str) -> set[Part] | None:
 
 
 def _take_replicas(
-    result: HealPlan, name: str, changed: set[Part], donated: s.Record, situation: Situation, known: Evidence
+    result: HealPlan, name: str, changed: set[Part], donated: s.VariableRecord, situation: Situation, known: Evidence
 ) -> set[Part]:
     """Plan to take from the donor those changed parts that are replicas. Return the others, which stay stale."""
     if name == s.SETTINGS:  # a cell runs on all ranks, and sets the same on each

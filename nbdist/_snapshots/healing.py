@@ -204,7 +204,7 @@ def _is_deleted(slot: Slot | None) -> TypeGuard[Slot]:
     return slot is not None and slot.deleted
 
 
-def _gain(names: Collection[str], records: Mapping[str, s.Record], source: str) -> str:
+def _gain(names: Collection[str], records: Mapping[str, s.VariableRecord], source: str) -> str:
     code = {name for name in names if records[name].traits & _CODE}
     kinds = []
     if data := public(set(names) - code):
@@ -218,7 +218,7 @@ def _gain(names: Collection[str], records: Mapping[str, s.Record], source: str) 
     return f"{text.joined(kinds)} from {source}"
 
 
-def _caveats(plan: HealPlan, back: set[str], records: Mapping[str, s.Record]) -> list[str]:
+def _caveats(plan: HealPlan, back: set[str], records: Mapping[str, s.VariableRecord]) -> list[str]:
     """What the rank has without being sure of it, and what it might have had."""
     lines = []
     if stale := {graph.label(*part) for part in plan.stale}:
@@ -234,7 +234,7 @@ def _caveats(plan: HealPlan, back: set[str], records: Mapping[str, s.Record]) ->
     return lines
 
 
-def _follows_ddp(record: s.Record) -> bool:
+def _follows_ddp(record: s.VariableRecord) -> bool:
     """Whether it is code, or no more than one of torch's optimizers, schedulers or scalers."""
     ties = {tie for tie, _ in record.ties.values()}
     return bool(record.traits & _CODE) or ties == {s.Tie.FOLLOWS}

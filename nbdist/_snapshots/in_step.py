@@ -65,7 +65,7 @@ def find_gap(
     return gap
 
 
-def _is_worth_naming(name: str, part: Part, record: s.Record, then: Records) -> bool:
+def _is_worth_naming(name: str, part: Part, record: s.VariableRecord, then: Records) -> bool:
     """A batch or a loss that the cell made differs by rank in any case, as does a library's bookkeeping."""
     path, step = part
     if path in record.paths(s.Use.GRADIENT):

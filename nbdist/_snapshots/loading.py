@@ -237,7 +237,7 @@ class LoadingVariables(Loading):
     def _source_rank(self, rank: int) -> int:
         return rank if rank < self.old_size else 0
 
-    def _records_for(self, rank: int) -> dict[str, s.Record]:
+    def _records_for(self, rank: int) -> dict[str, s.VariableRecord]:
         """A healed rank may not have read some of the notebook's values again. Another rank's copy is as good."""
         records = dict(self._saved.ranks[self._source_rank(rank)])
         for others in self._saved.ranks:
@@ -255,7 +255,7 @@ class LoadingVariables(Loading):
         return self._order_of(rank, records, bound, standing, ledger)
 
     def _order_of(
-        self, rank: int, records: Mapping[str, s.Record], bound: set[str], standing: set[str], ledger: Ledger
+        self, rank: int, records: Mapping[str, s.VariableRecord], bound: set[str], standing: set[str], ledger: Ledger
     ) -> RestoreOrder:
         """Make the order that assigns the `bound` variables. The rank's own values are used for the `standing` ones."""
         opened = restoring.with_needs(bound, records, but=standing) - standing
@@ -283,7 +283,7 @@ class LoadingVariables(Loading):
         inert = {name for name in variables if records[name].traits & {s.ATOM, s.IMPORT}}
         return RestoreOrder(request, {name: ledger.own_slot(inert=name in inert) for name in variables})
 
-    def _stands(self, name: str, record: s.Record, now: RankState) -> bool:
+    def _stands(self, name: str, record: s.VariableRecord, now: RankState) -> bool:
         """Whether the rank's present value is kept in place of the saved one."""
         if name in (s.PROCESS, s.SETTINGS):
             return False
@@ -420,5 +420,5 @@ def _ask(pool: Pool, requests: Mapping[int, s.LoadStateDicts]) -> dict[int, s.Re
     return outcomes
 
 
-def _regions(records: Iterable[s.Record]) -> list[s.Region]:
+def _regions(records: Iterable[s.VariableRecord]) -> list[s.Region]:
     return [region for record in records for region in (record.graph, *record.regions.values())]

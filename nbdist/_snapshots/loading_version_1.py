@@ -92,11 +92,11 @@ class Version1(Loading):
         return notes
 
 
-def _is_code(record: version_1.Record) -> bool:
+def _is_code(record: version_1.PickledVariable) -> bool:
     return s.CODE in record.traits
 
 
-def _opened(bound: set[str], records: Mapping[str, version_1.Record]) -> set[str]:
+def _opened(bound: set[str], records: Mapping[str, version_1.PickledVariable]) -> set[str]:
     """The records that are unpickled, as opposed to the definitions that one on the rank stands in for."""
     found = set(bound)
     for name in reversed(list(records)):

@@ -48,7 +48,7 @@ def listed(steps: Iterable[Step]) -> str:
 class RankState(NamedTuple):
     """One rank's variables, with what the ledger said of them."""
 
-    records: dict[str, s.Record]
+    records: dict[str, s.VariableRecord]
     slots: dict[str, Slot]
     twins: dict[int, Twin]
     store: str = ""
@@ -101,7 +101,7 @@ class RankState(NamedTuple):
         return settings
 
 
-def chunks_of(records: Iterable[s.Record]) -> dict[int, int]:
+def chunks_of(records: Iterable[s.VariableRecord]) -> dict[int, int]:
     """Return the records' chunks, each with its size."""
     return {chunk: size for record in records for chunk, size in record.sized_chunks()}
 
@@ -132,7 +132,7 @@ class Point:
     def has_variables_of(self, ranks: Mapping[int, RankState]) -> bool:
         return bool(self.ranks) and all(state.is_like(self.ranks[rank]) for rank, state in ranks.items())
 
-    def records(self) -> dict[int, dict[str, s.Record]]:
+    def records(self) -> dict[int, dict[str, s.VariableRecord]]:
         return {rank: state.records for rank, state in self.ranks.items()}
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from .._serialize import shards
 from . import rank_memory, rank_process
 from .rank_memory import Buffer
 from .rank_rebuilding import Context
-from .version_1 import OTHER_PROCESS, Record
+from .version_1 import OTHER_PROCESS, PickledVariable
 
 _log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class _RecordUnpickler(pickle.Unpickler):
         shards.cut(joined, held, local)
         return local
 
-    def _piece(self, records: Mapping[str, Record], index: int, dtype: torch.dtype) -> Any:
+    def _piece(self, records: Mapping[str, PickledVariable], index: int, dtype: torch.dtype) -> Any:
         view = records[self._name].shards[index]
         buffer = self._loading.context.reader.new_buffer(records[view.owner or self._name].regions[view.region])
         return rank_memory.tensor_in(buffer, dtype, *view[2:])

@@ -11,7 +11,7 @@ from .._protocol.snapshots import Region
 from .._serialize import anatomy
 from .._serialize.anatomy import Anatomy
 from . import graph, unstorable
-from .graph import Graph, Node
+from .graph import Graph, ObjectNode
 from .rank_sources import ChunkReader
 
 _log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class Rebuilder:
             self._fill_new(node, target, found)
         self._filled.append(path)
 
-    def _fill_new(self, node: Node, target: Any, found: Anatomy) -> None:
+    def _fill_new(self, node: ObjectNode, target: Any, found: Anatomy) -> None:
         try:
             anatomy.fill(target, found)
         except Exception:
@@ -134,11 +134,11 @@ class Rebuilder:
             _log.debug("A %s with a missing part gets its bare attributes.", type(target).__name__, exc_info=True)
             vars(target).update(found.state)
 
-    def _placeholder_in(self, node: Node) -> unstorable.Placeholder | None:
+    def _placeholder_in(self, node: ObjectNode) -> unstorable.Placeholder | None:
         held = (self.objects.get(child) for child in graph.children(node))
         return next((value for value in held if type(value) is unstorable.Placeholder), None)
 
-    def _make(self, node: Node) -> Any:
+    def _make(self, node: ObjectNode) -> Any:
         """What is made from a placeholder, as `enumerate(generator)` would be, is missing too."""
         make = self.decode(node.frame[0])
         arguments = self.decode(node.frame[1])
@@ -162,7 +162,7 @@ class Rebuilder:
             self.objects.setdefault(path, made)
         return self.objects[path]
 
-    def _anatomy(self, node: Node) -> Anatomy:
+    def _anatomy(self, node: ObjectNode) -> Anatomy:
         parts = node.parts
         attributes = {step[1:]: self.decode(item) for step, item in parts.items() if step[0] == "."}
         pairs = self.decode(parts.get(graph.PAIRS))

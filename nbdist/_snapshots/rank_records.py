@@ -61,8 +61,8 @@ def has_state_dict(value: object) -> bool:
 
 
 def of(
-    survey: ObjectSurvey, twins: TokenTable, families: Families, last: Mapping[str, s.Record]
-) -> dict[str, s.Record]:
+    survey: ObjectSurvey, twins: TokenTable, families: Families, last: Mapping[str, s.VariableRecord]
+) -> dict[str, s.VariableRecord]:
     """`last` are the records of an earlier survey, whose digests still hold where the graph is the same."""
     roles = _Roles(survey, families)
     return {
@@ -72,8 +72,8 @@ def of(
 
 
 def _record(
-    survey: ObjectSurvey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.Record | None
-) -> s.Record:
+    survey: ObjectSurvey, name: str, paths: list[str], twins: TokenTable, roles: "_Roles", last: s.VariableRecord | None
+) -> s.VariableRecord:
     nodes = {path: survey.nodes[path] for path in paths}
     objects = {path: survey.objects[path] for path in paths if path in survey.objects}
     regions = {path: survey.memory.region_of(objects[path]) for path in paths if nodes[path].kind == graph.MEMORY}
@@ -91,7 +91,7 @@ def _record(
         progress = hash(repr([unstorable.progress(objects[path]) for path in unstored]))
     twin_paths = {token: path for path in _with_tokens(objects, twins) for token in twins.tokens(objects[path])}
     kinds = {type(value) for value in objects.values()}
-    return s.Record(
+    return s.VariableRecord(
         graph=stored_graph,
         regions=regions,
         needs=frozenset(survey.needs[name]),

@@ -14,7 +14,7 @@ from .._base import text
 from .._compat import torch_values
 from .._protocol import snapshots as s
 from . import graph, pairing, rank_tensors, unstorable
-from .graph import Graph, Node
+from .graph import Graph, ObjectNode
 from .rank_rebuilding import Context, Rebuilder
 from .rank_records import Lives
 from .rank_survey import ObjectSurvey
@@ -29,7 +29,7 @@ class Restoration:
         self,
         request: s.Restore,
         living: ObjectSurvey,
-        surveyed: Mapping[str, s.Record],
+        surveyed: Mapping[str, s.VariableRecord],
         lives: Lives | None,
         context: Context,
     ) -> None:
@@ -84,7 +84,7 @@ class Restoration:
 
     # The graph to restore
 
-    def _graph_of(self, name: str, record: s.Record) -> Graph:
+    def _graph_of(self, name: str, record: s.VariableRecord) -> Graph:
         living = self._living
         if name in living.needs and name in self._surveyed and self._surveyed[name].graph == record.graph:
             return {path: living.nodes[path] for path in self._living_paths[name]}
@@ -128,7 +128,7 @@ class Restoration:
                     continue
                 reason = "it was made for another number of ranks"
                 frame = (_constant(unstorable.Placeholder), (graph.label(path), reason), None)
-                self._stored[path] = Node(graph.UNSTORED, frame, {})
+                self._stored[path] = ObjectNode(graph.UNSTORED, frame, {})
                 self._misplaced[path] = reason
 
     # Living partners

@@ -64,7 +64,7 @@ class Snapshots:
         self._store = os.path.join(folder, "snapshots")
         self._room = 0
         self._survey: ObjectSurvey | None = None
-        self._records: dict[str, s.Record] = {}  # of the last survey of all variables
+        self._records: dict[str, s.VariableRecord] = {}  # of the last survey of all variables
         self._is_large = False
         # What a Restore has taken out of the variables is kept alive, in case the restore has to be taken back.
         self._replaced: list[ObjectSurvey] = []

@@ -70,7 +70,7 @@ def own_parts(ranks: Sequence[Records], copies: Collection[str]) -> dict[str, se
     return found
 
 
-def _is_made_equal(part: Part, record: s.Record) -> bool:
+def _is_made_equal(part: Part, record: s.VariableRecord) -> bool:
     tie = record.ties.get(part) or record.ties.get((part[0], s.EVERY_STEP))
     return tie is not None and tie[0] is Tie.SHARED and part[0] not in record.paths(Use.GRADIENT)
 
@@ -105,7 +105,7 @@ def spreads(
     return found
 
 
-def _weights(record: s.Record) -> frozenset[str]:
+def _weights(record: s.VariableRecord) -> frozenset[str]:
     return record.paths(Use.WEIGHT) - record.paths(Use.GRADIENT)
 
 

@@ -41,14 +41,14 @@ def states_of(manifests: Mapping[int, s.Manifest], ledger: Ledger) -> dict[int, 
     return states
 
 
-def _note_what_cannot_be_pulled(records: Mapping[str, s.Record], ledger: Ledger) -> None:
+def _note_what_cannot_be_pulled(records: Mapping[str, s.VariableRecord], ledger: Ledger) -> None:
     unpicklable = [name for name, record in records.items() if s.UNPICKLABLE in record.traits]
     split = [name for name, record in records.items() if is_sharded(record)]
     ledger.unpicklable = (ledger.unpicklable - records.keys()) | with_holders(unpicklable, records)
     ledger.split = (ledger.split - records.keys()) | with_holders(split, records)
 
 
-def is_sharded(record: s.Record) -> bool:
+def is_sharded(record: s.VariableRecord) -> bool:
     """Whether the variable holds only this rank's part of something."""
     return s.FSDP in record.traits or bool(record.paths(s.Use.SHARD))
 
@@ -140,7 +140,7 @@ def restore(
 def _with_known_twins(order: RestoreOrder) -> s.Restore:
     """Return the order's request, without the twins that the order does not list, and what only the notebook needs."""
 
-    def trimmed(records: Mapping[str, s.Record]) -> dict[str, s.Record]:
+    def trimmed(records: Mapping[str, s.VariableRecord]) -> dict[str, s.VariableRecord]:
         found = {}
         for name, record in records.items():
             twins = {token: path for token, path in record.twins.items() if token in order.twins}

@@ -413,7 +413,7 @@ class Snapshotter:
                 states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=number)
         return states
 
-    def _sharing_tables(self, records: dict[str, s.Record], rank: int) -> dict[str, s.Record]:
+    def _sharing_tables(self, records: dict[str, s.VariableRecord], rank: int) -> dict[str, s.VariableRecord]:
         """A model's tables of parts are large and seldom change, so the points share them."""
         earlier = self.timeline.last.records().get(rank, {})
         shared = {}

@@ -25,7 +25,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Record(NamedTuple):
+class PickledVariable(NamedTuple):
     """One variable. What it shares with an older one is a reference into that one's pickle."""
 
     pickle: s.Region
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 class Saved(NamedTuple):
-    ranks: list[dict[str, Record]]
+    ranks: list[dict[str, PickledVariable]]
     copies: frozenset[str]  # the names whose values were the notebook's
     groups: tuple[GroupSpec, ...]
     places: dict[int, s.Place]
@@ -57,7 +57,7 @@ def decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict
     return Saved(ranks, frozenset(state["copies"]), groups, places, state["files"], state["python"], state["torch"])
 
 
-def _decode_record(fields: Mapping[str, Any]) -> Record:
+def _decode_record(fields: Mapping[str, Any]) -> PickledVariable:
     regions = []
     for size, chunks, on_device in fields["regions"]:
         regions.append(s.Region(size, tuple(int(chunk, 16) for chunk in chunks), on_device))
@@ -65,7 +65,9 @@ def _decode_record(fields: Mapping[str, Any]) -> Record:
     for owner, region, offset, shape, strides in fields["shards"]:
         shards.append(View(owner, region, offset, tuple(shape), tuple(strides)))
     traits = frozenset(fields["traits"])
-    return Record(regions[0], tuple(regions[1:]), tuple(shards), fields["needs"], traits, tuple(fields["replica"]))
+    return PickledVariable(
+        regions[0], tuple(regions[1:]), tuple(shards), fields["needs"], traits, tuple(fields["replica"])
+    )
 
 
 def carried(saved: Saved) -> set[str]:
@@ -93,12 +95,12 @@ def carried(saved: Saved) -> set[str]:
     return found
 
 
-def _is_trained_together(own: Sequence[Record]) -> bool:
+def _is_trained_together(own: Sequence[PickledVariable]) -> bool:
     if len(own[0].replica) == len(own):
         return True
     return _SHARDED in own[0].traits and len({len(record.shards) for record in own}) == 1
 
 
-def _unsharded(record: Record) -> tuple[s.Region, ...]:
+def _unsharded(record: PickledVariable) -> tuple[s.Region, ...]:
     shards = {view.region for view in record.shards if not view.owner}
     return tuple(region for number, region in enumerate(record.regions) if number not in shards)

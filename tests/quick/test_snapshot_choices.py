@@ -7,7 +7,7 @@ from nbdist._protocol import snapshots as s
 from nbdist._protocol.snapshots import Tie, Use
 from nbdist._snapshots import evidence, graph, heal_plan, in_step, made_from_rank, pairing, resizing, tensor_file, undo
 from nbdist._snapshots.evidence import Evidence, Sharing
-from nbdist._snapshots.graph import Node
+from nbdist._snapshots.graph import ObjectNode
 from nbdist._snapshots.points import Point, Step
 from nbdist._snapshots.resizing import Fate, Spread
 
@@ -18,7 +18,7 @@ def record(name, needs=(), tie=None, weight=None, **attributes):
     regions = {} if weight is None else {f"{name}.w": s.Region(64, (weight,))}
     ties = {} if tie is None else {(path, s.EVERY_STEP): (tie, (0, 1)) for path in regions or [name]}
     stored = s.Region(1, (hash(tuple(digests.items())),))
-    return s.Record(
+    return s.VariableRecord(
         stored, regions, frozenset(needs), frozenset(), {}, {}, 0, digests, ties, {Use.WEIGHT: frozenset(regions)}
     )
 
@@ -225,7 +225,7 @@ def node(frame="Box", **parts):
     encoded = {
         f".{key}": [graph.REFERENCE, item[1:]] if str(item).startswith("@") else item for key, item in parts.items()
     }
-    return Node(graph.MUTABLE, (frame,), encoded)
+    return ObjectNode(graph.MUTABLE, (frame,), encoded)
 
 
 def test_partners_by_place_follow_the_steps_and_not_the_paths():
