@@ -40,6 +40,7 @@ class Message:
 
 class Request(Message, Generic[R]):
     role: ClassVar[str] = MAIN
+    keeps_survey: ClassVar[bool] = False  # It goes on from the rank's last Survey, which any other request closes.
 
     @classmethod
     def answered_by(cls, handler: Callable[[Self], R]) -> Handler:
@@ -401,4 +402,5 @@ class Describe(Control[str]):
 
 
 class ToWidget(Request[Done]):
+    keeps_survey = True
     comm: Comm

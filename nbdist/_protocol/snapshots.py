@@ -127,10 +127,12 @@ class Large(Request[Done]):
 
 
 class Write(Request[Done]):
+    keeps_survey = True
     files: dict[str, list[int]]  # in the rank's store, each with its chunks
 
 
 class Export(Request[Parcel]):
+    keeps_survey = True
     chunks: list[int]
 
 
@@ -181,6 +183,8 @@ class Tensors(Message):
 class ListTensors(Request[Tensors]):
     """Name the tensors of the last Survey."""
 
+    keeps_survey = True
+
 
 class Place(NamedTuple):
     file: str
@@ -217,6 +221,7 @@ class Restored(Message):
 class Restore(Request[Restored]):
     """Write these records into the objects of the last Survey, and make the objects that it lacks."""
 
+    keeps_survey = True
     records: dict[str, VariableRecord]
     bind: tuple[str, ...]
     sources: Sources
@@ -252,6 +257,7 @@ class RestoreVersion1(Request[Restored]):
 class LoadStateDicts(Request[Restored]):
     """Give each of these values its saved `state_dict`. Those of several old ranks complete each other."""
 
+    keeps_survey = True
     state_dicts: dict[str, list[Region]]
     sources: Sources
     check_only: bool

@@ -40,8 +40,6 @@ _MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
 SMALL_BYTES = 32 << 20
 SMALL_OBJECTS = 20_000
-# These go on from the last survey, or may have to take back what a Restore did.
-_NEED_THE_SURVEY = (s.Write, s.Export, s.ListTensors, s.Restore, s.LoadStateDicts, m.ToWidget)
 
 
 class Snapshots:
@@ -73,7 +71,7 @@ class Snapshots:
 
     def before(self, request: m.Request[Any]) -> None:
         """A survey holds the variables' objects, so it must be gone before a cell runs."""
-        if isinstance(request, _NEED_THE_SURVEY):
+        if request.keeps_survey:
             return
         self._close_survey()
         if self._replaced and not isinstance(request, s.Survey):
@@ -86,7 +84,7 @@ class Snapshots:
             self._survey.close()
         self._survey = None
 
-    def _surveyed(self) -> ObjectSurvey:
+    def surveyed(self) -> ObjectSurvey:
         if self._survey is None:
             raise RuntimeError("another request came in between")
         return self._survey
@@ -131,7 +129,7 @@ class Snapshots:
         )
 
     def _check_size(self) -> None:
-        survey = self._surveyed()
+        survey = self.surveyed()
         if not self._is_large and (survey.memory.size > SMALL_BYTES or survey.effort > SMALL_OBJECTS):
             self._is_large = True
             self.announce(s.Large())
@@ -158,7 +156,7 @@ class Snapshots:
         return room
 
     def list_tensors(self, _: s.ListTensors) -> s.Tensors:
-        return rank_state_dicts.Listing(self._surveyed()).found
+        return rank_state_dicts.Listing(self.surveyed()).found
 
     def write(self, request: s.Write) -> m.Done:
         os.makedirs(self._store, 0o700, exist_ok=True)
@@ -179,7 +177,7 @@ class Snapshots:
     def _write(self, descriptor: int, chunks: Iterable[int]) -> None:
         with open(descriptor, "wb", buffering=1 << 18) as file:
             for chunk in chunks:
-                self._surveyed().memory.write(chunk, file)
+                self.surveyed().memory.write(chunk, file)
 
     def prune(self, request: s.Prune) -> m.Done:
         """Called on the control thread."""
@@ -195,7 +193,7 @@ class Snapshots:
 
         If the device cannot hold both, free the present ones and try once more.
         """
-        living = self._surveyed()
+        living = self.surveyed()
         living.on_growth = lambda: None
         self._survey = None
         self._replaced.append(living)
@@ -246,7 +244,7 @@ class Snapshots:
         return outcome
 
     def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
-        models = rank_state_dicts.models_in(self._surveyed())
+        models = rank_state_dicts.models_in(self.surveyed())
         return Into(self._namespace, models, ChunkReader(request.sources, self._store, self._process.device)).load(
             request
         )
