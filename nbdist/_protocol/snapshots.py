@@ -17,9 +17,9 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from .._compat import recipes
-from .._compat.torch_values import Held
 from .messages import Control, Done, Message, Request, Verdict
 from .spill import Parcel
+from .stored_bytes import Cutout, Sources
 from .traffic import GroupSpec
 
 CHUNK = 8 << 20
@@ -153,15 +153,6 @@ class Mark(Request[Verdict]):
 # Tensors under their real names
 
 
-class Cutout(NamedTuple):
-    """Which elements of a whole tensor a rank holds, and how they lie in a region."""
-
-    held: Held
-    is_flat: bool  # `held` counts along the flattened tensor, as FSDP1 cuts it
-    offset: int  # like the strides, it counts elements
-    strides: tuple[int, ...]
-
-
 class Shard(NamedTuple):
     """What one rank holds of a named tensor, which may be all of it."""
 
@@ -184,29 +175,6 @@ class ListTensors(Request[Tensors]):
     """Name the tensors of the last Survey."""
 
     keeps_survey = True
-
-
-class Place(NamedTuple):
-    file: str
-    offset: int
-
-
-class SavedTensor(NamedTuple):
-    place: Place
-    dtype: str
-    width: int
-    shape: tuple[int, ...]
-
-
-class Sources(Message):
-    """Where a rank finds the bytes that it is to restore."""
-
-    places: dict[int, Place] = field(default_factory=dict)  # of chunks
-    parcels: dict[str, Parcel] = field(default_factory=dict)  # the files that are not in the rank's store
-    tensors: dict[str, SavedTensor] = field(default_factory=dict)
-    # The regions that a folder holds only as parts of whole tensors, by their chunks.
-    derived: dict[tuple[int, ...], list[tuple[SavedTensor, Cutout]]] = field(default_factory=dict)
-    era: int | None = None  # a new number for each load of a folder
 
 
 class Restored(Message):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from .._protocol import snapshots as s
-from .._protocol.snapshots import Part, VariableRecord, Tie
+from .._protocol.snapshots import Part, Tie, VariableRecord
 
 Records = Mapping[str, VariableRecord]  # one rank's
 

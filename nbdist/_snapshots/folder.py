@@ -19,6 +19,7 @@ import xxhash
 from .._base.errors import BadOption
 from .._compat.torchrun import torch_version
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Cutout, Place, SavedTensor
 from .._protocol.traffic import GroupSpec
 from . import version_1
 from .made_from_rank import SourceLine
@@ -29,7 +30,7 @@ INDEX = "nbdist.json"
 PYTHON = "{}.{}".format(*sys.version_info)
 _FILE_NAME = re.compile(r"(rank\d+|tensors)-[0-9a-f]{8}\.(safetensors|pickles|objects)")
 
-Derivation = list[tuple[str, s.Cutout]]  # the whole tensors that a region holds parts of
+Derivation = list[tuple[str, Cutout]]  # the whole tensors that a region holds parts of
 
 
 @dataclass
@@ -45,9 +46,9 @@ class SavedState:
     lines: dict[str, SourceLine]
     # Where the bytes are:
     files: dict[str, str] = field(default_factory=dict)  # with their hashes
-    places: dict[int, s.Place] = field(default_factory=dict)
+    places: dict[int, Place] = field(default_factory=dict)
     derived: dict[tuple[int, ...], Derivation] = field(default_factory=dict)
-    tensors: dict[str, s.SavedTensor] = field(default_factory=dict)
+    tensors: dict[str, SavedTensor] = field(default_factory=dict)
     # For each rank:
     renamed: list[dict[str, str]] = field(default_factory=list)  # its tensors that differ from a lower rank's
     dtensors: list[dict[str, str]] = field(default_factory=list)
@@ -170,7 +171,7 @@ def describe(folder: str) -> SavedState | version_1.Saved:
     """What the index says. Raises BadOption."""
     version, state = _read_index(folder)
     groups = tuple(GroupSpec(name, tuple(members), *rest) for name, members, *rest in state["groups"])
-    places = {int(chunk, 16): s.Place(*place) for chunk, place in state["places"].items()}
+    places = {int(chunk, 16): Place(*place) for chunk, place in state["places"].items()}
     if version == 1:
         return version_1.decode(state, groups, places)
     return _decode(state, groups, places)
@@ -223,7 +224,7 @@ def _encode(saved: SavedState) -> dict[str, Any]:
     }
 
 
-def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> SavedState:
+def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, Place]) -> SavedState:
     saved = SavedState(
         ranks=[],
         copies=frozenset(state["copies"]),
@@ -239,9 +240,9 @@ def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dic
     for name, parts in state["own_parts"].items():
         saved.own_parts[name] = set(_as_tuples(parts))
     for chunks, pieces in state["derived"]:
-        saved.derived[_decode_chunks(chunks)] = [(name, s.Cutout(*_as_tuples(cutout))) for name, cutout in pieces]
+        saved.derived[_decode_chunks(chunks)] = [(name, Cutout(*_as_tuples(cutout))) for name, cutout in pieces]
     for name, (place, dtype, width, shape) in state["tensors"].items():
-        saved.tensors[name] = s.SavedTensor(s.Place(*place), dtype, width, tuple(shape))
+        saved.tensors[name] = SavedTensor(Place(*place), dtype, width, tuple(shape))
     for own in state["ranks"]:
         saved.ranks.append({name: _decode_record(fields) for name, fields in own["variables"].items()})
         saved.renamed.append(own["renamed"])

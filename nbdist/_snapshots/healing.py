@@ -9,6 +9,7 @@ from typing import TypeGuard
 from .._base import text
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Sources
 from .._serialize import global_names
 from .._variables.ledger import RANK_NAMES, Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
@@ -151,7 +152,7 @@ class Healing:
         lacking = {chunk: size for chunk, size in chunks_of(borrowed.values()).items() if chunk not in sources.places}
         if plan.donor is not None:
             export = exports.enter_context(restoring.exported(self._pool, plan.donor, lacking))
-            sources = s.Sources(sources.places | export.places, export.parcels)
+            sources = Sources(sources.places | export.places, export.parcels)
 
         bind = tuple(name for name in order if name in bound)
         request = s.Restore(

@@ -10,6 +10,7 @@ from .._faults.replicas import UNDO, Damage
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._protocol.snapshots import Part, Tie
+from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger, Slot
 from .._variables.notebook_objects import Namespace
 from . import evidence, graph, restoring
@@ -167,7 +168,7 @@ class Comparison:
         request = s.Restore(
             records={name: own.records[name] for name in loaded},
             bind=bind,
-            sources=s.Sources(),
+            sources=Sources(),
             standing=frozenset(loaded - rewritten),
             borrowed={name: source.records[name] for name in lent},
             borrowed_parts=frozenset().union(*gap.replicas.values(), *gap.shared.values()),

@@ -17,6 +17,7 @@ from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
+from .._protocol.stored_bytes import Sources
 from .._protocol.traffic import GroupSpec
 from .._variables import parts
 from .._variables.ledger import Ledger
@@ -265,7 +266,7 @@ class LoadingVariables(Loading):
         request = s.Restore(
             records={name: record for name, record in records.items() if name in needed},
             bind=bind,
-            sources=s.Sources(),
+            sources=Sources(),
             order=tuple(records),
             standing=frozenset(standing),
             groups=self._group_names,
@@ -312,10 +313,10 @@ class LoadingVariables(Loading):
             return frozenset({"python", "numpy", "cpu", "cuda", "mps"})
         return frozenset(step[1:-1] for _, step in self._saved.own_parts.get(s.PROCESS, ()))
 
-    def _sources(self, rank: int, regions: Iterable[s.Region], parcels: Mapping[str, Parcel], named: Any) -> s.Sources:
+    def _sources(self, rank: int, regions: Iterable[s.Region], parcels: Mapping[str, Parcel], named: Any) -> Sources:
         """With `named`, the rank can also read whole tensors by their names."""
         saved = self._saved
-        sources = s.Sources(era=self._era)
+        sources = Sources(era=self._era)
         for region in regions:
             if region.chunks in saved.derived:
                 pieces = saved.derived[region.chunks]

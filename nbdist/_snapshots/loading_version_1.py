@@ -8,6 +8,7 @@ from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
+from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import restoring, undo, version_1
@@ -63,7 +64,7 @@ class Version1(Loading):
         return s.RestoreVersion1(
             records=sent,
             bind=bind,
-            sources=s.Sources(saved.places, parcels, era=self._era),
+            sources=Sources(saved.places, parcels, era=self._era),
             groups=self._group_names,
             pieces=saved.ranks if is_resized else [],
         )

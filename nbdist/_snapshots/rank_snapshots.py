@@ -27,6 +27,7 @@ from .._protocol import snapshots as s
 from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
+from .._protocol.stored_bytes import Sources
 from .._variables.rank_variables import Variables
 from . import rank_inventory, rank_loading, rank_records, rank_rehearsal, rank_state_dicts
 from .rank_into import Into
@@ -108,7 +109,7 @@ class Snapshots:
             survey.on_growth = self._check_size
             survey.add({*request.names, *written, *of_process})
             if request.rehearse:
-                rank_rehearsal.rehearse(survey, self._context(s.Sources(), {}))
+                rank_rehearsal.rehearse(survey, self._context(Sources(), {}))
             rank_records.add_state_dicts(survey)
             records = rank_records.of(survey, self._variables.twins, self._families, self._records)
             if request.whole:
@@ -249,7 +250,7 @@ class Snapshots:
             request
         )
 
-    def _context(self, sources: s.Sources, groups: dict[str, str]) -> Context:
+    def _context(self, sources: Sources, groups: dict[str, str]) -> Context:
         reader = ChunkReader(sources, self._store, self._process.device)
         return Context(reader, self._families, groups, sources.era)
 

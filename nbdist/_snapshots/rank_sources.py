@@ -7,13 +7,14 @@ import torch
 
 from .._compat.torch_values import Held
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import SavedTensor, Sources
 from .._serialize import memory, shards
 from . import rank_memory, whole_tensors
 from .rank_memory import Buffer, Fill
 
 
 class ChunkReader:
-    def __init__(self, sources: s.Sources, store: str, device: torch.device) -> None:
+    def __init__(self, sources: Sources, store: str, device: torch.device) -> None:
         self.tensors = sources.tensors
         self._sources = sources
         self._store = store
@@ -45,7 +46,7 @@ class ChunkReader:
             shards.cut(whole, held, whole_tensors.elements(memory.writable(local), saved.width, local.shape))
         return local
 
-    def _whole(self, saved: s.SavedTensor) -> Any:
+    def _whole(self, saved: SavedTensor) -> Any:
         data = self._files[saved.place.file][saved.place.offset :]
         return whole_tensors.elements(data, saved.width, saved.shape)
 

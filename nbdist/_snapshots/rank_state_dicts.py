@@ -17,6 +17,7 @@ from .._compat import rank_loaders, rank_partitions, rank_stored, torch_values
 from .._compat.rank_partitions import FlatSlice
 from .._compat.torch_values import Held
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Cutout
 from .._serialize import memory
 from . import graph, rank_process, rank_records, rank_tensors
 from .rank_memory import Buffer
@@ -249,7 +250,7 @@ class Listing:
             shape=local.shape,
             holders=local.holders,
             region=self._survey.memory.region_of(buffer),
-            cutout=s.Cutout(local.held, local.is_flat, offset, strides),
+            cutout=Cutout(local.held, local.is_flat, offset, strides),
         )
         return name
 

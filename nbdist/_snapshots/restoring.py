@@ -10,6 +10,7 @@ from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
+from .._protocol.stored_bytes import Place, Sources
 from .._variables import changes
 from .._variables.ledger import Ledger, Slot, Twin
 from .._variables.notebook_objects import Namespace
@@ -104,19 +105,19 @@ def _export(pool: Pool, rank: int, chunks: list[int]) -> Parcel:
 
 
 @contextmanager
-def exported(pool: Pool, rank: int, chunks: Mapping[int, int]) -> Iterator[s.Sources]:
+def exported(pool: Pool, rank: int, chunks: Mapping[int, int]) -> Iterator[Sources]:
     """These chunks of the rank's last survey, in a temp file. Raises OSError if that cannot be written."""
     if not chunks:
-        yield s.Sources()
+        yield Sources()
         return
     parcel = _export(pool, rank, list(chunks))
     places = {}
     offset = 0
     for chunk, size in chunks.items():
-        places[chunk] = s.Place("export", offset)
+        places[chunk] = Place("export", offset)
         offset += size
     try:
-        yield s.Sources(places, {"export": parcel})
+        yield Sources(places, {"export": parcel})
     finally:
         parcel.discard()
 

@@ -10,6 +10,7 @@ from .._base.errors import BadOption, TransferError
 from .._collectives.groups import merge_groups
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Place
 from .._protocol.traffic import GroupSpec
 from .._variables import notebook_code
 from .._variables.ledger import Ledger
@@ -137,7 +138,7 @@ class Saving:
             for region in regions:
                 offsets |= {chunk: file.size + index * s.CHUNK for index, chunk in enumerate(region.chunks)}
                 file.write(data[region])
-        saved.places |= {chunk: s.Place(file.name, offset) for chunk, offset in offsets.items()}
+        saved.places |= {chunk: Place(file.name, offset) for chunk, offset in offsets.items()}
 
     def _notes(self, failures: Mapping[str, str]) -> list[str]:
         notes = []

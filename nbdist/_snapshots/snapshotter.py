@@ -21,6 +21,7 @@ from .._pool.pool import Died, Pending, Pool
 from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger
 from . import restoring
 from .evidence import Evidence
@@ -113,10 +114,10 @@ class Snapshotter:
     def _note_mark(self, rank: int, number: int, _message: s.Mark) -> None:
         self._marks[rank] = number
 
-    def sources(self, store: str, chunks: Iterable[int]) -> s.Sources:
+    def sources(self, store: str, chunks: Iterable[int]) -> Sources:
         """Say where these chunks lie in a store. Those that it lacks are left out."""
         places = self.stores[store].places if store in self.stores else {}
-        return s.Sources({chunk: places[chunk] for chunk in chunks if chunk in places})
+        return Sources({chunk: places[chunk] for chunk in chunks if chunk in places})
 
     def take_notes(self) -> list[str]:
         """Return what there is to tell the user since the last call."""

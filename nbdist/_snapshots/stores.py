@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from itertools import count
 
-from .._protocol.snapshots import CHUNK, Place
+from .._protocol.snapshots import CHUNK
+from .._protocol.stored_bytes import Place
 
 _ALONE = 1 << 20  # a smaller chunk shares its file, which stays as long as any chunk in it is needed
 _numbers = count(1)

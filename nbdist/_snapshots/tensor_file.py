@@ -16,6 +16,7 @@ import xxhash
 
 from .._pool.pool import Pool
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Cutout, Place, SavedTensor
 from . import restoring, whole_tensors
 from .folder import Derivation, FolderWriter, HashedFile, SavedState
 
@@ -88,8 +89,8 @@ def write(pool: Pool, writer: FolderWriter, ranks: Sequence[Mapping[str, s.Shard
         for batch in _batches(wholes):
             offsets |= _write_batch(pool, batch, file)
     for whole in wholes:
-        place = s.Place(file.name, offsets[whole.name])
-        saved.tensors[whole.name] = s.SavedTensor(place, whole.first.dtype, whole.first.width, whole.first.shape)
+        place = Place(file.name, offsets[whole.name])
+        saved.tensors[whole.name] = SavedTensor(place, whole.first.dtype, whole.first.width, whole.first.shape)
         if _is_verbatim(whole):
             for index, chunk in enumerate(whole.first.region.chunks):
                 saved.places[chunk] = place._replace(offset=place.offset + index * s.CHUNK)
@@ -163,7 +164,7 @@ def _derive_regions(path: str, ranks: Sequence[Mapping[str, s.Shard]], saved: Sa
     with open(path, "rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     for rank, shards in enumerate(ranks):
-        pieces: dict[s.Region, dict[s.Cutout, str]] = {}
+        pieces: dict[s.Region, dict[Cutout, str]] = {}
         for name, shard in shards.items():
             saved_name = saved.renamed[rank].get(name, name)
             if saved_name in saved.tensors and saved.tensors[saved_name].shape == shard.shape:

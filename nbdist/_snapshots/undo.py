@@ -10,6 +10,7 @@ from .._base import text
 from .._base.errors import BadOption, TransferError
 from .._pool.pool import Died, Pool
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import restoring
@@ -204,7 +205,7 @@ def _order(then: RankState, now: RankState, ledger: Ledger, rank: int) -> Restor
     request = s.Restore(
         records=records,
         bind=tuple(records),
-        sources=s.Sources(),
+        sources=Sources(),
         unbind=tuple(unbind),
         order=tuple(stored),
         survey=then.survey,

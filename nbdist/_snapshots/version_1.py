@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .._base import text
 from .._base.errors import BadOption
 from .._protocol import snapshots as s
+from .._protocol.stored_bytes import Place
 from .._protocol.traffic import GroupSpec
 from . import restoring
 
@@ -40,7 +41,7 @@ class Saved(NamedTuple):
     ranks: list[dict[str, PickledVariable]]
     copies: frozenset[str]  # the names whose values were the notebook's
     groups: tuple[GroupSpec, ...]
-    places: dict[int, s.Place]
+    places: dict[int, Place]
     files: dict[str, str]
     python: str
     torch: str
@@ -52,7 +53,7 @@ class Saved(NamedTuple):
         return found
 
 
-def decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, s.Place]) -> Saved:
+def decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dict[int, Place]) -> Saved:
     ranks = [{name: _decode_record(fields) for name, fields in records.items()} for records in state["ranks"]]
     return Saved(ranks, frozenset(state["copies"]), groups, places, state["files"], state["python"], state["torch"])
 

@@ -7,7 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._protocol.snapshots import Cutout, Shard
+from .._protocol.snapshots import Shard
+from .._protocol.stored_bytes import Cutout
 from .._serialize import shards
 
 

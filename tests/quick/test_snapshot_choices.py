@@ -5,6 +5,7 @@ import pytest
 from nbdist._faults.replicas import Damage
 from nbdist._protocol import snapshots as s
 from nbdist._protocol.snapshots import Tie, Use
+from nbdist._protocol.stored_bytes import Cutout
 from nbdist._snapshots import evidence, graph, heal_plan, in_step, made_from_rank, pairing, resizing, tensor_file, undo
 from nbdist._snapshots.evidence import Evidence, Sharing
 from nbdist._snapshots.graph import ObjectNode
@@ -259,7 +260,7 @@ def test_a_merge_takes_parts_and_what_only_they_hold():
 
 
 def shard(content, start=0, stop=4, holders=()):
-    return s.Shard("float32", 4, (4,), holders, s.Region(16, (content,)), s.Cutout((((start, stop),),), False, 0, (1,)))
+    return s.Shard("float32", 4, (4,), holders, s.Region(16, (content,)), Cutout((((start, stop),),), False, 0, (1,)))
 
 
 @pytest.mark.parametrize(
