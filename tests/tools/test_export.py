@@ -8,7 +8,15 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from support import NO_GPU
+from support import NO_GPU, Kernel
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    """An export draws on every cell that the kernel has run, so the tests of other files must not share this one."""
+    with Kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        kernel.run("import torch._dynamo\n%load_ext nbdist")
+        yield kernel
 
 
 def torchrun(folder, size, script):
