@@ -62,6 +62,9 @@ class Need(NamedTuple):
             return not able.isdisjoint(self.ranks)
         return self.ranks <= able
 
+    def is_hopeless_without(self, gone: set[int]) -> bool:
+        return not self.can_be_met_by(set(self.ranks) - gone)
+
 
 def need(rank: int, wait: Wait, positions: Mapping[int, Position]) -> Need:
     """Find the ranks for which an operation of `rank` still waits. With none, it is matched and only takes time."""
@@ -187,7 +190,7 @@ def _needs_of_threads(rank: int, positions: Mapping[int, Position]) -> list[Need
 def _are_all_hopeless(needs: list[Need], gone: set[int]) -> bool:
     if not needs:
         return False
-    return all(needed.mismatch or needed.ranks & gone for needed in needs)
+    return all(needed.is_hopeless_without(gone) for needed in needs)
 
 
 def out_of_step(traffic: Mapping[int, Traffic]) -> Mismatch | None:

@@ -71,6 +71,10 @@ THREAD_IN_RECV = with_thread(Position("over", Traffic(received={route(2, 1): 1})
         "groups in opposite order": ([in_collective(BARRIER, PAIR), IN_BARRIER, RUNNING], {0: {1}, 1: {0, 2}}),
         "a send has its receive": ([in_send(0, 1), in_recv(0, 1), OVER], {}),
         "the tags differ": ([in_send(0, 1, tag=7), in_recv(0, 1), OVER], {0: {1}, 1: {0}}),
+        "a running rank's receive from any needs only one sender": (
+            [replace(in_recv(None, 0), state="running"), OVER, RUNNING],
+            {},
+        ),
         "both send first": ([in_send(0, 1), in_send(1, 0), RUNNING], {0: {1}, 1: {0}}),
         "a ring of receives": ([in_recv(1, 0), in_recv(2, 1), in_recv(0, 2)], {0: {1}, 1: {2}, 2: {0}}),
         "a chain ends at a running rank": ([in_recv(1, 0), in_recv(2, 1), RUNNING], {}),
