@@ -43,8 +43,8 @@ def _leaves(value: Any, path: str, namespace: Mapping[str, Any], above: frozense
     elif isinstance(value, torch.optim.Optimizer):
         parts = []
         for name, parameter in spread.optimized(value, namespace).items():
-            parts += [(f".{name}.{key}", item) for key, item in value.state.get(parameter, {}).items()]
-        parts.append((".param_groups", value.state_dict()["param_groups"]))
+            parts += [(f".{name}.{key}", item) for key, item in spread.state_of(value, parameter).items()]
+        parts.append((".param_groups", torch.optim.Optimizer.state_dict(value)["param_groups"]))
     elif isinstance(value, Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float | str) for item in value):

@@ -143,6 +143,7 @@ def test_show_is_true_of_everyday_models_and_optimizers(kernel):
     assert re.findall(r"\S+weight", show("stack").text) == ["0-31.weight"]
     for name in ("stack", "zero"):
         assert "2 KiB gradients, 1 KiB optimizer state" in show(name).text
+    assert "momentum_buffer" in kernel.run("%distributed compare zero").text
     before = [show(name).text for name in ("sharded", "opt")]
     assert "144 B parameters, 144 B gradients, 144 B optimizer state" in before[0]
     kernel.run("%%distributed\nwith torch.no_grad(): sharded(torch.ones(8))")
