@@ -13,13 +13,17 @@ def collectives(entries: Sequence[RecorderEntry], lane: Lane, count: int) -> dic
     torch counts a collective a moment before it records it. In that moment the numbers would be off by one, so
     nothing is returned.
     """
-    own = [entry for entry in entries if entry.group == lane.group and entry.peer is None]
+    own = [entry for entry in _of_group(entries, lane) if entry.peer is None]
     if not own or not count or own[-1].number < count:
         return {}
     if lane.kind == "nccl":  # A coalesced or uneven operation writes several entries, and the last stands for all.
         return {entry.number: entry for entry in own}
     # gloo's own numbers include its sends, so the entries are counted back from the latest.
     return dict(zip(range(count, 0, -1), reversed(own), strict=False))
+
+
+def _of_group(entries: Sequence[RecorderEntry], lane: Lane) -> list[RecorderEntry]:
+    return [entry for entry in entries if entry.group == lane.group]
 
 
 def calls(numbered: Mapping[int, RecorderEntry]) -> dict[int, Call]:
@@ -39,7 +43,7 @@ def oldest_unfinished(
 
     Only NCCL records sends and receives. They have no ordinal there, so it is counted back from the latest.
     """
-    unfinished = [entry for entry in entries if entry.group == lane.group and not entry.finished]
+    unfinished = [entry for entry in _of_group(entries, lane) if not entry.finished]
     if not unfinished or unfinished[0].peer is None:
         return _oldest_unfinished_collective(lane, numbered)
     name = unfinished[0].name
