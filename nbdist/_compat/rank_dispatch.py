@@ -5,7 +5,7 @@ registered there for each operator. It hands the operation through the *layers*,
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ _DISPATCH = Capability(
         [getattr(torch.ops.c10d, name).default._schema for name in _OPERATIONS],
         (torch._C._dispatch_keyset_full_after, torch.library.Library._destroy, dist.ProcessGroup.unbox),
     ),
-    "`--check`, Macs, and GPUs under gloo cannot be used",
+    "`--check`, Macs, and GPUs under gloo cannot be used, and NCCL can hang in a first send or receive",
 )
 
 
@@ -67,19 +67,26 @@ class Operation(NamedTuple):
 
 # It gets an operation and what issues one, and returns the work, which is opaque.
 Layer = Callable[[Operation, Callable[[Operation], Any]], Any]
-_layers: list[Layer] = []  # the outermost comes last
-_libraries: list[Any] = []  # a registration lasts as long as its library
+# Both are by operator. One that has no layer has no kernel of ours, and so costs what it does without nbdist.
+_layers: dict[str, list[Layer]] = {name: [] for name in _OPERATIONS}  # the outermost comes last
+_libraries: dict[str, Any] = {}  # A registration lasts as long as its library.
 
 
-def add(layer: Layer) -> None:
+def add(layer: Layer, operations: Collection[str] = _OPERATIONS.values()) -> None:
+    """Put a layer around these operations, which go by their public names."""
     _DISPATCH.require()
-    if not _layers:
-        library = torch.library.Library("c10d", "IMPL")
-        _libraries.append(library)
-        for name, public in _OPERATIONS.items():
-            kernel = _kernel(getattr(torch.ops.c10d, name).default, public)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    _layers.append(layer)
+    for name, public in _OPERATIONS.items():
+        if public not in operations:
+            continue
+        if name not in _libraries:
+            _libraries[name] = torch.library.Library("c10d", "IMPL")
+            _libraries[name].impl(name, _kernel(name), "BackendSelect", with_keyset=True)
+        _layers[name].append(layer)
+
+
+@_DISPATCH.otherwise()
+def add_if_possible(layer: Layer, operations: Collection[str]) -> None:
+    add(layer, operations)
 
 
 @contextmanager
@@ -88,23 +95,27 @@ def added(layer: Layer) -> Iterator[None]:
     try:
         yield
     finally:
-        _layers.remove(layer)
-        if not _layers:  # collectives then cost what they do without nbdist
-            _libraries.pop()._destroy()
+        for name, layers in _layers.items():
+            layers.remove(layer)
+            if not layers:
+                _libraries.pop(name)._destroy()
 
 
-def _kernel(operator: Any, public: str) -> Callable[..., Any]:
+def _kernel(name: str) -> Callable[..., Any]:
+    operator = getattr(torch.ops.c10d, name).default
+    public = _OPERATIONS[name]
+    layers = _layers[name]
     names = [argument.name for argument in operator._schema.arguments]
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def issue(depth: int, operation: Operation) -> Any:
         if depth:
-            return _layers[depth - 1](operation, partial(issue, depth - 1))
+            return layers[depth - 1](operation, partial(issue, depth - 1))
         returned = operator.redispatch(operation.keys, *operation.arguments.values())
         return returned[1] if isinstance(returned, tuple) else returned
 
     def kernel(keys: Any, *args: Any) -> Any:
-        work = issue(len(_layers), Operation(public, dict(zip(names, args, strict=False)), keys & below))
+        work = issue(len(layers), Operation(public, dict(zip(names, args, strict=False)), keys & below))
         return (args[0], work) if len(operator._schema.returns) == 2 else work
 
     rank_groups.never_compile(kernel)
@@ -112,7 +123,9 @@ def _kernel(operator: Any, public: str) -> Callable[..., Any]:
 
 
 def wait(work: Any) -> None:
-    rank_groups.Work.unbox(work).wait()
+    unboxed = rank_groups.Work.unbox(work)
+    if unboxed is not None:  # NCCL makes no work for an operation that it puts on the caller's own stream.
+        unboxed.wait()
 
 
 def finished(operation: Operation) -> Any:
