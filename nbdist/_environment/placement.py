@@ -13,10 +13,17 @@ from .process_state import GPU_VISIBILITY
 # The bytes that a rank needs. An idle one was measured at about 10 and 200 MiB, and the rest is room to do something.
 _FORKED_RANK = 32 << 20
 _SPAWNED_RANK = 256 << 20
-# NCCL's watchdog would kill the process that we mean to repair, or hold up the repair by a minute.
 _NCCL = {
-    f"TORCH_NCCL_{name}": "0"
-    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS", "WAIT_TIMEOUT_DUMP_MILSEC")
+    # torch's watchdog would kill the process that we mean to repair, or hold up the repair by a minute.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # With this there would be no watchdog at all, and it is the watchdog that marks an operation as finished.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # A group connects as it is made. Otherwise each algorithm's first use would block where nothing can free it.
+    "NCCL_RUNTIME_CONNECT": "0",
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 
 
