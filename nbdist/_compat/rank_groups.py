@@ -60,8 +60,11 @@ def on_creation(around: Callable[[str, list[int], str, Any], AbstractContextMana
     @wraps(helper)
     def create(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
+        if given.get("group_desc") == "mesh_default":
+            # Where there is CUDA, torch 2.10 gives a gloo world's mesh NCCL, which refuses ranks that share a GPU.
+            given["backend"] = dist.get_backend()
         with around(given["group_name"], given["global_ranks_in_group"], str(given["backend"]), given.get("timeout")):
-            return helper(*args, **kwargs)
+            return helper(**given)
 
     c10d._new_process_group_helper = create
 
@@ -123,6 +126,15 @@ def issued(backend: Any) -> int:
 
 def store_of(group: Any) -> Any:
     return c10d._world.pg_map[group][1]
+
+
+def is_batching(group: Any) -> bool:
+    """Whether the group only collects its operations for now, to issue them all at once."""
+    return group in c10d._world.pg_coalesce_state
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def nccl_backends() -> list[Any]:
