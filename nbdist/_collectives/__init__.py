@@ -5,6 +5,6 @@
 `rank_threads` finds the user's other threads, and `numbering` matches the flight recorder's entries with the counts.
 `rank_init_calls` lets scripts for torchrun call `init_process_group`.
 
-Three files serve other set-ups than gloo on Linux: `rank_nccl` connects and aborts NCCL, `rank_staging` takes a
-device's tensors through gloo, and `rank_waking` keeps a Mac's waits where a cut can end them.
+The rest serves other set-ups than gloo on Linux: `rank_connecting` and `rank_nccl` connect and abort NCCL,
+`rank_staging` takes a device's tensors through gloo, and `rank_waking` keeps a Mac's waits where a cut ends them.
 """

@@ -25,6 +25,9 @@ class Groups:
         """Return the ranks whose counts may move even between cells."""
         return [rank for rank, traffic in self._traffic.items() if traffic.threads]
 
+    def use_nccl(self) -> bool:
+        return any(lane.kind == "nccl" for traffic in self._traffic.values() for lane in traffic.issued)
+
     def begin_cell(self) -> int:
         """Start counting sends and receives from zero, unless a thread may have some open. Return the tally's id."""
         if not self.with_threads():

@@ -25,7 +25,7 @@ from .._base import helper_thread, stacks
 from .._compat import rank_groups, rank_recorder, torch_text
 from .._compat.recorder_entries import RecorderEntry
 from .._protocol.traffic import Activity, Call, Lane, Route, Traffic, Wait
-from . import numbering, rank_sockets, rank_threads
+from . import numbering, rank_nccl, rank_sockets, rank_threads
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LONG_TRANSFER = 1 << 20  # bytes
@@ -71,6 +71,7 @@ class CollectiveCounter:
         self._must_reread = False
         self._frozen: dict[Lane, int] = {}  # torch's counts from before the uncounted operation that is under way
         self._inside: Wait | None = None
+        self._waits_for_gpu = False
         self._sent: Counter[Route] = Counter()
         self._received: Counter[Route] = Counter()
         self.begin_cell(self._tally)
@@ -90,11 +91,34 @@ class CollectiveCounter:
     def inside(self, name: str, lane: Lane) -> Iterator[None]:
         """Count an operation that torch does not, and that blocks until all members come."""
         self._issued[lane] = self._issued.get(lane, 0) + 1
-        self._inside = Wait(name, lane, self._issued[lane])
+        with self.waiting_in(Wait(name, lane, self._issued[lane])):
+            yield
+
+    def note_arrival(self, lane: Lane) -> None:
+        """Count the one operation of a lane that has no others."""
+        self._issued[lane] = 1
+
+    @contextmanager
+    def waiting_in(self, wait: Wait) -> Iterator[None]:
+        """Show the rank as blocked in this operation, unless only a background thread of the user's is."""
+        if rank_threads.is_background():
+            yield
+            return
+        outer = self._inside
+        self._inside = wait
         try:
             yield
         finally:
-            self._inside = None
+            self._inside = outer
+
+    @contextmanager
+    def waiting_for_gpu(self) -> Iterator[None]:
+        """Show the rank as blocked in whichever NCCL operations are unfinished."""
+        self._waits_for_gpu = not rank_threads.is_background()
+        try:
+            yield
+        finally:
+            self._waits_for_gpu = False
 
     def lanes(self, group: Any) -> dict[Lane, Any]:
         """Return the group's lanes, each with its backend. A group that we have not seen being made has none."""
@@ -115,17 +139,22 @@ class CollectiveCounter:
         peer: Any = None
         if len(numbers) == 2 and 0 <= numbers[0] < len(members):
             peer = members[numbers[0]]
-        on_gpu = tensors[0].is_cuda and any(lane.kind == "nccl" for lane in lanes)
+        on_gpu = rank_nccl.carries(group, tensors[0])
         tag = 0 if on_gpu else numbers[-1]  # NCCL ignores tags.
         sends = method == "send"
         if sends:
             route = Route(name, members, source=self._rank, target=peer, tag=tag)
         else:
             route = Route(name, members, source=peer, target=self._rank, tag=tag)
-        with self._not_counted(lanes):
-            work = original(group, *args, **kwargs)
         counts = self._sent if sends else self._received
-        counts[route] += 1
+        counts[route] += 1  # This comes first, since NCCL may block in the call.
+        self._must_reread |= on_gpu
+        try:
+            with self._not_counted(lanes):
+                work = original(group, *args, **kwargs)
+        except BaseException:
+            counts -= Counter([route])
+            raise
         if on_gpu:
             self._must_reread = True
         elif work is not None:
@@ -250,7 +279,7 @@ class CollectiveCounter:
         transfer = self._transfers.get(top.f_locals["work"])
         return () if transfer is None else (transfer.wait,)
 
-    def _recorded(self, kind: str, traces: bool) -> list[RecorderEntry]:
+    def recorded(self, kind: str, traces: bool = False) -> list[RecorderEntry]:
         entries = rank_recorder.recorded(kind, traces)
         if kind == "nccl":  # Its aborted operations stay unfinished, under the name that their group has again.
             return [entry for entry in entries if entry.time >= self._began]
@@ -258,7 +287,7 @@ class CollectiveCounter:
 
     def _read_recorder(self, counts: dict[Lane, int], traces: bool) -> None:
         kinds = {lane.kind for lane in counts}
-        entries = {kind: self._recorded(kind, traces) for kind in kinds}
+        entries = {kind: self.recorded(kind, traces) for kind in kinds}
         self._recent = {}
         self._pending = []
         if counts != self._counts():  # The main thread is moving, so it is not stuck.
@@ -269,15 +298,6 @@ class CollectiveCounter:
             if numbered:
                 self._recent[lane] = numbering.calls(numbered)
             self._pending += numbering.oldest_unfinished(entries[lane.kind], lane, numbered, self._rank, transfers)
-
-    def on_gpu_since(self) -> float | None:
-        """Return when the oldest unfinished NCCL operation was issued, on the monotonic clock."""
-        unfinished = [entry for entry in self._recorded("nccl", traces=False) if not entry.finished]
-        if not unfinished:
-            return None
-        # If the recorder has dropped older entries, one of those may be unfinished too, and of any age.
-        issued_at = min(0 if entry.after_gap else entry.time for entry in unfinished)
-        return issued_at - time.time() + time.monotonic()
 
     def has_left_work(self) -> bool:
         """Whether operations go on in gloo that a cut has not ended."""
@@ -309,6 +329,9 @@ class CollectiveCounter:
             blocked = True
         elif blocked_in:
             pending = blocked_in
+        elif self._waits_for_gpu:
+            pending = tuple(wait for wait in pending if wait.on_gpu)
+            blocked = True
         elif not rank_recorder.RECORDER and (blocked or file.startswith(_TORCH + "autograd")):
             # Without the recorder, the last collective of each lane that this cell has used may be unfinished.
             moved = traffic.issued.items() - self._issued_before_cell.items()

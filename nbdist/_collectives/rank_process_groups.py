@@ -4,8 +4,6 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from concurrent import futures
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -17,9 +15,11 @@ from .._compat import capabilities, rank_groups
 from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol.traffic import GroupSpec, Lane
-from . import rank_nccl, rank_repoint, rank_sockets
+from . import rank_repoint, rank_sockets
+from .rank_connecting import Connector
 from .rank_counter import CollectiveCounter
 from .rank_init_calls import InitCalls
+from .rank_nccl import NcclCut
 
 
 class RankGroups:
@@ -29,12 +29,12 @@ class RankGroups:
         self.counter = CollectiveCounter(boot.rank)
         self.init_calls = InitCalls(boot.rank, self._default_spec)
         self.announce: Callable[[int, object], None] = lambda *_: None  # sends the notebook a message unasked
-        self.garbage_since: float | None = None  # What the GPU was given from then on ran after a cut collective.
+        self.connector = Connector(boot.rank, self.counter)
+        self.nccl_cut = self._new_nccl_cut()
         self._timeout = timeout
         self._specs: dict[str, GroupSpec] = {}  # by name, with the default group first
         self._outdated: list[tuple[str, Any]] = []  # old groups whose holders have not been repointed yet
         self._stuck: list[tuple[str, Any]] = []  # old groups that are kept, as freeing them would wait for ever
-        self._aborts: list[Future[Any]] = []
         self._store_link: str | None = None  # this rank's symbolic link to the store's file
         self._server: Any = None  # the TCP store, which lasts as long as it is held
         self._open_port: socket.socket | None = None
@@ -42,12 +42,14 @@ class RankGroups:
     def track_new_groups(self) -> None:
         rank_groups.on_creation(self._creating)
 
+    def _new_nccl_cut(self) -> NcclCut:
+        return NcclCut(partial(self.counter.recorded, "nccl"))
+
     def _default_spec(self) -> GroupSpec:
         default = next(iter(self._specs.values()))
         return default._replace(timeout=self._timeout())
 
     def begin_cell(self, tally: int) -> None:
-        self.garbage_since = None
         self.counter.begin_cell(tally)
 
     def end_cell(self) -> None:
@@ -66,18 +68,22 @@ class RankGroups:
             return
         self._specs[name] = GroupSpec(name, members, backend, timeout.total_seconds() if timeout else None)
         before = rank_sockets.listeners()
-        with self.counter.inside("new_group", Lane(name, members, "creation")):
+        creation = Lane(name, members, "creation")
+        with self.counter.inside("new_group", creation):
             yield
-            rank_nccl.connect(rank_groups.by_name()[name], self.counter.severed)
+            self.connector.connect(rank_groups.by_name()[name], creation)
         self.counter.members[name] = members
         self.announce(0, m.Listeners(frozenset(rank_sockets.listeners() - before)))
 
+    def brace(self, _: m.Brace) -> m.Done:
+        """Called on the control thread."""
+        self.nccl_cut.brace()
+        return m.Done()
+
     def cut(self, request: m.Cut) -> m.Done:
         """Make every wait for another rank fail, of whichever kind it is. Called on the control thread."""
+        self.nccl_cut.abort()
         rank_sockets.cut(request.listeners)
-        if not self._aborts and rank_groups.nccl_backends():
-            self.garbage_since = self.counter.on_gpu_since()
-            self._aborts = rank_nccl.abort_all()
         self.counter.severed.set()
         if self._store_link is not None:
             # A rank in `new_group` polls the store's file. A link that points at itself makes that fail.
@@ -107,16 +113,15 @@ class RankGroups:
         return r.Joined(self.counter.traffic(), capabilities.new_notes())
 
     def _leave_all(self) -> None:
-        futures.wait(self._aborts)
+        self.nccl_cut.wait_for_aborts()
         if self.counter.has_left_work():
             self._stuck += rank_groups.by_name().items()
-        self._aborts = []
-        self.garbage_since = None
         self._outdated += rank_groups.by_name().items()  # They stay there, should this Join fail half way.
         rank_groups.destroy_all(self.init_calls.destroy)
         self._specs = {}
         self.counter.members = {}
         self.counter.restart()
+        self.nccl_cut = self._new_nccl_cut()
 
     def host_store(self, request: r.HostStore) -> int:
         """Serve a TCP store, and return its port. It is given a socket, or it would listen on every interface."""

@@ -16,6 +16,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from .._base import stacks
+from .._compat import rank_groups
 
 T = TypeVar("T")
 _DISTRIBUTED = os.path.dirname(dist.__file__)
@@ -40,6 +41,12 @@ def users(describe: Callable[[FrameType], T]) -> list[tuple[T, bool]]:
         if in_distributed or any(map(stacks.is_users, files)) or _is_users_timer(thread):
             found.append((describe(frames[0]), in_distributed))
     return found
+
+
+def is_background() -> bool:
+    """Whether the caller is on a thread that the main one need not wait for. It does wait for autograd's."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return not is_main and not rank_groups.is_in_backward()
 
 
 def _is_users_timer(thread: threading.Thread) -> bool:

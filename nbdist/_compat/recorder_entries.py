@@ -10,6 +10,7 @@ _SAME_SIZE = {"all_reduce", "broadcast", "reduce"}
 _SAME_SIZE_IN_GLOO = {"all_gather": "input", "gather": "input", "scatter": "output"}
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
 _DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8"}
+_PUBLIC_NAMES = {"all_reduce_barrier": "barrier"}
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 
@@ -22,7 +23,7 @@ class RecorderEntry(NamedTuple):
     lines: list[tuple[str, int, str]]
     peer: int | None  # of a send or receive, within the group
     time: float
-    after_gap: bool  # it is the first, and older ones have been dropped
+    on_device: bool  # NCCL has given it to the GPU, which has not got through it
 
 
 def read(raw: Iterable[dict[str, Any]], backend: str) -> list[RecorderEntry]:
@@ -30,16 +31,23 @@ def read(raw: Iterable[dict[str, Any]], backend: str) -> list[RecorderEntry]:
 
     NCCL ends a batch with the only entry that can ever be marked as completed. But it runs a group's operations in
     order, so all before a completed one have finished too. That is why the dump is read from its end.
+
+    An entry also reads as completed while the host is still blocked in its call, since it asks an event that has not
+    been recorded yet. So the newest counts as finished only once torch's watchdog has retired it.
     """
     records = list(raw)
     entries = []
     groups_with_completed: set[str] = set()
+    groups_with_finished: set[str] = set()
     for record in reversed(records):
         group = record["process_group"][0]
         if backend == "nccl" and record["state"] == "completed":  # Its "retired" is also true of what has failed.
             groups_with_completed.add(group)
+            if record["retired"] or record is not records[-1]:
+                groups_with_finished.add(group)
         # As in "nccl:_all_gather_base" and "nccl:send 0->1".
         name = record["profiling_name"].partition(":")[2].removesuffix("_base").lstrip("_")
+        name = _PUBLIC_NAMES.get(name, name)
         transfer = _TRANSFER.fullmatch(name)
         if record.get("is_p2p") and not (transfer and backend == "nccl"):
             continue
@@ -48,7 +56,7 @@ def read(raw: Iterable[dict[str, Any]], backend: str) -> list[RecorderEntry]:
         if transfer:
             name = transfer[1]
             peer = int(transfer[2])
-        finished = group in groups_with_completed if backend == "nccl" else record["retired"]
+        finished = group in groups_with_finished if backend == "nccl" else record["retired"]
         frames = reversed(record.get("frames", ()))
         entry = RecorderEntry(
             group=group,
@@ -59,7 +67,7 @@ def read(raw: Iterable[dict[str, Any]], backend: str) -> list[RecorderEntry]:
             lines=[(frame["filename"], frame["line"], frame["name"]) for frame in frames],
             peer=peer,
             time=record["time_created_ns"] / 1e9,
-            after_gap=record is records[0] and record["record_id"] > 0,
+            on_device=backend == "nccl" and group not in groups_with_completed,
         )
         entries.append(entry)
     return entries[::-1]

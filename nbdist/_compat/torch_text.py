@@ -51,10 +51,14 @@ def is_logging_wrapper(filename: str) -> bool:
     return filename.endswith("distributed/c10d_logger.py")
 
 
+def is_optimizer_step(filename: str, function: str) -> bool:
+    return function == "wrapper" and filename.endswith("torch/optim/optimizer.py")
+
+
 def is_step(filename: str, function: str) -> bool:
     """Whether a frame is that of an optimizer's, a scheduler's or a scaler's step."""
-    if function == "wrapper":
-        return filename.endswith("torch/optim/optimizer.py")
+    if is_optimizer_step(filename, function):
+        return True
     return function in ("step", "update") and filename.endswith(("optim/lr_scheduler.py", "amp/grad_scaler.py"))
 
 

@@ -146,7 +146,7 @@ def _followers(record: CellRecord, causes: Mapping[int, m.Failure]) -> list[str]
     followers = (record.failures.keys() | record.cut.keys()) - causes.keys()
     if not followers:
         return []
-    calls = {record.stuck[rank].wait.name if rank in record.stuck else "a collective" for rank in followers}
+    calls = {record.stuck[rank].wait.name for rank in followers & record.stuck.keys()} or {"a collective"}
     where = calls.pop() if len(calls) == 1 else "collectives"
     return [f"That stopped {text.who(followers)}, waiting in {where}."]
 

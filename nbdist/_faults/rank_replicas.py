@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from .._base import errors
+from .._collectives.rank_nccl import NcclCut
 from .._compat import rank_functional, rank_groups, rank_models, rank_partitions
 from .._environment.rank_device import Device
 from .._protocol import regrouping as r
 from .._protocol.traffic import GroupSpec, Replica
+from . import rank_gate
 from .rank_families import Families, is_split
 from .rank_gradients import Gradients
 from .rank_steps import Steps
@@ -28,8 +30,8 @@ class Replicas:
         self.steps.begin_cell()
         self.gradients.begin_cell()
 
-    def inventory(self, request: r.Inspect, specs: tuple[GroupSpec, ...], garbage_since: float | None) -> r.Inventory:
-        """Report on the models. `garbage_since` is when a GPU's collective that was cut had been issued, if one was."""
+    def inventory(self, request: r.Inspect, specs: tuple[GroupSpec, ...], nccl_cut: NcclCut) -> r.Inventory:
+        """Report on the models."""
         if self._device.is_broken():
             return r.Inventory(specs, 0, broken=True)
         if request.free_activations:
@@ -49,9 +51,11 @@ class Replicas:
         found.backward = self.gradients.touched
         found.torn = self.steps.torn
         found.stopped = self.steps.stopped
-        if garbage_since is not None:
-            found.cut_on_gpu = True
-            found.unsound = self.steps.has_stepped_since(garbage_since)
+        found.cut_on_gpu = nccl_cut.may_leave_garbage()
+        found.gated = rank_gate.is_on()
+        found.uses_optimizer = self.steps.has_begun_any
+        if found.cut_on_gpu and found.steps and not found.gated:
+            found.torn = True
         return found
 
     def plan(self, request: r.Plan) -> r.Buckets:

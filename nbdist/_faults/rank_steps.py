@@ -29,17 +29,19 @@ _DECISION_TIME = 1.0  # seconds for which a held rank waits to hear after which 
 class Steps:
     def __init__(self) -> None:
         self.on_first_step: Callable[[Any], None] = lambda _: None  # called once for each optimizer in each cell
+        self.gate: Callable[[], None] = lambda: None  # It waits until the gradients are surely right, or raises.
         self._decided = threading.Event()
         self._tracing = False
         self.begin_cell()
 
     def hook_optimizers(self) -> None:
-        register_optimizer_step_pre_hook(_mark_closure)
+        register_optimizer_step_pre_hook(self._begin_step)
         register_optimizer_step_post_hook(self._count)
 
     def begin_cell(self) -> None:
         self.counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self.total = 0
+        self.has_begun_any = False
         self.torn = False  # The cell ended inside a step.
         self.stopped = False  # The cell was stopped cleanly, at the end of an iteration.
         self._last_step = time.monotonic()
@@ -65,12 +67,31 @@ class Steps:
         self._limit = total + 1
         return m.Pace(steps=total, seconds=self._interval)
 
-    def has_stepped_since(self, moment: float) -> bool:
-        return bool(self.total) and self._last_step >= moment
-
     def stop_after(self, steps: float) -> None:
         self._limit = steps
         self._decided.set()
+
+    def _begin_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Pass the gate. If the step has a closure, the gradients come from that, so the gate must follow it."""
+        if torch.compiler.is_compiling():
+            return None
+        self.has_begun_any = True
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], partial(self._run_closure, args[1])), kwargs
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._run_closure, kwargs["closure"])}
+        self.pass_gate()
+        return None
+
+    def _run_closure(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lightning runs its forward and backward passes in a closure, before the step has changed anything."""
+        loss = closure(*args, **kwargs)
+        self.gate()
+        return loss
+
+    def pass_gate(self) -> None:
+        """By this frame, `is_updating` knows that a step has not begun yet."""
+        self.gate()
 
     def _count(self, optimizer: Any, *_: object) -> None:
         if torch.compiler.is_compiling():
@@ -109,26 +130,14 @@ class Steps:
         return frame.f_trace
 
 
-def _mark_closure(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Have a step call its closure through `_run_closure`, whose frame `is_updating` can recognise."""
-    if torch.compiler.is_compiling():
-        return None
-    if len(args) == 2 and callable(args[1]):
-        return (args[0], partial(_run_closure, args[1])), kwargs
-    if callable(kwargs.get("closure")):
-        return args, kwargs | {"closure": partial(_run_closure, kwargs["closure"])}
-    return None
-
-
-def _run_closure(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lightning runs its forward and backward passes in a closure, before the step has changed anything."""
-    return closure(*args, **kwargs)
-
-
 def is_updating(frames: Iterable[FrameType]) -> bool:
     """Whether these frames, innermost first, are in the middle of an optimizer's or scheduler's step."""
-    for code in (frame.f_code for frame in frames):
-        if code is _run_closure.__code__:
+    codes = [frame.f_code for frame in frames]
+    if any(code is Steps.pass_gate.__code__ for code in codes):
+        # The step at the gate has changed nothing. But it may be part of another optimizer's step, which has.
+        return sum(torch_text.is_optimizer_step(code.co_filename, code.co_name) for code in codes) > 1
+    for code in codes:
+        if code is Steps._run_closure.__code__:
             return False
         if torch_text.is_step(code.co_filename, code.co_name):
             return True

@@ -176,11 +176,7 @@ class Repairer:
         advice = replicas.reset(kept, self._ask, rebuild, fault.serial)
         self._require_all_alive()
         unverified = frozenset(rank for rank, inventory in kept.items() if inventory.cut_on_gpu)
-        if unverified:
-            warnings.append(
-                f"On {text.who(unverified)}, the GPU went on from the cut collective, so whatever the cell computed "
-                "there after it is garbage."
-            )
+        warnings += replicas.warn_of_garbage(kept)
         return Mended(warnings + advice, unverified=unverified, rebuilt=rebuild, damage=replicas.assess(kept))
 
     def _kill_broken(self, inventories: dict[int, r.Inventory]) -> None:

@@ -87,8 +87,7 @@ class Damage(NamedTuple):
     has_ddp: bool
     stopped_together: bool  # All stopped at the end of the same iteration.
     steps: dict[int, int]
-    unsound: frozenset[int]  # the ranks whose step was left half done, or ran on garbage
-    garbage: frozenset[int]  # those among them whose step ran on garbage
+    unsound: frozenset[int]  # the ranks whose step was left half done
     beyond_copying: frozenset[int]  # the unsound ones whose state no other rank has a replica of
     ahead_on_shards: tuple[int, ...]  # the ranks that stepped their shards, if others did not
 
@@ -112,9 +111,23 @@ def _ahead_on_shards(inventories: Mapping[int, r.Inventory]) -> tuple[int, ...]:
     return tuple(ranks_by_steps[most_steps])
 
 
+def warn_of_garbage(inventories: Mapping[int, r.Inventory]) -> list[str]:
+    """Say what the GPUs may have done with the result of a cut collective."""
+    cut = {rank: found for rank, found in inventories.items() if found.cut_on_gpu}
+    if not cut:
+        return []
+    sentences = [f"On {text.who(cut)}, the GPU went on from the cut collective, so its last results are garbage."]
+    if not all(found.gated for found in cut.values()):
+        sentences.append("NBDIST_STEP_WAIT is off, so the weights may be among them.")
+    elif any(found.uses_optimizer for found in cut.values()):
+        sentences.append("No optimizer step ran on them.")
+    elif any(found.backward for found in cut.values()):
+        sentences.append("No optimizer step ran on them, but an update by hand or a compiled step may have.")
+    return [" ".join(sentences)]
+
+
 def assess(inventories: Mapping[int, r.Inventory]) -> Damage:
-    garbage = frozenset(rank for rank, found in inventories.items() if found.unsound)
-    unsound = garbage | {rank for rank, found in inventories.items() if found.torn}
+    unsound = frozenset(rank for rank, found in inventories.items() if found.torn)
     steps = {rank: found.steps for rank, found in inventories.items()}
     began_backward = any(found.backward for found in inventories.values())
     has_ddp = any(found.replicas for found in inventories.values())
@@ -125,7 +138,6 @@ def assess(inventories: Mapping[int, r.Inventory]) -> Damage:
         stopped_together=stopped_together,
         steps=steps,
         unsound=unsound,
-        garbage=garbage,
         beyond_copying=_beyond_copying(unsound, inventories),
         ahead_on_shards=_ahead_on_shards(inventories),
     )

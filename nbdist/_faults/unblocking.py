@@ -26,6 +26,7 @@ SILENCE_AFTER = 2.0  # Or, with no cause to be seen, all must be waiting and usi
 REMOTE_SILENCE_AFTER = 8.0  # A network may stall, and recover.
 CUT_GRACE = 10.0  # A rank that is still blocked this long after a cut is killed.
 _ALL_SUSPECTS_WITHIN = 1.0  # For this long the first suspects wait for the rest, so that one error can name them all.
+_BRACE_WITHIN = 2.0  # A rank that holds the GIL cannot answer, but it cannot begin a step either.
 
 _SILENT_LOAD = 0.05  # of a core
 
@@ -173,13 +174,19 @@ class Unblocker:
             else:
                 cell.record.cut[rank] = time.time()
                 cell.record.severed = True
-        if stalls.on_gpu(need.wait for need in stuck.values()):
-            # An aborted NCCL operation gives garbage and no error, so the code would go on if it were not interrupted.
-            for rank in cell.gpu_waits.waits(running).keys() | stuck.keys():
-                self._interrupt_as_cut(rank)
-            for rank in cell.pool.alive():  # One rank's abort may wait for the others'.
-                cell.pool.tell(rank, cell.groups.cut())
+        if cell.record.severed and cell.groups.use_nccl():
+            self._abort_nccl(running)
         cell.note_trouble()
+
+    def _abort_nccl(self, running: list[int]) -> None:
+        """Cut all ranks, since one rank's abort may wait for the others', and may send them garbage."""
+        cell = self._cell
+        cell.pool.consult_all(m.Brace(), _BRACE_WITHIN)
+        # An aborted operation raises no error, so the code would go on if it were not interrupted.
+        for rank in cell.gpu_waits.waits(running):
+            self._interrupt_as_cut(rank)
+        for rank in cell.pool.alive():
+            cell.pool.tell(rank, cell.groups.cut())
 
     def _interrupt_as_cut(self, rank: int) -> None:
         """The mark keeps the KeyboardInterrupt from being taken for the rank's own error."""

@@ -5,7 +5,8 @@ thread answers even while the main one is stuck. The `LAUNCHER` on its machine a
 Output travels apart from all these: see `output`.
 
     a cell:    [Follow]  [Trace]*  [Compare]  [Stage]  Run  [Fetch]
-    meanwhile: Probe, Pulse, Hold, Interrupt, Cut, Complete, Describe;  from the rank: Intent, Prompt, Listeners, Edits
+    meanwhile: Probe, Pulse, Hold, Interrupt, Brace, Cut, Complete, Describe
+    from the rank: Intent, Prompt, Listeners, Edits
 
 Any request may be answered by a `Failure` instead.
 """
@@ -345,6 +346,10 @@ class Interrupt(Control[Activity]):
     request: int
     after_step: int = 0  # at the end of the iteration that takes this step, and not at once
     urgent: bool = False  # even inside an optimizer's step
+
+
+class Brace(Control[Done]):
+    """Trust no NCCL operation that has not finished by now, since some rank is about to abort."""
 
 
 class Cut(Control[Done]):

@@ -53,10 +53,11 @@ class Inventory(Message):
     steps: int = 0  # the steps that all its optimizers took in the cell
     split_steps: tuple[int, ...] = ()  # the steps of each optimizer whose state is split over the ranks
     backward: bool = False  # The cell began a backward pass.
-    torn: bool = False  # The cell ended inside an optimizer's step.
+    torn: bool = False  # The cell ended inside an optimizer's step, or the GPU may have run one on garbage.
     stopped: bool = False  # The cell was stopped at the end of an iteration.
     cut_on_gpu: bool = False  # What the cell had queued behind a cut collective ran on garbage.
-    unsound: bool = False  # An optimizer's step was among that.
+    gated: bool = True  # Optimizers wait for the GPU, so no step of theirs was among that.
+    uses_optimizer: bool = False  # The cell has come to a step that was not compiled.
     broken: bool = False  # The device cannot be used any more.
 
 

@@ -55,6 +55,7 @@ class ControlThread:
             m.Hold.answered_by(self._parts.replicas.steps.hold),
             s.Abandon.answered_by(self._abandon),
             s.Prune.answered_by(self._parts.snapshots.prune),
+            m.Brace.answered_by(self._parts.groups.brace),
             m.Cut.answered_by(self._cut),
             inspections.Expect.answered_by(self._parts.pauses.expect),
         ]

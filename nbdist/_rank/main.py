@@ -166,7 +166,7 @@ def _uninterrupted_handlers(parts: RankParts) -> list[m.Handler]:
         r.Listen.answered_by(groups.listen),
         r.TryConnect.answered_by(rank_sockets.can_reach),
         r.Join.answered_by(groups.join),
-        r.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
+        r.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.nccl_cut)),
         s.Restore.answered_by(cells.restore),
         s.RestoreVersion1.answered_by(parts.snapshots.restore_version_1),
         s.LoadStateDicts.answered_by(parts.snapshots.load_state_dicts),

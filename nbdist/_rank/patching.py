@@ -16,6 +16,7 @@ from .._base import after_import
 from .._collectives import rank_sockets, rank_staging, rank_waking
 from .._compat import rank_frameworks, rank_functional, rank_loaders, rank_logged, rank_models, rank_partitions
 from .._environment.rank_device import Device
+from .._faults.rank_gate import Gate
 from .._output import rank_capture, rank_widgets
 from .._protocol.output import Report, Writer
 from .._serialize import pickling, rank_workers
@@ -54,9 +55,11 @@ def install_before_shell(device: Device, backend: str, writer: Writer) -> None:
 
 
 def install_before_first_request(parts: RankParts) -> None:
-    """These do not depend on each other's order."""
+    """The only order that matters among these is that the hooks for NCCL come before those that count steps."""
     _patch_python(parts)
     _patch_process_groups(parts)
+    if parts.boot.backend == "nccl" and parts.boot.world_size > 1:
+        _patch_for_nccl(parts)
     _patch_training(parts)
     _patch_frameworks(parts)
 
@@ -90,6 +93,14 @@ def _patch_process_groups(parts: RankParts) -> None:
 
     # `AsyncCollectiveTensor`'s waits: the result of a cut collective would raise once, and then be garbage.
     after_import.call(rank_functional.MODULE, "guarding", rank_functional.guard)
+
+
+def _patch_for_nccl(parts: RankParts) -> None:
+    # The operators that NCCL makes of sends and receives, and `batch_isend_irecv`: a first use blocks beyond our reach.
+    parts.groups.connector.guard_first_uses()
+
+    # The global hooks of optimizers, `GradScaler.step` and the broadcast operator: no garbage may reach the model.
+    Gate(parts.groups).install(parts.replicas.steps)
 
 
 def _patch_training(parts: RankParts) -> None:

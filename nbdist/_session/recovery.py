@@ -168,8 +168,8 @@ class Recovery:
                     self._pool, self._ledger, self._snapshotter, mended.damage, fault.raised
                 )
                 compared = comparison.bring_in_step(request.namespace, were_waiting=mended.rebuilt)
-            if mended.new or compared.corrupt:
-                healed = self._heal(mended.new, compared.corrupt, fault, request)
+            if mended.new:
+                healed = self._heal(mended.new, fault, request)
             if healed or compared.changed:
                 self._snapshotter.note_change()
                 self._repairer.reset_models()
@@ -180,14 +180,14 @@ class Recovery:
             self.is_healing = False
         return self._report(mended, compared.lines, healed)
 
-    def _heal(self, new: tuple[int, ...], corrupt: frozenset[int], fault: Fault, request: CellRequest) -> list[str]:
+    def _heal(self, new: tuple[int, ...], fault: Fault, request: CellRequest) -> list[str]:
         """Prepare the new ranks as the dead ones were prepared, and then give them their variables."""
         namespace = request.namespace
         self._world.startup.follow(new, namespace.settings)
         self._world.catch_up(replace(request, ranks=new))
         if names := self._read_while_restoring(new, namespace):
             self._world.send(names, new, namespace)
-        healed = Healing(self._pool, self._ledger, self._snapshotter, namespace).heal(new, corrupt, fault.serial)
+        healed = Healing(self._pool, self._ledger, self._snapshotter, namespace).heal(new, fault.serial)
         self._undone += healed.steps
         return healed.lines
 

@@ -33,18 +33,14 @@ class Healing:
         self._namespace = namespace
         self._point = snapshotter.timeline.last
 
-    def heal(self, new: Collection[int], corrupt: Collection[int], fatal: int) -> undo.TimelineMove:
-        """Fill the `new` ranks. If no sound rank survives, or some are `corrupt`, take all back to the last snapshot.
-
-        A corrupt rank lives, but has trained on garbage. `fatal` is the serial of the cell that failed.
-        """
+    def heal(self, new: Collection[int], fatal: int) -> undo.TimelineMove:
+        """Fill the `new` ranks. With no survivor, that is the last snapshot. `fatal` numbers the failed cell."""
         now = restoring.survey(self._pool, self._ledger, self._pool.processes)
         stored = {rank: state for rank, state in self._point.ranks.items() if state.store == now[rank].store}
-        harmed = {*new, *corrupt}
-        survivors = {rank: state for rank, state in now.items() if rank not in harmed}
+        survivors = {rank: state for rank, state in now.items() if rank not in new}
         can_go_back = len(stored) == len(now)
-        _log.debug("Healing ranks %s. Corrupt: %s. With a snapshot: %s.", list(new), list(corrupt), list(stored))
-        if can_go_back and (corrupt or not survivors):
+        _log.debug("Healing ranks %s. With a snapshot: %s.", list(new), list(stored))
+        if can_go_back and not survivors:
             return self._take_all_back(new)
         self._note_deletions(new, survivors)
         plans = {}
@@ -66,8 +62,6 @@ class Healing:
                 plan.donor,
             )
         lines = self._report(plans, orders, outcomes)
-        if corrupt:
-            lines.append(f"There is no snapshot to go back to, so load a checkpoint on {text.who(corrupt)}.")
         is_damaged = bool(self._lost(new)) or any(plan.stale for plan in plans.values())
         if is_damaged:
             lines.append(_advice(self._point, can_go_back))
@@ -77,8 +71,7 @@ class Healing:
 
     def _take_all_back(self, new: Collection[int]) -> undo.TimelineMove:
         _log.debug("All ranks go back to the last snapshot.")
-        replaced = "were replaced, and " if len(new) == len(self._pool.processes) else ""
-        lines = [f"All ranks {replaced}are back at their snapshot from {self._point}."]
+        lines = [f"All ranks were replaced, and are back at their snapshot from {self._point}."]
         lines += undo.go_to(self._pool, self._ledger, self._snapshotter, self._point, self._namespace)
         steps = self._snapshotter.timeline.go_back(self._point, can_redo=False)
         self._snapshotter.note_change()

@@ -24,7 +24,6 @@ _log = logging.getLogger(__name__)
 
 class ComparisonResult(NamedTuple):
     lines: list[str]  # for the user. There are none if all variables are intact
-    corrupt: frozenset[int] = frozenset()  # the ranks whose training state is left with garbage in it
     changed: bool = False  # whether any replica was overwritten
 
 
@@ -93,8 +92,6 @@ class Comparison:
         `were_waiting` is whether the fault caught some rank in a collective.
         """
         damage = self._damage
-        if corrupt := damage.beyond_copying & damage.garbage:
-            return ComparisonResult([f"On {text.who(corrupt)}, an optimizer step ran on that garbage."], corrupt)
         if damage.beyond_copying:
             return ComparisonResult(
                 [f"On {text.who(damage.beyond_copying)}, an optimizer step was left half done. {UNDO}"]
@@ -116,8 +113,7 @@ class Comparison:
         _log.debug("Bringing the replicas on ranks %s in step.", list(behind))
         lines = self._copy(behind, namespace)
         gaps = self._find_gaps()
-        corrupt = frozenset(rank for rank in damage.garbage & gaps.keys() if _matters(gaps[rank]))
-        return ComparisonResult([*lines, *self._describe(gaps)], corrupt, changed=True)
+        return ComparisonResult([*lines, *self._describe(gaps)], changed=True)
 
     def _find_gaps(self) -> dict[int, ReplicaGap]:
         """Survey the ranks, and compare each with its source: the best of the ranks with which it shares replicas."""

@@ -1,15 +1,13 @@
 """A GPU's faults without one: what NCCL ranks would report, and ranks whose device is made to fail."""
 
-import threading
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 from support import on, sums_rightly
-from training import run, source, weights
+from training import run, source
 
 import nbdist
-from nbdist._collectives import numbering, rank_nccl
+from nbdist._collectives import numbering
 from nbdist._compat import recorder_entries
 from nbdist._faults import stalls
 from nbdist._protocol.traffic import Activity, Lane, Route, Traffic, Wait
@@ -25,9 +23,8 @@ def entry(number, name, state):
         "profiling_name": f"nccl:{name}",
         "collective_seq_id": number,
         "is_p2p": name.startswith(("send", "recv")),
-        "state": state.removeprefix("timed out, "),
-        "retired": state != "scheduled",
-        "record_id": 0,
+        "state": state.rpartition(", ")[2],
+        "retired": state in ("completed", "timed out, scheduled"),
         "time_created_ns": 0,
         "input_sizes": [[4]],
         "input_dtypes": ["Float"],
@@ -43,6 +40,12 @@ DONE = entry(1, "all_reduce", "completed")
         ([DONE], []),
         ([DONE, entry(2, "all_reduce", "scheduled"), entry(3, "broadcast", "scheduled")], [("all_reduce", LANE, 2)]),
         ([DONE, entry(2, "all_reduce", "timed out, scheduled")], [("all_reduce", LANE, 2)]),
+        ([DONE, entry(2, "all_reduce_barrier", "scheduled")], [("barrier", LANE, 2)]),
+        ([DONE, entry(1, "recv 0<-1", "connecting, completed")], [("recv", INBOUND, 3)]),
+        (
+            [entry(1, "all_reduce", "not retired yet, completed"), entry(2, "reduce", "scheduled")],
+            [("reduce", LANE, 2)],
+        ),
         ([DONE, entry(1, "recv 0<-1", "scheduled")], [("recv", INBOUND, 3)]),
         ([DONE, entry(1, "send 0->1", "scheduled"), entry(1, "send 0->1", "scheduled")], [("send", OUTBOUND, 1)]),
         ([DONE, *[entry(2, "_broadcast_oop", "scheduled")] * 2, entry(2, "coalesced", "completed")], []),
@@ -85,39 +88,6 @@ def test_the_collective_timeout_counts_from_each_operation():
     assert not waits.is_overdue(0, 11)
     waits.note(0, [], now=12)
     assert waits.waits([0]) == {}
-
-
-def test_the_meeting_before_a_communicator_can_be_left():
-    store, severed = dist.HashStore(), threading.Event()
-    severed.set()
-    with pytest.raises(RuntimeError, match="not all members came"):
-        rank_nccl.meet(store, 2, severed)
-    rank_nccl.meet(store, 2, severed)
-
-
-CUT_ON_GPU = """
-import gc
-[groups] = [one for one in gc.get_objects() if type(one).__name__ == "RankGroups"]
-if rank in {}:
-    groups.garbage_since = time.monotonic()
-    for one in model.parameters(): one.grad = torch.full_like(one, float("nan"))
-    optimizer.step(); scheduler.step()
-del groups
-rank or typo; dist.barrier()
-"""
-
-
-def test_a_step_on_garbage_is_healed_from_a_sound_rank_or_the_snapshot(world):
-    run(world, source(), "train(2)")
-    before = weights(world)
-    for cut, words in (
-        ([1], "On rank 1, `model`, `optimizer`, `scheduler` were brought"),
-        ([0, 1], "All ranks are back"),
-    ):
-        with pytest.raises(nbdist.RankError, match=words) as caught:
-            on(world, CUT_ON_GPU.format(cut))
-        assert "All variables" not in str(caught.value) and "garbage" in str(caught.value)
-        assert weights(world) == before and run(world, "scheduler.last_epoch") == [2, 2]
 
 
 def test_a_device_side_assert_fails_its_own_cell_and_costs_one_rank(make_world):

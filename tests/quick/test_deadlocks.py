@@ -239,7 +239,7 @@ TORN = {"torn": True}
     {
         "no harm": ([DDP, DDP], set(), set(), ()),
         "a sound replica is left": ([DDP | TORN, DDP], {0}, set(), ()),
-        "none is left": ([DDP | TORN, DDP | {"unsound": True}], {0, 1}, {0, 1}, ()),
+        "none is left": ([DDP | TORN, DDP | TORN], {0, 1}, {0, 1}, ()),
         "there never was one": ([TORN, {}], {0}, {0}, ()),
         "a shard has no replica": ([DDP | TORN | {"split_steps": (1,)}, DDP | {"split_steps": (1,)}], {0}, {0}, ()),
         "one shard has stepped": ([{"split_steps": (1,)}, {"split_steps": (2,)}], set(), set(), (1,)),

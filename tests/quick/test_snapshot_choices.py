@@ -131,7 +131,7 @@ def test_evidence_and_unprotected_cells_change_what_a_new_rank_gets():
     ],
 )
 def test_which_rank_the_others_catch_up_with(steps, raised, unsound, source):
-    damage = Damage(True, True, False, dict(enumerate(steps)), frozenset(unsound), frozenset(), frozenset(), ())
+    damage = Damage(True, True, False, dict(enumerate(steps)), frozenset(unsound), frozenset(), ())
     assert in_step.choose_source((0, 1), damage, raised) == source
 
 
