@@ -278,14 +278,38 @@ def fsdp_busy(root: Any) -> bool:
 
 
 def reset_fsdp(root: Any) -> None:
-    if not hasattr(root, "reset_iter_state"):
-        if fsdp_busy(root):
-            raise RuntimeError(f"torch {torch.__version__} cannot reset an FSDP2 model in mid-step; torch 2.13 can")
-        return
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        for group in state._fsdp_param_groups:
-            group._all_gather_result = None  # the reset would wait for it, on the group that was cut
-    root.reset_iter_state()
+    """Bring an FSDP2 model back to where it is between two steps, with all its parameters sharded."""
+    context = root._get_fsdp_state()._state_ctx
+    groups = [group for state in context.all_states for group in fsdp_parameter_groups(state)]
+    for group in groups:
+        group._all_gather_result = None  # A reset would wait for it, on the group that was cut.
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+    else:
+        _reset_older_fsdp(root._get_fsdp_state(), groups)
+
+
+def _reset_older_fsdp(root_state: Any, groups: list[Any]) -> None:
+    """torch has no reset before 2.13. No event needs waiting for, since a failed cell ends by waiting for its GPU."""
+    idle = type(root_state._training_state).IDLE
+    for group in groups:
+        group._post_reduce_event = None
+        group._reshard_after_forward_event = None
+        group._all_reduce_state = None
+        group._partial_reduce_output = None
+        group._post_forward_indices.clear()
+        group._training_state = idle
+        group._to_sharded()
+    context = root_state._state_ctx
+    for state in context.all_states:
+        state._modules_to_run_forward.clear()
+        state._training_state = idle
+    context.iter_forward_root = None
+    context.post_backward_final_callback_queued = False
+    communication = root_state._comm_ctx
+    communication.all_gather_state = None
+    communication.reduce_scatter_state = None
+    communication.post_forward_order.clear()
 
 
 def hooks_numbered() -> int:

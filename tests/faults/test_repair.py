@@ -2,7 +2,6 @@
 
 import pytest
 from support import on, says_intact
-from torch.distributed.fsdp import FSDPModule
 
 import nbdist
 
@@ -87,9 +86,7 @@ WRAPPERS = {
 
 
 @pytest.fixture
-def trio(main, make_world, request):
-    if "fsdp" in request.node.name and not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this torch cannot reset FSDP2, so the ranks are restarted")
+def trio(main, make_world):
     main(SETUP)
     return make_world(3)  # with more than two, the order of additions matters
 
@@ -182,3 +179,18 @@ def test_survivors_models_work_with_a_rebuilt_one_on_the_new_rank(trio):
         "model = DDP(hurt.model.module if rank < 2 else Net().to(device)); model(torch.ones(6, device=device)).sum().backward(); model",
     )
     assert same[2].a.weight.equal(trio.pull("before", 0)[0])
+
+
+def test_a_mesh_stays_on_gloo_where_there_is_cuda(main, make_world):
+    """As with more ranks than GPUs. torch 2.10 would give the mesh NCCL."""
+    main(SETUP)
+    world = make_world(2, device="cpu", backend="gloo")
+    source = """
+        from unittest.mock import patch
+        with patch("torch.cuda.is_available", return_value=True):
+            mesh = init_device_mesh("cpu", (world_size,))
+        net = fully_shard(Net(), mesh=mesh)
+        net(torch.ones(6)).sum().backward()
+        dist.get_backend(mesh.get_group())
+    """
+    assert on(world, source) == ["gloo", "gloo"]
