@@ -6,7 +6,8 @@ make the groups again, and resets the models. A world's first start takes the sa
 | What goes wrong in a repair                    | Raised inside   | Outcome                                        |
 | ---------------------------------------------- | --------------- | ---------------------------------------------- |
 | No group can be made: a node or a link is gone | `_NoGroup`      | The survivors are kept, `apart`, with no group |
-| A rank raises, hangs or keeps dying            | `_BeyondRepair` | All ranks are replaced                         |
+| A rank raises, hangs or keeps dying            | `_BeyondRepair` | All ranks are replaced, if that loses little.  |
+|                                                |                 | Otherwise they are kept, `apart`, until `undo` |
 """
 
 import logging
@@ -36,6 +37,9 @@ _log = logging.getLogger(__name__)
 START_TIMEOUT = 300.0
 STEP_TIMEOUT = 120.0
 _REJOIN_ATTEMPTS = 3  # Ranks that fail together do not die at the same instant.
+
+
+AtStake = Callable[[list[int]], bool]  # whether these ranks have work that must not be given up unasked
 
 
 class _BeyondRepair(Exception):
@@ -73,6 +77,7 @@ class Repairer:
         self._stores: list[str] = []  # patterns for the store files of the groups in use
         self._new: set[int] = set()  # the ranks that were replaced since the last repair that succeeded
         self.apart = False  # The ranks have no working process group.
+        self.is_beyond_repair = False  # They are apart because their repair failed, and replacing them would lose work.
 
     def start(self, groups: tuple[GroupSpec, ...] = (), names_used: int = 1) -> None:
         """Start all ranks, and make the default group and `groups`. Raises RankCrashed, or KeyboardInterrupt."""
@@ -82,7 +87,7 @@ class Repairer:
         except (_BeyondRepair, _NoGroup) as failure:
             raise RankCrashed(f"the ranks did not start: {failure}", next(iter(self._pool.dead()), 0)) from None
 
-    def mend(self, fault: Fault, groups: tuple[GroupSpec, ...] = (), names_used: int = 1) -> Mended:
+    def mend(self, fault: Fault, groups: tuple[GroupSpec, ...], names_used: int, at_stake: AtStake) -> Mended:
         """Repair the world. If its groups are made again, so are `groups`. Raises RankCrashed if no world is left."""
         dead = self._pool.dead()
         if self.apart or dead:
@@ -94,10 +99,15 @@ class Repairer:
             _log.debug("The repair leaves the ranks without a process group: %s", obstacle)
             return Mended(self._carry_on_apart(str(obstacle)))
         except _BeyondRepair as failure:
+            why = f"The ranks could not be repaired: {failure}"
+            survivors = [rank for rank in self._pool.alive() if rank not in self._new]
+            if survivors and (self.is_beyond_repair or at_stake(survivors)):
+                _log.debug("The repair has failed, and the ranks are kept as they are.")
+                return Mended(self._keep_unrepaired(why, survivors))
             _log.debug("The repair has failed, so all ranks are replaced.")
             self._replace_all(groups, names_used)
-            why = f"The ranks could not be repaired: {failure}"
             return Mended(lines=[], new=tuple(self._pool.processes), why_all=why)
+        self.is_beyond_repair = False
         new = tuple(sorted(self._new))
         self._new.clear()
         _log.debug("The repair is done. New ranks: %s. Groups made again: %s.", new, mended.rebuilt)
@@ -110,6 +120,28 @@ class Repairer:
         self._pool.job.forget_interrupts()
         self.start(groups, names_used)
         self._new.clear()
+        self.is_beyond_repair = False
+
+    def _keep_unrepaired(self, why: str, survivors: list[int]) -> list[str]:
+        self.apart = True
+        self.is_beyond_repair = True
+        self._note_deaths()
+        if len(survivors) == len(self._pool.processes):
+            rescue = "Cells without collectives still run, and `%distributed save FOLDER` keeps the state."
+        else:
+            rescue = f"A cell with --ranks {text.spans(survivors).replace(' ', '')} can save or pull variables."
+        return [
+            why,
+            f"Replacing them all would lose work that no snapshot holds, so the variables on {text.who(survivors)} "
+            f"stay as they are, with no process group. {rescue}",
+            "To replace the ranks and go back to a snapshot, run `%distributed undo`.",
+        ]
+
+    def _note_deaths(self) -> None:
+        for rank in self._pool.dead(self._pool.processes):
+            self._ledger.lose(rank)
+            self._new.add(rank)
+        self._pool.mark_down()
 
     def add_groups(self, groups: tuple[GroupSpec, ...]) -> None:
         """Give a healthy world the groups of a saved one."""
@@ -189,11 +221,8 @@ class Repairer:
     def _replace_dead_and_join(self, groups: tuple[GroupSpec, ...], names_used: int) -> None:
         pool = self._pool
         for attempt in range(1, _REJOIN_ATTEMPTS + 1):
-            for rank in pool.dead(pool.processes):
-                self._ledger.lose(rank)
-                self._new.add(rank)
+            self._note_deaths()
             try:
-                pool.mark_down()
                 self._start(sorted(pool.down), check_interrupts=lambda: None)
                 self._cut()
                 self._join(groups, names_used)

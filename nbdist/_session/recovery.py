@@ -15,12 +15,13 @@ from .._collectives.groups import Groups
 from .._compat import torch_text
 from .._faults import deadlocks, error_messages, replicas
 from .._faults.cell_record import CellRecord
-from .._faults.repair import Fault, Mended, Repairer
+from .._faults.repair import STEP_TIMEOUT, Fault, Mended, Repairer
 from .._pool.pool import Died, Pool
 from .._pool.startup import Startup
+from .._protocol import snapshots as s
 from .._snapshots import in_step, undo
 from .._snapshots.healing import Healing
-from .._snapshots.points import Step
+from .._snapshots.points import Step, listed, survey_of
 from .._snapshots.snapshotter import Snapshotter
 from .._variables import shipment
 from .._variables.ledger import Ledger
@@ -30,6 +31,8 @@ from .requests import CellRequest
 from .rescue import Rescue
 
 _log = logging.getLogger(__name__)
+
+MOST_WORK_LOST = 30.0  # the seconds of cells over which a failed repair may go back unasked
 
 
 class RecoveringWorld(Protocol):
@@ -99,7 +102,7 @@ class Recovery:
         """
         pool = self._pool
         is_for_some = len(request.ranks) < self._world.startup.placement.size
-        can_run_apart = is_for_some and pool.down.isdisjoint(request.ranks)
+        can_run_apart = (is_for_some or self._repairer.is_beyond_repair) and pool.down.isdisjoint(request.ranks)
         if not can_run_apart and pool.launcher.absent() and pool.launcher.expects_return():
             pool.wait_for_nodes()
         if pool.dead():
@@ -111,6 +114,30 @@ class Recovery:
             raise RankCrashed("\n".join(["the cell did not run.", *lines]), min(pool.down, default=0))
         if not self._repairer.apart:
             pool.job.note(*lines)
+
+    def undo_on_new_ranks(self, request: CellRequest, count: int) -> undo.TimelineMove:
+        """Carry out an `undo` in a world that is beyond repair, where it is the user's leave to end the ranks."""
+        timeline = self._snapshotter.timeline
+        self._snapshotter.give_up()
+        point = undo.target([point for point in timeline.points if point.ranks], count, self._snapshotter.trouble)
+        steps = timeline.go_back(point, can_redo=False)
+        self._pool.kill_all("to restart it", STEP_TIMEOUT)
+        lines = self._mend(Fault(rebuild=True), request)
+        return undo.TimelineMove(steps, [f"Undid {listed(steps)}.", *lines])
+
+    def _is_work_at_stake(self, survivors: list[int]) -> bool:
+        """Whether going back to the last snapshot would lose more than a moment's work, or any variable of tensors."""
+        last = self._snapshotter.timeline.last
+        if sum(step.seconds for step in last.steps) > MOST_WORK_LOST:
+            return True
+        requests = {}
+        for rank in survivors:
+            written = survey_of(self._ledger.ranks[rank]).names
+            requests[rank] = s.ListVariables(written - last.records().get(rank, {}).keys())
+        listings = self._pool.consult(requests, STEP_TIMEOUT).values()
+        if len(listings) < len(requests):
+            return True
+        return any(variable.devices for listing in listings for variable in listing.values())
 
     def _explain_missing_names(self, record: CellRecord, namespace: Namespace) -> list[str]:
         """For the ranks that raised a NameError, say why they lack the name, where the ledger knows."""
@@ -136,9 +163,9 @@ class Recovery:
         try:
             if self._pool.dead(self._pool.processes):
                 # There may be no survivor to say which groups there were, but the last snapshot knows.
-                mended = self._repairer.mend(fault, last.groups, last.names_used)
+                mended = self._repairer.mend(fault, last.groups, last.names_used, self._is_work_at_stake)
             else:
-                mended = self._repairer.mend(fault)
+                mended = self._repairer.mend(fault, (), 1, self._is_work_at_stake)
             if self.is_healing:
                 lines = list(mended.lines)
             else:

@@ -28,6 +28,10 @@ def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T
 
 
 def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.TimelineMove:
+    if runner.repairer.is_beyond_repair:
+        request = CellRequest(requests.NO_CODE, tuple(runner.pool.processes), namespace)
+        return runner.recovery.undo_on_new_ranks(request, count)
+
     def work() -> undo.TimelineMove:
         with _models_reset(runner):
             return undo.undo(runner.pool, runner.ledger, runner.snapshotter, count, namespace)

@@ -249,6 +249,22 @@ def test_a_repair_that_cannot_work_goes_back_to_the_snapshot(world):
     assert sums_rightly(world) and on(world, "precious") == [[1], [1]]
 
 
+@pytest.mark.parametrize("work", ["model = nn.Linear(2, 2)", "time.sleep(0.2)"], ids=["a model", "a long time"])
+def test_a_repair_that_cannot_work_gives_up_no_training_unasked(world, tmp_path, monkeypatch, work):
+    monkeypatch.setattr("nbdist._session.recovery.MOST_WORK_LOST", 0.1 if "sleep" in work else 30)
+    run(world, "import time; from torch.distributed import distributed_c10d as c10d; precious = [1]")
+    run(world, "if rank: c10d._new_process_group_helper = None")
+    pids = [status.pid for status in world.status()]
+    with pytest.raises(nbdist.Deadlock, match=r"(?s)could not be repaired.*stay as they are.*%distributed undo`.$"):
+        on(world, f"{work}; precious.append(2); rank or dist.barrier()")
+    assert on(world, "precious") == [[1, 2]] * 2 and [status.pid for status in world.status()] == pids
+    world.save(tmp_path / "kept")
+    world.undo()
+    assert sums_rightly(world) and on(world, "precious") == [[1]] * 2
+    world.load(tmp_path / "kept")
+    assert on(world, "precious") == [[1, 2]] * 2
+
+
 def test_a_cell_that_forks_leaves_one_rank(world):
     assert on(world, "import os\npid = os.fork()\npid and os.waitpid(pid, 0)[1]") == [0, 0] and sums_rightly(world)
 
