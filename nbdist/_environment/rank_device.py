@@ -15,7 +15,8 @@ class Device:
     def __init__(self, boot: Boot) -> None:
         self.torch = torch.device(boot.device)
         self.address: str | None = None  # a GPU's, on the PCI bus
-        self._activity = 0  # what `_count` gave after the last tidying
+        self._activity = 0  # what `_count` gave when the cache was last given back
+        self.may_hold_garbage = False  # The GPU has been used since the last collection.
         self._process = psutil.Process()
         if self.torch.type == "cuda":
             torch.cuda.set_device(self.torch)
@@ -50,16 +51,23 @@ class Device:
             return torch.mps.driver_allocated_memory()
         return torch.cuda.memory_reserved(self.torch) if self.torch.type == "cuda" else None
 
-    def tidy(self) -> None:
+    def give_back_cache(self) -> None:
         """Give cached GPU memory back, if any was allocated or freed since the last time."""
         if self.torch.type == "cpu" or self._activity == self._count():
             return
-        gc.collect()
-        if self.torch.type == "cuda":
-            torch.cuda.empty_cache()
-        else:
-            torch.mps.empty_cache()
+        self.may_hold_garbage = True
+        with suppress(RuntimeError):  # A sticky CUDA error is the repair's to find.
+            if self.torch.type == "cuda":
+                torch.cuda.empty_cache()
+            else:
+                torch.mps.empty_cache()
         self._activity = self._count()
+
+    def collect_garbage(self) -> None:
+        """Free the tensors that only cycles hold. That takes a tenth of a second or more, so no cell waits for it."""
+        gc.collect()
+        self.give_back_cache()
+        self.may_hold_garbage = False
 
     def _count(self) -> int:
         """Return a number that changes when GPU memory is allocated or freed."""

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -73,8 +73,7 @@ class Cells:
         parts.process.patches.after_cell(python)
         notes += [*parts.follower.notes(), *capabilities.new_notes()]
         writes = parts.variables.account(run.preamble)
-        with suppress(RuntimeError):  # A sticky CUDA error is the repair's to find.
-            parts.device.tidy()
+        parts.device.give_back_cache()
         traffic = parts.groups.counter.traffic()
         memory = parts.device.resident()
         rank_capture.end(run.serial)

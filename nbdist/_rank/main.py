@@ -39,6 +39,8 @@ from .shell import RankShell
 
 _log = logging.getLogger(__name__)
 
+_IDLE_AFTER = 0.5  # seconds without a request
+
 
 def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
@@ -96,6 +98,8 @@ def _answer_until_exit(parts: RankParts, control: ControlThread) -> None:
     link.send(0, m.Hello(pid=os.getpid(), host=socket.gethostname(), gpu=parts.device.address))
     while True:
         parts.variables.use_idle_time(link)
+        if parts.device.may_hold_garbage and not link.poll(_IDLE_AFTER):
+            parts.device.collect_garbage()
         number, request = link.receive()
         if isinstance(request, m.Verdict | m.Answer):  # It answers a question that was interrupted.
             continue
