@@ -63,7 +63,8 @@ def test_commands_run_once_and_in_their_turn(auto):
         !echo {first}{rank} > own{rank}.txt
         first, os.environ["NBDIST_WORD"], names
     """)
-    assert cell.text == "env: NBDIST_WORD=two\n\n[ranks 0-1] ('one', 'two', ['two'])"
+    lines = list(filter(None, cell.text.splitlines()))  # The kernel may send a line and its end apart.
+    assert lines == ["env: NBDIST_WORD=two", "[ranks 0-1] ('one', 'two', ['two'])"]
     assert (auto.folder / "own1.txt").read_text() == "one1\n"
     assert "line 3, in <module>" in auto.fail("x = 1\n!true\n1 / 0").traceback
 
