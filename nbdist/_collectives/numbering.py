@@ -53,7 +53,8 @@ def oldest_unfinished(
     else:
         route = Route(lane.group, lane.members, source=lane.members[peer], target=rank, tag=0)
     later = sum(entry.name == name and entry.peer == peer for entry in unfinished[1:])
-    return [Wait(name, route, transfers.get(route, 0) - later, on_gpu=True)]
+    ordinal = transfers.get(route, 0) - later
+    return [Wait(name, route, ordinal, on_gpu=True, stack=stacks.from_lines(unfinished[0].lines))]
 
 
 def _oldest_unfinished_collective(lane: Lane, numbered: Mapping[int, RecorderEntry]) -> list[Wait]:
@@ -61,4 +62,7 @@ def _oldest_unfinished_collective(lane: Lane, numbered: Mapping[int, RecorderEnt
     if not unfinished:
         return []
     oldest = min(unfinished)
-    return [Wait(numbered[oldest].name, lane, oldest, on_gpu=lane.kind == "nccl")]
+    entry = numbered[oldest]
+    if lane.kind == "nccl":
+        return [Wait(entry.name, lane, oldest, on_gpu=True, stack=stacks.from_lines(entry.lines))]
+    return [Wait(entry.name, lane, oldest)]

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .._base.stacks import Stack
 from .._protocol import messages as m
 from .._protocol.traffic import Lane, Mismatch
 from . import deadlocks, error_messages, stalls
@@ -201,10 +202,22 @@ class Unblocker:
         record = self._cell.record
         record.stuck = stuck
         record.stuck_over = frozenset(self._cell.pool.processes.keys() - running)
-        record.stacks = {rank: record.last_seen.get(rank, ()) for rank in stuck} | record.stacks
+        places = {rank: record.last_seen.get(rank, ()) for rank in stuck}
+        if not self._cell.in_trouble:  # The deadlock will be the error, so its lines are worth a question.
+            places |= self._where_issued([rank for rank, need in stuck.items() if need.wait.on_gpu])
+        record.stacks = places | record.stacks
         for rank, need in stuck.items():
             lane = need.wait.on
             if need.mismatch and isinstance(lane, Lane) and record.mismatch is None:
                 callers = (rank, *need.ranks)
                 calls = {caller: positions[caller].traffic.recent[lane][need.wait.ordinal] for caller in callers}
                 record.mismatch = Mismatch(calls)
+
+    def _where_issued(self, ranks: list[int]) -> dict[int, Stack]:
+        """Find the lines that issued these ranks' GPU operations. The ranks have run on, perhaps to the cell's end."""
+        places = {}
+        for rank, activity in self._cell.pool.consult(dict.fromkeys(ranks, m.Probe(traces=True)), 1).items():
+            issued_at = [wait.stack for wait in activity.pending if wait.stack]
+            if issued_at:
+                places[rank] = issued_at[0]
+        return places

@@ -66,6 +66,7 @@ class Wait(NamedTuple):
     on: Lane | Route
     ordinal: int
     on_gpu: bool = False  # NCCL's, which holds up the device and not the caller
+    stack: Stack = ()  # where one on the GPU was issued, if the probe asked for traces
 
 
 @dataclass(frozen=True)
