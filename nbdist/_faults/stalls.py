@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._protocol.traffic import Activity, Wait
 
 IDLE = 0.2  # A rank that uses less than this share of a core is taken to do nothing.
+_LEAST_SPIN = 0.02  # On a crowded machine, a rank that spins may get no more than this.
 # The seconds for which a GPU's operation may go on after an interrupt.
 _STOP_AFTER = 0.5
 _STOP_MATCHED_AFTER = 5.0  # What all ranks have issued is likely to be only slow.
@@ -27,14 +28,17 @@ def is_waiting(before: Activity | None, now: Activity) -> bool:
 
     To have such an operation is not enough, since it may be asynchronous. And most waits are in native code, where
     they cannot be seen. So there are two more signs: a rank that waits for gloo sits in torch and uses no CPU, and a
-    rank that waits for its GPU spins at full load without getting anywhere.
+    rank that waits for its GPU spins without getting anywhere.
     """
     if not now.pending:
         return False
     if now.blocked:
         return True
-    if load(before, now) < IDLE:
-        return now.in_torch
+    share = load(before, now)
+    if share < IDLE and now.in_torch:
+        return True
+    if share < _LEAST_SPIN:
+        return False
     return before is not None and on_gpu(now.pending) and _signs_of_progress(before) == _signs_of_progress(now)
 
 
