@@ -93,7 +93,9 @@ class Chaos:
         except BaseException as error:
             # gloo may also answer the wrong collective with an abort.
             aborted = name == "extra barrier" and type(error) is nbdist.RankCrashed
-            assert type(error) is expected or aborted, f"{name} on rank {victim}: {error!r}"
+            # On NCCL a first send waits for its peer.
+            waited = name == "lone isend" and "waits in send" in str(error)
+            assert type(error) is expected or aborted or waited, f"{name} on rank {victim}: {error!r}"
             assert "All ranks" not in str(error) and "lost" not in str(error), error
             self.times.append((name, time.monotonic() - began))
         else:

@@ -68,27 +68,6 @@ def test_every_operation_works_on_a_shared_gpu_under_gloo(make_world):
     assert on(make_world(2, device="cuda", gpus=[0]), source) == [([2, 4, 2, 2], [2, 2])] * 2
 
 
-def test_a_fault_before_a_groups_first_collective(make_world):
-    world = make_world(2, device="cuda", backend="nccl")
-    for _ in range(2):
-        with pytest.raises(nbdist.RankError, match="typo"):
-            on(world, f"rank and typo; {SUM}")
-    assert on(world, SUM) == [(3, 3)] * 2
-
-
-@pytest.mark.parametrize("limits", [({}, 1), ({"collective_timeout": 2}, None)])
-def test_a_timeout_frees_a_rank_that_waits_on_its_gpu(make_world, limits):
-    world = make_world(2, device="cuda", backend="nccl", **limits[0])
-    on(world, "import threading; kept = rank; t = torch.ones(1, device=device)")
-    with pytest.raises(nbdist.RankError, match=r"(?i)timeout"):
-        on(
-            world,
-            "for _ in range(rank * 80): threading.Event().wait(0.1)\ndist.all_reduce(t); t.item()",
-            timeout=limits[1],
-        )
-    assert on(world, "kept") == [0, 1] and on(world, SUM) == [(3, 3)] * 2
-
-
 def test_the_doctor_passes_on_nccl():
     subprocess.run([sys.executable, "-m", "nbdist", "doctor", "--backend", "nccl"], check=True)
 

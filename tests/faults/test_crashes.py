@@ -19,11 +19,12 @@ pytestmark = pytest.mark.usefixtures("backend")
         ("os.kill(os.getpid(), 9)", ["SIGKILL", "out of memory"]),
     ],
 )
-def test_a_dead_rank_is_replaced(make_world, death, expected):
+def test_a_dead_rank_is_replaced(make_world, backend, death, expected):
     world = make_world(3)
     on(world, "pair = dist.new_group([0, 2]); everyone = dist.new_group()")
     error = fails(world, nbdist.RankCrashed, f"if rank == 1:\n  print('last words')\n  {death}\ndist.all_reduce(t)")
-    expected = [*expected, "rank 1", "last words", "Rank 1 was replaced, and", "ranks 0, 2 are intact"]
+    survivors = "ranks 0, 2, the GPU went on" if backend["backend"] == "nccl" else "ranks 0, 2 are intact"
+    expected = [*expected, "rank 1", "last words", "Rank 1 was replaced, and", survivors]
     assert error.rank == 1 and all(part in str(error) for part in expected), error
     assert on(world, "u = torch.ones(1); dist.all_reduce(u, group=pair); kept, u.item()", ranks=[0, 2]) == [
         ([0], 2),

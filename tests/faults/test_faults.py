@@ -8,6 +8,13 @@ from nbdist._session.requests import code
 
 pytestmark = pytest.mark.usefixtures("backend")
 
+# There a cell ends by waiting for the GPU, and a first send or receive waits for its peer.
+ON_NCCL = {
+    "rank 0 called all_reduce": "rank 0 waits in all_reduce",
+    "rank 0 called send(dst=1)": "rank 0 waits in send for rank 1",
+    "rank 0 called recv(src=1)": "rank 0 waits in recv for rank 1",
+}
+
 
 def checked(world, source):
     session = world._session
@@ -23,11 +30,12 @@ def checked(world, source):
         "dist.recv(t, 1); t.tolist()",
         "dist.irecv(c).wait()",
         "dist.new_group()",
-        "dist.monitored_barrier()",
+        "dist.monitored_barrier(on_gloo)",
     ],
 )
 def test_one_rank_fails_while_the_others_wait(make_world, failure, wait):
-    error = fails(make_world(3), nbdist.RankError, f"if rank == 1: {failure}\n{wait}")
+    on(world := make_world(3), "on_gloo = dist.new_group(backend='gloo')")
+    error = fails(world, nbdist.RankError, f"if rank == 1: {failure}\n{wait}")
     assert error.rank == 1 and isinstance(error.__cause__, KeyError | SystemExit) and set(error.errors) == {0, 1, 2}
     assert str(error).count("Traceback") == 1 and "That stopped ranks 0, 2" in str(error)
 
@@ -76,11 +84,13 @@ def test_an_exception_that_cannot_travel_still_reports(world):
         ("if rank == 0: work = dist.isend(t, 1)", None, ["rank 0 called send(dst=1)"]),
         ("if rank == 0: work = dist.irecv(t, 1)", None, ["rank 0 called recv(src=1)"]),
         ("if rank == 0: dist.all_reduce(t, async_op=True).get_future().wait()", None, ["rank 0 waits in all_reduce"]),
-        ("dist.all_reduce(c.int() if rank else c)", None, ["dtype=float32", "dtype=int32", "result is wrong"]),
-        ("dist.broadcast(torch.ones(8) if rank else c, 0)", None, ["size=4", "size=8"]),
+        ("dist.all_reduce(t.int().cpu() if rank else c)", None, ["dtype=float32", "dtype=int32", "result is wrong"]),
+        ("dist.broadcast(torch.ones(8).cpu() if rank else c, 0)", None, ["size=4", "size=8"]),
     ],
 )
-def test_deadlocks_and_mismatches(make_world, source, ranks, expected):
+def test_deadlocks_and_mismatches(make_world, backend, source, ranks, expected):
+    if backend["backend"] == "nccl":
+        expected = [ON_NCCL.get(part, part) for part in expected]
     world = make_world(3)
     error = fails(world, nbdist.Deadlock, source, ranks=ranks)
     assert all(part in str(error) for part in expected), error

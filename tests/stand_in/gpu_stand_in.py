@@ -4,17 +4,15 @@ Every tensor counts as the GPU's, except what `.cpu()` returns. While the stream
 place is queued, as a kernel would be. Any other blocks the host, as a full launch queue would.
 """
 
-import ctypes
 import signal
 import threading
+import time
 from functools import partial, wraps
 from queue import SimpleQueue
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-libc = ctypes.CDLL(None)
 
 
 def start_thread(work):
@@ -25,19 +23,13 @@ def start_thread(work):
 def block(arrange):
     """Wait as the CUDA driver does: deaf to signals, and spinning. `arrange` gets the function that ends the wait."""
     over = threading.Event()
-    spin = ctypes.c_int()
-    libc.pthread_spin_init(ctypes.byref(spin), 0)
-    libc.pthread_spin_lock(ctypes.byref(spin))
-
-    def release():
-        libc.pthread_spin_unlock(ctypes.byref(spin))
-        over.set()
-
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGWINCH])
     try:
-        arrange(release)
-        if not over.wait(0.05):  # A short wait leaves the few cores to the other ranks.
-            libc.pthread_spin_lock(ctypes.byref(spin))
+        arrange(over.set)
+        while not over.wait(0.008):  # It spins only part of the time, to leave the few cores to the other ranks.
+            until = time.thread_time() + 0.001
+            while time.thread_time() < until:
+                pass
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -97,7 +89,7 @@ class OnTheStream(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):  # A DTensor comes back as plain tensors.
+        if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):  # These come back unwrapped.
             return NotImplemented
         if stream.is_idle() or not _is_kernel(operator, args):
             return operator(*args, **kwargs)

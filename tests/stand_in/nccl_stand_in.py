@@ -287,4 +287,10 @@ def install():
     Device.synchronize = lambda _: gpu.stream.synchronize()
     rank_nccl._is_on_gpu = gpu.is_on_gpu
     # On a GPU, all of this is native code, and has no frames.
-    stacks._HIDDEN += (os.path.dirname(__file__), torch._ops.__file__, threading.__file__, signal.__file__)
+    stacks._HIDDEN += (
+        os.path.dirname(__file__),
+        torch._ops.__file__,
+        threading.__file__,
+        signal.__file__,
+        traceback.__file__,
+    )
