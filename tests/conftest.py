@@ -75,7 +75,8 @@ def shared_kernel(tmp_path_factory):
 @pytest.fixture
 def kernel(shared_kernel):
     """A real ipykernel with the extension loaded, no world, and few variables."""
-    shared_kernel.run("%reset -f\nimport torch\nfrom torch import nn\ntorch.seed();")
+    # `%reset` collects garbage, which would take half a second if the libraries' objects were not frozen.
+    shared_kernel.run("%reset -f\n__import__('gc').freeze()\nimport torch\nfrom torch import nn\ntorch.seed();")
     yield shared_kernel
     shared_kernel.run(
         "%distributed auto off\n%reset -f\n__import__('nbdist._session.everywhere', fromlist='*').cells.clear()\n%distributed stop --all\n%config Distributed.view = 'auto'\n%config Distributed.show = 'all'"
