@@ -31,6 +31,7 @@ class Gate:
     def __init__(self, groups: RankGroups) -> None:
         self._groups = groups
         self._issued_at_last_wait = 0
+        self._pid = os.getpid()
 
     def install(self, steps: Steps) -> None:
         """Call this before `steps` hooks the optimizers, so that a step counts only once it has passed the gate."""
@@ -67,6 +68,8 @@ class Gate:
 
     def _applies(self) -> bool:
         if torch.compiler.is_compiling():
+            return False
+        if os.getpid() != self._pid:  # A forked worker may train on the CPU, and cannot use CUDA.
             return False
         return is_on() and not torch.cuda.is_current_stream_capturing()
 
