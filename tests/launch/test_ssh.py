@@ -9,17 +9,47 @@ from support import until
 
 START = "%distributed start --launcher ssh"
 SUM = "t = torch.tensor(rank + 1.0); dist.all_reduce(t); t.item()"
+# Every test runs under these settings of the user's, which must change nothing.
+FOR_A_TERMINAL = """
+Host a
+ClearAllForwardings yes
+Host b behind
+RemoteForward 127.0.0.1:22 127.0.0.1:22
+LocalForward 127.0.0.1:22 127.0.0.1:22
+DynamicForward 127.0.0.1:1080
+ExitOnForwardFailure yes
+RequestTTY force
+RemoteCommand tmux attach
+SessionType none
+StdinNull yes
+ForkAfterAuthentication yes
+PermitLocalCommand yes
+LocalCommand cat
+ControlMaster auto
+ControlPersist yes
+ControlPath /mnt/master%%-%h
+Host *
+LogLevel QUIET
+"""
 
 
 @pytest.fixture
 def site(tmp_path):
     with daemons.sshd(tmp_path, "laptop", "a", "b") as hosts, hosts[0].kernel(tmp_path) as kernel:
         kernel.hosts = hosts
+        with (tmp_path / "ssh_config").open("a") as configuration:
+            configuration.write(FOR_A_TERMINAL)
         yield kernel
 
 
 def is_clean(host):
     return not host.files() and len(host.processes()) == 1  # sshd
+
+
+def listeners(host):
+    listing = host.start("ss -Htln")
+    assert listing.wait() == 0
+    return {line.split()[3] for line in listing.log.read_text().splitlines()}
 
 
 def test_a_bad_host_is_named_with_its_fix_and_nothing_is_left(site):
@@ -40,17 +70,17 @@ def test_a_bad_host_is_named_with_its_fix_and_nothing_is_left(site):
         assert all(part in error for part in words), error
         until(lambda: all(map(is_clean, site.hosts[1:])))
 
+    key = site.folder / "key.pub"
+    key.write_text(f"no-port-forwarding {key.read_text()}")
+    assert "must allow TCP forwarding" in site.fail(f"{START} -n 1 --hosts a").traceback
+
 
 def test_a_jump_host_a_stall_and_a_killed_kernel(site):
     laptop = site.hosts[0]
     assert "4 ranks on cpu" in site.run(f"{START} --hosts a,behind").text
     assert site.ranks("import socket; kept = rank; socket.gethostname()") == ["a", "a", "b", "b"]
-    listening = laptop.start("ss -Htln")
-    assert listening.wait() == 0
-    assert {line.split()[3] for line in listening.log.read_text().splitlines() if "127.0.0.1" not in line} <= {
-        "0.0.0.0:22",
-        "[::]:22",
-    }
+    assert {address for address in listeners(laptop) if "127.0.0.1" not in address} <= {"0.0.0.0:22", "[::]:22"}
+    assert "127.0.0.1:1080" not in listeners(laptop)
     key = site.value("__import__('nbdist').current()._session._thread.runner.pool.launcher.join_info.secret_key")
     assert not any(key in str(psutil.Process(pid).cmdline()) for host in site.hosts for pid in host.processes())
 
@@ -61,3 +91,15 @@ def test_a_jump_host_a_stall_and_a_killed_kernel(site):
 
     site.manager.signal_kernel(signal.SIGKILL)
     until(lambda: all(map(is_clean, site.hosts)))
+
+
+@pytest.mark.long
+def test_an_open_connection_is_shared_and_left_as_it_was(site):
+    laptop, _, b = site.hosts
+    laptop.sh("ssh -fNM -oClearAllForwardings=yes -oPermitLocalCommand=no -oRemoteCommand=none b")
+    (site.folder / "key.pub").write_text("")  # Nobody can log in any more, as if b asked for a second factor.
+    before = listeners(b)
+    assert site.ranks(SUM, "--launcher ssh --hosts b") == [3, 3]
+    site.run("%distributed stop")
+    until(lambda: listeners(b) == before and not b.files())
+    laptop.sh("ssh -O check b")
