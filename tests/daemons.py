@@ -22,14 +22,31 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=1000
+GresTypes=gpu
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 KillWait=3
-NodeName={nodes} CPUs=4 RealMemory=4000
+JobSubmitPlugins=lua
+NodeName={nodes} CPUs=16 RealMemory=200000 {gres}
 PartitionName=main Nodes=ALL Default=YES MaxTime=120 GraceTime=10
 PartitionName=urgent Nodes=ALL PriorityTier=9
+PartitionName=small Nodes=ALL MaxMemPerNode=20480 MaxCPUsPerNode=6
+PartitionName=strict Nodes=ALL
+PartitionName=generous Nodes=ALL DefMemPerGPU=49000
+"""
+SITE_RULES = """
+function slurm_job_submit(job)
+    if job.partition == "strict" and job.min_mem_per_node then
+        slurm.log_user("Do not ask for memory here.")
+        return slurm.ERROR
+    end
+    return slurm.SUCCESS
+end
+function slurm_job_modify() return slurm.SUCCESS end
 """
 
 
@@ -57,17 +74,24 @@ class Slurm:
 
 
 @contextmanager
-def slurm(folder, *names, login=True):
-    """The first host has the controller. Unless it is a `login` node, it computes too."""
+def slurm(folder, *names, login=True, gpus=False):
+    """The first host has the controller. Unless it is a `login` node, it computes too.
+
+    With `gpus`, each node has four that are links to the null device. Slurm hands them out like real ones.
+    """
     require("slurmctld", "slurmd", "sbatch", "munged")
     with network(*names, as_root=True) as hosts:
         cluster, nodes = Slurm(hosts, folder), hosts[login:]
-        settings = SLURM.format(head=names[0], nodes=",".join(names[login:]))
+        settings = SLURM.format(head=names[0], nodes=",".join(names[login:]), gres="Gres=gpu:a100:4" if gpus else "")
         (folder / "slurm.conf").write_text(settings)
+        (folder / "job_submit.lua").write_text(SITE_RULES)
+        if gpus:
+            (folder / "gres.conf").write_text("Name=gpu Type=a100 File=/run/gpu[0-3]\n")
         (key := folder / "munge.key").write_bytes(os.urandom(128))
         key.chmod(0o600)
         for host in hosts:
             _private_run(host)
+            host.sh("for number in 0 1 2 3; do ln -s /dev/null /run/gpu$number; done")
             files = f"--key-file={key} --socket=/run/munge.socket --pid-file=/run/munge.pid --seed-file=/run/seed"
             host.sh(f"munged --force {files} --log-file=/run/munge.log 2>/dev/null")
         hosts[0].start("slurmctld -D", **cluster.environment)

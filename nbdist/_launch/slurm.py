@@ -5,8 +5,10 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import tempfile
 import threading
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -15,16 +17,18 @@ from .._base.errors import BadOption
 from .._environment import network
 from .._environment.options import Options
 from .._environment.placement import Placement
-from . import commands, slurm_queue
+from . import commands, slurm_queue, slurm_request
 from .cluster import agent_process, node
 from .cluster.launcher import Cluster
 from .slurm_job import SlurmJob
 from .slurm_queue import Facts
+from .slurm_request import Flags
 
 _log = logging.getLogger(__name__)
 
 _PATIENCE = 600  # the seconds that a running job may take to bring its first worker
-_GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+# After these words of sbatch's, another request would fare no better, and the first may even have been taken.
+_NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes")
 
 
 def _allocation(options: Options) -> str | None:
@@ -33,9 +37,9 @@ def _allocation(options: Options) -> str | None:
     return None if job == "new" else job
 
 
-def _site(options: Options) -> list[str]:
+def _site(flags: Mapping[str, str]) -> list[str]:
     """Return the flags that direct any of Slurm's commands to the chosen cluster."""
-    return [f"--clusters={options.slurm['clusters']}"] if "clusters" in options.slurm else []
+    return [f"--clusters={flags['clusters']}"] if "clusters" in flags else []
 
 
 def shape(options: Options) -> tuple[int | None, int]:
@@ -43,32 +47,25 @@ def shape(options: Options) -> tuple[int | None, int]:
     job = _allocation(options)
     if job is None:
         nodes = options.nodes or 1
-        return options.n or _gpus_asked_for(options, nodes), nodes
+        gpus = slurm_request.gpus_on_a_node(slurm_request.users_flags(options, os.environ), nodes)
+        return options.n or gpus * nodes or None, nodes
 
-    facts = slurm_queue.facts(job, *_site(options))
+    facts = slurm_queue.facts(job, *_site(options.slurm))
     if facts.is_over:
         raise BadOption(f"Slurm job {job} is not running ({facts.state}). To submit one, add --slurm jobid=new")
     nodes = options.nodes or min(facts.nodes, options.n or facts.nodes)
     if nodes > facts.nodes:
         raise BadOption(f"Slurm job {job} has {text.count(facts.nodes, 'node')}. To submit one, add --slurm jobid=new")
-    ranks_per_node = _ranks_per_node(facts, options)
+    ranks_per_node = _ranks_per_node(job, facts, options)
     return options.n or ranks_per_node * nodes or None, nodes
 
 
-def _gpus_asked_for(options: Options, nodes: int) -> int | None:
-    """Return how many GPUs the options for a new job ask for in all, if they tell."""
-    per_node_requests = f"{options.slurm.get('gres')},gpu:{options.slurm.get('gpus-per-node')}"
-    if per_node := re.search(r"gpu(?::[^:,]+)*:(\d+)", per_node_requests):
-        return int(per_node[1]) * nodes
-    if in_all := re.search(r"\d+$", options.slurm.get("gpus", "")):
-        return int(in_all[0])
-    return None
-
-
-def _ranks_per_node(facts: Facts, options: Options) -> int:
-    """Count a rank for each of an allocation's GPUs, or else for each task. Return 0 if neither tells."""
-    if facts.gpus and options.device != "cpu":
-        return facts.gpus // facts.nodes
+def _ranks_per_node(job: str, facts: Facts, options: Options) -> int:
+    """Count a rank for each GPU that all of an allocation's nodes have, or else for each task. 0 if neither tells."""
+    if options.device != "cpu":
+        gpus = min(slurm_queue.gpus_held(job, *_site(options.slurm)), default=facts.gpus // facts.nodes)
+        if gpus:
+            return gpus
     if facts.tasks > facts.nodes:  # One task for each node is Slurm's default, and says nothing.
         return facts.tasks // facts.nodes
     return 0
@@ -85,15 +82,22 @@ def allocate(where: Placement, options: Options) -> Cluster:
         if job is None:
             _run_in_new_job(cluster, where, options, [*srun, *worker], plan)
         else:
-            command = [*srun, *_site(options), f"--jobid={job}", "--overlap", *worker]
-            _run_in_allocation(cluster, job, options, command, plan)
+            _run_in_allocation(cluster, job, options, srun, worker, plan)
         return cluster
 
 
-def _run_in_allocation(cluster: Cluster, job: str, options: Options, srun: list[str], plan: bytes) -> None:
-    cluster.drive(agent_process.idle)
+def _run_in_allocation(
+    cluster: Cluster, job: str, options: Options, srun: list[str], worker: list[str], plan: bytes
+) -> None:
+    site = _site(options.slurm)
     log = os.path.join(cluster.agent_folder, "log")
-    cluster.provider = SlurmJob(job, _site(options), options.python, log, step=(srun, plan))
+
+    def start_step() -> subprocess.Popen[bytes]:
+        command = [*srun, *site, f"--jobid={job}", "--overlap", *_gpus_for_step(job, site), *worker]
+        return commands.start(command, plan, log, slurm_queue.environment())
+
+    cluster.drive(agent_process.idle)
+    cluster.provider = SlurmJob(job, site, options.python, log, start_step)
     instruction = f"The ranks run in Slurm job {job}, which outlasts them."
     unused = sorted(options.slurm.keys() - {"jobid", "clusters"})
     if unused:
@@ -102,20 +106,32 @@ def _run_in_allocation(cluster: Cluster, job: str, options: Options, srun: list[
     _log.debug("The workers will run in the existing Slurm job %s.", job)
 
 
+def _gpus_for_step(job: str, site: list[str]) -> list[str]:
+    """Return srun's flags for the GPUs of a job that runs.
+
+    A step that names none inherits the job's request, which need not suit one task on each node. Under
+    `--gpus-per-task=1`, all ranks of a node would get one GPU.
+    """
+    gpus = min(slurm_queue.gpus_held(job, *site), default=0)
+    return [f"--gres=gpu:{gpus}"] if gpus else []
+
+
 def _run_in_new_job(cluster: Cluster, where: Placement, options: Options, srun: list[str], plan: bytes) -> None:
     """Submit a job. The plan holds the keys, so it goes into a private file and not into the script."""
+    given = slurm_request.users_flags(options, os.environ)
+    site = _site(given)
     folder = _shared_folder()
     log = f"{folder}/log"
     try:
         Path(folder, "plan").write_bytes(plan)
         script = f"#!/bin/sh\nexec {shlex.join(srun)} < {shlex.quote(f'{folder}/plan')}\n"
-        job = _submit(where, options, script, log)
+        job, report = _submit(where, options, given, script, log)
     except BaseException:
         shutil.rmtree(folder)
         raise
-    cluster.drive(partial(_cancel_at_the_end, ["scancel", *_site(options), job], folder))
-    cluster.provider = SlurmJob(job, _site(options), options.python, log)
-    cluster.instructions = [f"Submitted Slurm job {job}."]
+    cluster.drive(partial(_cancel_at_the_end, ["scancel", *site, job], folder))
+    cluster.provider = SlurmJob(job, site, options.python, log)
+    cluster.instructions = report
     _log.debug("Submitted Slurm job %s.", job)
 
 
@@ -129,23 +145,31 @@ def _shared_folder() -> str:
         raise BadOption(f"cannot make the job's folder in {parent}: {error.strerror}") from None
 
 
-def _submit(where: Placement, options: Options, script: str, log: str) -> str:
-    """Run sbatch, and return the job's id. The user's own flags win over ours."""
-    given = {name: value for name, value in options.slurm.items() if name != "jobid"}
+def _submit(where: Placement, options: Options, given: Flags, script: str, log: str) -> tuple[str, list[str]]:
+    """Submit the most generous request that Slurm takes. Return the job's id, and the lines to tell the user."""
     nodes = where.nodes or 1
     ranks_per_node = where.size // nodes
-    ours = {"job-name": "nbdist", "nodes": nodes, "ntasks-per-node": 1, "output": log.replace("%", "%%")}
-    if "cpus-per-gpu" not in given:
-        threads = options.threads or 1
-        ours["cpus-per-task"] = ranks_per_node * threads
-    if options.device != "cpu" and given.keys().isdisjoint(_GPU_OPTIONS):
-        partition = given.get("partition", os.environ.get("SBATCH_PARTITION"))
-        if options.device == "cuda" or options.backend == "nccl" or slurm_queue.has_gpus(partition, *_site(options)):
-            ours["gres"] = f"gpu:{ranks_per_node}"
-    flags = [f"--{name}={value}" if value else f"--{name}" for name, value in (ours | given).items()]
-    answer = slurm_queue.ask("sbatch", "--parsable", "--no-requeue", *flags, given=script)
-    job, _, _cluster = answer.split()[-1].partition(";")
-    return job
+    fixed = {"nodes": str(nodes), "ntasks-per-node": "1", "output": log.replace("%", "%%"), "no-requeue": ""}
+    if "job-name" not in given:
+        fixed["job-name"] = "nbdist"
+    fixed |= {name: value for name, value in options.slurm.items() if name != "jobid"}
+    partition = slurm_queue.partition(given.get("partition"), *_site(given))
+    refusals: list[str] = []
+    for request in slurm_request.requests(options, given, partition, nodes, ranks_per_node):
+        asked = slurm_request.resources(given | request)
+        try:
+            answer = slurm_queue.ask("sbatch", "--parsable", *slurm_request.written(fixed | request), given=script)
+        except BadOption as error:
+            if _NO_ANSWER.search(str(error)):
+                raise
+            refusals.append(f"Slurm refused a job with `{asked}`: {error}")
+            continue
+        job, _, _cluster = answer.split()[-1].partition(";")
+        report = f"Submitted Slurm job {job}, for {text.count(nodes, 'node')} with `{asked}`."
+        if 0 < slurm_request.gpus_on_a_node(given, nodes) < ranks_per_node:
+            report += f" A node is one task, with {ranks_per_node} ranks that will share its GPUs."
+        return job, [*refusals[:1], f"{report} To choose an amount yourself, add a flag such as `--slurm mem=32G`."]
+    raise BadOption(f"{refusals[-1]}\nGive what your site needs with --slurm KEY=VALUE, which wins over nbdist's.")
 
 
 def _cancel_at_the_end(scancel: list[str], folder: str, stop: threading.Event) -> None:

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from .._base import helper_thread
@@ -31,21 +32,28 @@ _ENDS = {
     "NODE_FAIL|DUE TO NODE FAILURE": "lost a node",
     "^CANCELLED|JOB .* CANCELLED AT": "was cancelled, as by scancel",
 }
+# These reasons for waiting may be due to the CPUs and memory that the job asks for.
+_OVER_A_LIMIT = re.compile("(Max|Grp)(Cpu|Mem|Billing)|PartitionConfig", re.IGNORECASE)
 
 
 class SlurmJob(Provider):
     def __init__(
-        self, job: str, site: list[str], python: str | None, log: str, step: tuple[list[str], bytes] | None = None
+        self,
+        job: str,
+        site: list[str],
+        python: str | None,
+        log: str,
+        start_step: Callable[[], subprocess.Popen[bytes]] | None = None,
     ) -> None:
         """`site` holds the flags that select the Slurm cluster, and `log` is the file with the workers' output.
 
-        `step` is the command and the input that start the workers, unless the job's own script does.
+        `start_step` starts the workers, unless the job's own script does.
         """
         self._id = job
         self._site = site
         self._python = python
         self._log_file = log
-        self._step = step
+        self._start_step = start_step
         self._srun: subprocess.Popen[bytes] | None = None
         # Slurm's last answer and its time are one tuple, since another thread replaces both.
         self._known = (Facts(state="PENDING", reason="None"), time.monotonic())
@@ -82,8 +90,8 @@ class SlurmJob(Provider):
             return _waiting(self._id, facts) if facts.reason != "None" else None
         if facts.is_over or (self._srun and self._srun.poll() is not None):
             raise self._failure_to_start(facts)
-        if self._step and self._srun is None:
-            self._srun = commands.start(*self._step, self._log_file, slurm_queue.environment())
+        if self._start_step and self._srun is None:
+            self._srun = self._start_step()
         return None
 
     def _failure_to_start(self, facts: Facts) -> RankCrashed:
@@ -145,6 +153,11 @@ class SlurmJob(Provider):
 
 
 def _waiting(job: str, facts: Facts) -> str:
+    if _OVER_A_LIMIT.search(facts.reason):
+        return (
+            f"Slurm job {job} waits in the queue ({facts.reason}), and never starts if it exceeds that limit alone. "
+            "To ask for less, interrupt the cell, and start again with `--slurm mem=16G --slurm cpus-per-task=4`."
+        )
     if facts.start[:1].isdigit():
         start = f"It is expected to start at {facts.start[:16].replace('T', ' ')}"
     else:

@@ -7,18 +7,17 @@ import daemons
 import pytest
 from support import until
 
-from nbdist._environment.options import Options
-from nbdist._environment.placement import ask_of_cluster
-from nbdist._launch import slurm as launcher
-from nbdist._launch import slurm_queue
-
-START = "%distributed start -n 2 --nodes 2 --launcher slurm"
+START = "%distributed start -n 2 --nodes 2 --launcher slurm --device cpu"
 LOOP = "%%distributed\nimport time; steps = [rank]\nprint('looping', rank)\nwhile True: steps.append(1); dist.barrier(); time.sleep(0.1)"
+TELL = """#!/bin/sh
+memory=$(scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID | grep -o 'mem=[^,]*')
+echo "gpus=$CUDA_VISIBLE_DEVICES cpus=$SLURM_CPUS_ON_NODE $memory"
+"""
 
 
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
-    with daemons.slurm(tmp_path_factory.mktemp("slurm"), "login", "n1", "n2") as cluster:
+    with daemons.slurm(tmp_path_factory.mktemp("slurm"), "login", "n1", "n2", gpus=True) as cluster:
         yield cluster
 
 
@@ -33,6 +32,12 @@ def looping(kernel):
     cell = kernel.start(LOOP)
     kernel.wait(lambda: cell.has_sent("looping 1") or cell.done)
     return cell
+
+
+def allocation(slurm, flags):
+    slurm(f"salloc --no-shell {flags}")
+    [job] = slurm.jobs()
+    return job
 
 
 def goes_on_from(kernel, error):
@@ -81,12 +86,14 @@ def test_a_killed_kernel_takes_its_jobs_along(slurm, kernel):
     until(lambda: not slurm.jobs() and not any(host.files() for host in slurm.hosts))
 
 
-def test_an_allocation_gives_the_shape_and_is_left_running(slurm, kernel):
-    job = slurm("sbatch --parsable --nodes=2 --ntasks-per-node=3 --output=/dev/null --wrap='sleep 600'")
-    kernel.run(f"%env SLURM_JOB_ID={job}")
-    assert "6 ranks" in kernel.run("%distributed start --launcher slurm").text
+def test_an_allocation_gives_the_shape_and_its_gpus_and_is_left_running(slurm, kernel):
+    job = allocation(slurm, "--nodes=2 --ntasks-per-node=3 --gpus-per-task=1")
+    kernel.run(f"%env SLURM_JOB_ID={job}\n%env SLURM_GPUS_PER_TASK=1\n%env SLURM_NTASKS_PER_NODE=3")
+    assert "6 ranks" in kernel.run("%distributed start --launcher slurm --device cpu").text
+    seen = kernel.ranks("import os; local_rank, os.environ['CUDA_VISIBLE_DEVICES']")
+    assert seen == [(rank % 3, "0,1,2") for rank in range(6)]
     kernel.run("%distributed stop\n%env SLURM_JOB_ID=")
-    assert kernel.ranks("rank", f"-n 2 --launcher slurm --slurm jobid={job}") == [0, 1]
+    assert kernel.ranks("rank", f"-n 2 --launcher slurm --device cpu --slurm jobid={job}") == [0, 1]
     kernel.run("%distributed stop")
     assert slurm.jobs() == [job]
     slurm(f"scancel {job}")
@@ -112,22 +119,63 @@ def test_the_time_limit_is_announced_and_costs_no_training(slurm, kernel):
     goes_on_from(kernel, error)
 
 
+def granted(kernel, options):
+    """Start with an interpreter that only tells what Slurm gave it. Return each node's GPUs, and the cell."""
+    python = kernel.folder / "tell"
+    python.write_text(TELL)
+    python.chmod(0o755)
+    cell = kernel.fail(f"%distributed start --launcher slurm --python {python} {options}")
+    return [len(gpus.split(",")) for gpus in re.findall(r"^gpus=(\S+)", cell.traceback, re.MULTILINE)], cell
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("given", "gres"),
+    ("flags", "options", "gpus", "more"),
     [
-        ({}, None),
-        ({"slurm": {"partition": "big"}}, "gpu:8"),
-        ({"device": "cuda"}, "gpu:8"),
-        ({"device": "cpu", "slurm": {"partition": "big"}}, None),
-        ({"slurm": {"partition": "big", "gres": "gpu:a100:4"}}, "gpu:a100:4"),
+        ("-N1 --ntasks-per-node=4 --gpus-per-task=1", "", [4], "cpus=4 mem=4000M"),
+        ("-N2 --ntasks-per-node=2 --gpus-per-task=a100:1 --cpus-per-task=3", "", [2, 2], "cpus=6 mem=12000M"),
+        ("-N2 --gpus=8 --mem-per-gpu=1G --cpus-per-gpu=2", "--nodes 1", [4], "cpus=8 mem=4G"),
+        ("-N2 --gpus-per-node=3", "", [3, 3], ""),
+        ("-N1 --gres=gpu:a100:2 --mem=5G", "", [2], "mem=5G"),
+        ("-N1 --gres=gpu:1 --exclusive", "", [4], "cpus=16"),
+        ("-N1 --ntasks=2 --ntasks-per-gpu=1", "", [2], ""),
+        ("-N2 --gpus=7", "", [3, 3], ""),
     ],
 )
-def test_gpus_are_requested_to_fit(monkeypatch, given, gres):
-    """The GPUs are only what a stand-in for sinfo says."""
-    asked = []
-    monkeypatch.setattr(
-        slurm_queue, "ask", lambda *words, **_: asked.append(words) or "small*|(null)\nbig|gpu:a100:8\n7"
-    )
-    options = Options().updated({"launcher": "slurm"} | given)
-    launcher._submit(ask_of_cluster(options, 16, 2), options, "", "log")
-    assert [word for word in asked[-1] if "gres" in word] == [f"--gres={gres}"] * bool(gres)
+def test_the_ranks_get_what_an_allocation_holds_however_it_asked(slurm, kernel, flags, options, gpus, more):
+    job = allocation(slurm, flags)
+    found, cell = granted(kernel, f"--slurm jobid={job} {options}")
+    slurm(f"scancel {job}")
+    assert found == gpus and more in cell.traceback, cell.traceback
+
+
+def test_a_gpu_job_asks_for_cpus_and_memory_and_says_so(slurm, kernel):
+    gpus, cell = granted(kernel, "-n 4 --nodes 2")
+    assert gpus == [2, 2] and "cpus=8 mem=174G" in cell.traceback
+    assert "2 nodes with `--gres=gpu:2 --cpus-per-task=8 --mem=87G`" in cell.text
+
+    gpus, cell = granted(kernel, "-n 2 --slurm partition=strict")
+    assert gpus == [2] and "cpus=8" in cell.traceback
+    assert "Slurm refused a job with `--gres=gpu:2 --cpus-per-task=8 --mem=87G`" in cell.text
+    assert "Do not ask for memory here" in cell.text
+
+    kernel.run("%env SBATCH_GPUS_PER_NODE=3\n%env SBATCH_MEM_PER_NODE=5000\n%env SBATCH_WAIT=1")
+    gpus, cell = granted(kernel, "--slurm cpus-per-task=5")
+    assert gpus == [3] and "cpus=5 mem=5000M" in cell.traceback
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("options", "gpus", "asked"),
+    [
+        ("--nodes 2 --slurm gpus=a100:4", [2, 2], "--gpus=a100:4 --gpus-per-node=a100:2 --cpus-per-task=8 --mem=87G"),
+        ("--slurm gpus-per-task=2 --slurm mem-per-gpu=1G", [2], "--gpus-per-task=2 --cpus-per-task=8 --mem-per-gpu=1G"),
+        ("-n 2 --slurm cpus-per-gpu=1", [2], "--gres=gpu:2 --cpus-per-gpu=1 --mem=87G"),
+        ("-n 2 --slurm partition=generous", [2], "--gres=gpu:2 --cpus-per-task=8"),
+        ("-n 2 --slurm partition=small", [2], "--gres=gpu:2 --cpus-per-task=6 --mem=20G"),
+        ("-n 2 --device cpu", [], "--cpus-per-task=2"),
+    ],
+)
+def test_the_users_flags_and_the_sites_defaults_are_kept(kernel, options, gpus, asked):
+    found, cell = granted(kernel, options)
+    assert found == gpus and f"with `{asked}`." in cell.text, cell.text + cell.traceback
