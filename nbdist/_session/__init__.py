@@ -5,6 +5,7 @@
     after a fault:   cell_runner -> recovery
 
 `everywhere` holds the cells that each new rank runs first, and `notes` warns of values that are not what they seem.
+`cell_history` keeps the cells that succeeded.
 
 The world's thread also does other work: `mapping` runs a function over `map_items`, `state` does undo, save and load,
 and `resize` moves the state to other ranks. `rescue` saves the state when a cluster is about to take the nodes away.

@@ -75,7 +75,7 @@ def resize(session: Session, size: int) -> list[str]:
         raise RankCrashed(f"the resize failed: {failure}\n{back}") from None
     shutil.rmtree(packed.folder)
     _log.debug("Resized to %s ranks.", size)
-    session.history = list(_for_size(session.history, old_placement.size, size))
+    session.history.requests = list(_for_size(session.history.requests, old_placement.size, size))
     return [f"Resized to {session.describe()}.", *lines]
 
 
@@ -85,7 +85,7 @@ def _pack(session: Session, size: int) -> _Packed:
 
     def work(runner: CellRunner, namespace: Namespace) -> _Packed:
         check = partial(_check, size=size, saved_folders=session.saved_folders)
-        saving = state.save_for_resize(runner, namespace, folder, session.cells(), check)
+        saving = state.save_for_resize(runner, namespace, folder, session.history.sources(), check)
         return _Packed(folder, saving, runner.ledger, runner.snapshotter.evidence)
 
     try:

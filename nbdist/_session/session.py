@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
@@ -23,12 +22,11 @@ from .._protocol import snapshots
 from .._snapshots import folder as folders
 from .._snapshots import loading, restoring, version_1
 from .._snapshots.loading_version_1 import Version1
-from .._snapshots.points import Step
-from .._tools.export import LeftOut
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
 from .._variables.trail import Trail
 from . import state, status
+from .cell_history import CellHistory
 from .cell_runner import CellRunner
 from .pause_coordinator import Inspection
 from .requests import CellRequest, Code, Function, Outcome, Values
@@ -47,24 +45,14 @@ class FinishedRun(NamedTuple):
     transcript: Transcript
 
 
-class _Undone(NamedTuple):
-    """What an undo took out of the history, and a redo puts back."""
-
-    history: list[CellRequest]
-    left_out: list[LeftOut]
-
-
 class Session:
     """Its ranks start with the first work that needs them, and end when it is closed or dropped."""
 
     def __init__(self, options: Options, asked: Placement) -> None:
         self.failed_to_start = False
         self.failed_rank: int | None = None
-        self.history: list[CellRequest] = []  # the cells that succeeded on these ranks
-        self.left_out: list[LeftOut] = []
+        self.history = CellHistory()
         self.saved_folders: set[str] = set()  # that these ranks were saved to, or loaded from
-        self._undone: list[_Undone] = []
-        self._loaded_lines: list[tuple[float, str, str]] = []  # the time of the load, a cell's label, and a line
         self._open(options, asked)
 
     def _open(self, options: Options, asked: Placement) -> None:
@@ -130,23 +118,16 @@ class Session:
             except BaseException as error:
                 self._note_failure(request, error)
                 if request.remember and runner.had_effect:
-                    how = "was interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                    self.left_out.append(LeftOut(request.label, request.time, f"{how} after it had run in part"))
+                    self.history.note_partial_run(request, error)
                 raise
             finally:
                 request.namespace.values.clear()  # or an error's traceback would keep the notebook's values alive
                 self._drop_undone(runner)
             if request.remember:
-                self._remember(request)
+                self.history.note_success(request)
             return outcome
 
         return work
-
-    def _remember(self, request: CellRequest) -> None:
-        if not isinstance(request.task, Code):
-            self.left_out.append(LeftOut(request.label, request.time, "came through the Python API"))
-        elif request.task.python.strip():
-            self.history.append(request.for_history())
 
     def _note_failure(self, request: CellRequest, error: BaseException) -> None:
         """Choose the rank on which `%distributed debug` opens."""
@@ -160,17 +141,8 @@ class Session:
     def _drop_undone(self, runner: CellRunner) -> None:
         """If a crash took all ranks back to a snapshot, drop the cells since then from the history."""
         if steps := runner.recovery.take_undone():
-            self._cut_history(steps)
-            self._undone = []
-
-    def _cut_history(self, steps: Iterable[Step]) -> _Undone:
-        """Remove the first of these steps from the history, with all that came after it. Return what was removed."""
-        since = min(step.time for step in steps)
-        later_cells = [request for request in self.history if request.time >= since]
-        later_left_out = [entry for entry in self.left_out if entry.time >= since]
-        self.history = [request for request in self.history if request.time < since]
-        self.left_out = [entry for entry in self.left_out if entry.time < since]
-        return _Undone(later_cells, later_left_out)
+            self.history.undo(steps)
+            self.history.forget_undone()
 
     def with_state(self, work: Callable[..., T], *args: Any, notes: Iterable[str] = ()) -> T:
         """Call one of the functions of `state` on the world's thread."""
@@ -200,7 +172,7 @@ class Session:
 
         def work(runner: CellRunner, namespace: Namespace) -> list[str]:
             moved = state.take_back(runner, namespace, count)
-            self._undone.append(self._cut_history(moved.steps))
+            self.history.undo(moved.steps)
             return moved.lines
 
         return self.with_state(work)
@@ -211,21 +183,10 @@ class Session:
 
         def work(runner: CellRunner, namespace: Namespace) -> list[str]:
             moved = state.redo(runner, namespace)
-            undone = self._undone.pop()
-            self.history = sorted([*self.history, *undone.history], key=lambda request: request.time)
-            self.left_out += undone.left_out
+            self.history.redo()
             return moved.lines
 
         return self.with_state(work)
-
-    def cells(self) -> list[tuple[str, str]]:
-        """Return the label and source of each cell that succeeded, and of the lines that a loaded folder recorded."""
-        timed = list(self._loaded_lines)
-        for request in self.history:
-            if isinstance(request.task, Code):
-                timed.append((request.time, request.label, request.task.python))
-        timed.sort(key=lambda cell: cell[0])
-        return [(label, python) for _, label, python in timed]
 
     def save(self, folder: str | os.PathLike[str], force: bool) -> list[str]:
         """Return the lines to show the user."""
@@ -233,7 +194,9 @@ class Session:
         if snapshots.mark is not None:
             raise BadOption("a rank cannot save a world; between cells, run %distributed save DIR in the notebook")
         folders.check_target(path, force)
-        saving, notes = self.with_state(lambda runner, namespace: state.save(runner, namespace, path, self.cells()))
+        saving, notes = self.with_state(
+            lambda runner, namespace: state.save(runner, namespace, path, self.history.sources())
+        )
         self.saved_folders.add(path)
         names = restoring.public(saving.saved.spreads)
         size = text.size(sum(os.path.getsize(os.path.join(path, name)) for name in saving.saved.files))
@@ -265,8 +228,9 @@ class Session:
         lines = self.with_state(state.load, chosen, f"the load of {path}", notes=notes)
         self.saved_folders.add(path)
         if isinstance(saved, folders.SavedState) and not into:
-            self._loaded_lines = [(time.monotonic(), *line) for line in saved.lines.values()]
-        self.left_out.append(LeftOut(f"the load of {path}", time.monotonic(), "is no cell"))
+            self.history.note_load(path, saved.lines.values())
+        else:
+            self.history.note_load(path, None)
         return [heading, *lines]
 
     def reopen(self, options: Options, asked: Placement) -> None:
@@ -274,7 +238,7 @@ class Session:
         self.close()
         self._open(options, asked)
         self.failed_to_start = False
-        self._undone = []
+        self.history.forget_undone()
 
     def who(self) -> tuple[list[str], list[list[object]]]:
         return self.with_state(state.who)
@@ -324,16 +288,13 @@ class Session:
         self._thread.interrupt()
 
     def restart(self) -> None:
-        self.history = []
-        self.left_out = []
-        self._loaded_lines = []
+        self.history = CellHistory()
         self._thread.abandon()
         self.start()
 
     def replay(self, chosen: list[CellRequest], announce: Callable[[CellRequest], object]) -> None:
         """Restart the ranks and run these cells again. If one fails, the old history stays, for another try."""
         history = self.history
-        left_out = self.left_out
         self.restart()
         try:
             for request in chosen:
@@ -341,7 +302,6 @@ class Session:
                 self.perform(request.for_replay())
         except BaseException:
             self.history = history
-            self.left_out = left_out
             raise
 
     def close(self) -> None:
