@@ -11,7 +11,7 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from .._base.libraries import LIBRARIES
+from .._base.libraries import is_installed
 from .._compat import ipython, rank_groups, torch_settings
 from .._protocol import messages as m
 from .._protocol.messages import ProcessState
@@ -126,7 +126,7 @@ class StateFollower:
         for name in sys.modules.keys() - known:
             spec = getattr(sys.modules.get(name), "__spec__", None)
             origin = getattr(spec, "origin", None)
-            if isinstance(origin, str) and origin.endswith(".py") and not origin.startswith(LIBRARIES):
+            if isinstance(origin, str) and origin.endswith(".py") and not is_installed(origin):
                 self._sources[name] = (origin, _modified(origin), spec)
         self._modules = set(sys.modules)
         self._count = len(sys.modules)
