@@ -210,7 +210,8 @@ class Pool:
         self.launcher.gather(self.job.check, partial(self.poll, 1), self.job.note)
 
     def _unanswered(self, sent: Iterable[Pending[R]]) -> list[Pending[R]]:
-        return [pending for pending in sent if pending.reply is None and not self.dead([pending.rank])]
+        without_reply = [pending for pending in sent if pending.reply is None]
+        return [pending for pending in without_reply if self._processes[pending.rank].died is None]
 
     def ask(
         self, requests: Mapping[int, m.Request[R]], tick: Callable[[list[int], bool], None] = lambda *_: None
