@@ -264,7 +264,11 @@ class Pool:
     def consult(self, requests: Mapping[int, m.Request[R]], seconds: float) -> dict[int, R]:
         """Ask the control threads. A rank that holds the GIL is left out of the answer."""
         sent = [self.send(rank, request) for rank, request in requests.items()]
-        self.wait(lambda: not self._unanswered(sent), seconds)
+        try:
+            self.wait(lambda: not self._unanswered(sent), seconds)
+        finally:
+            for pending in sent:
+                self.forget(pending)
         return successes(_replies(sent))
 
     def consult_all(self, request: m.Request[R], seconds: float) -> dict[int, R]:
