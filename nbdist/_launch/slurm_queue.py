@@ -157,15 +157,19 @@ def partition(names: str | None, *where: str) -> Partition:
         if own.keys() & pair:  # Either one of the partition's replaces both of the cluster's.
             of_cluster |= dict.fromkeys(pair, 0)
     settings = of_cluster | own
+
+    def limit(name: str) -> float:
+        return settings.get(name) or math.inf
+
     return Partition(
         nodes=tuple(nodes),
         cpus_per_gpu=settings.get("DefCpuPerGPU", 0),
         memory_per_gpu=settings.get("DefMemPerGPU", 0),
         memory_per_cpu=settings.get("DefMemPerCPU", 0),
-        memory_per_node=settings.get("DefMemPerNode") or math.inf,
-        most_cpus=settings.get("MaxCPUsPerNode") or math.inf,
-        most_memory_per_cpu=settings.get("MaxMemPerCPU") or math.inf,
-        most_memory_per_node=settings.get("MaxMemPerNode") or math.inf,
+        memory_per_node=limit("DefMemPerNode"),
+        most_cpus=limit("MaxCPUsPerNode"),
+        most_memory_per_cpu=limit("MaxMemPerCPU"),
+        most_memory_per_node=limit("MaxMemPerNode"),
     )
 
 

@@ -52,7 +52,8 @@ def gpus_on_a_node(flags: Flags, nodes: int) -> int:
     counts = [count_gpus(flags.get(name, "")) for name in ("gres", "tres-per-task")]
     counts += [_count_listed(flags.get(name, "")) for name in ("gpus-per-node", "gpus-per-task")]
     counts.append(_count_listed(flags.get("gpus", "")) // nodes)
-    counts.append(_count_listed(flags.get("gpus-per-socket", "")) * _count_listed(flags.get("sockets-per-node", "1")))
+    sockets = _count_listed(flags.get("sockets-per-node", "1"))
+    counts.append(sockets * _count_listed(flags.get("gpus-per-socket", "")))
     return max(counts)
 
 
@@ -68,7 +69,8 @@ def requests(options: Options, given: Flags, partition: Partition, nodes: int, r
     """
     for_gpus = _for_gpus(options, given, partition, nodes, ranks)
     gpus = gpus_on_a_node(given | for_gpus, nodes)
-    least_cpus = ranks * (options.threads or 1)
+    threads = options.threads or 1
+    least_cpus = ranks * threads
     cpus, memory = _share(partition, gpus)
     found: list[Flags] = []
     for wanted_memory, wanted_cpus in product((memory, 0), (max(cpus, least_cpus), least_cpus)):
