@@ -1,7 +1,13 @@
 """How nbdist's time and memory grow with the work. Each function yields a table's header, and then its rows."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
 
 from harness import kernel
 from peers import interleaved
@@ -9,6 +15,43 @@ from peers import interleaved
 
 def _ms(seconds):
     return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.1f} ms"
+
+
+def _first_cell(size):
+    return f"%%distributed -n {size}\ndist.all_reduce(t := torch.ones(1)); assert t.item() == {size}"
+
+
+def starts(rounds=5, target=5):
+    """The bare processes show how much of the growth is gloo's, and the CPU how much is due to the number of cores."""
+    yield "Start, to the first `all_reduce`", "8 ranks", "64 ranks", "Cores busy at 8", "At 64", "Ratio", "Target"
+    command = [sys.executable, Path(__file__).with_name("bare_gloo.py")]
+    found = defaultdict(list)
+    with kernel() as bench, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as bare:
+
+        def ours(size):
+            before = bench.cpu_by_thread().total()
+            measured = bench.seconds(_first_cell(size)), bench.cpu_by_thread().total() - before
+            bench.run("%distributed stop")
+            return measured
+
+        def theirs(size):
+            print(size, file=bare.stdin, flush=True)
+            return tuple(map(float, bare.stdout.readline().split()))
+
+        sides = {"nbdist": ours, "bare forked processes with gloo": theirs}
+        bench.run("%load_ext nbdist")
+        for side in sides.values():
+            side(2)
+        for _, size, name in product(range(rounds), (8, 64), sides):
+            bench.settle(2)
+            found[name, size].append(sides[name](size))
+
+    cores = len(os.sched_getaffinity(0))
+    for name in sides:
+        few, many = (statistics.median(seconds for seconds, _ in found[name, size]) for size in (8, 64))
+        busy = [statistics.median(cpu / seconds for seconds, cpu in found[name, size]) for size in (8, 64)]
+        verdict = f"{target}: {'met' if many / few <= target else '**missed**'}" if name == "nbdist" else ""
+        yield name, _ms(few), _ms(many), *(f"{used:.1f} of {cores}" for used in busy), f"{many / few:.1f}", verdict
 
 
 def ranks():
@@ -24,18 +67,17 @@ def ranks():
         bench.run("%load_ext nbdist")
         bench.settle(2)
         for size in (2, 8, 32, 64):
-            starts = []
+            seconds = []
             for _ in range(3):
                 bench.run("%distributed stop")
-                cell = f"%%distributed -n {size}\ndist.all_reduce(t := torch.ones(1)); assert t.item() == {size}"
-                starts.append(bench.seconds(cell))
+                seconds.append(bench.seconds(_first_cell(size)))
             (trivial,) = interleaved(bench, ["%%distributed\nx = 1"], 30)
             bench.settle()
             before = bench.cpu_by_thread()
             time.sleep(5)
             used = bench.cpu_by_thread() - before
             idle = f"{used.pop('gloo_tcp_loop', 0) / 5:.1%}", f"{used.total() / 5:.2%}"
-            yield size, _ms(statistics.median(starts)), _ms(trivial), f"{bench.memory():,.0f} MiB", *idle
+            yield size, _ms(statistics.median(seconds)), _ms(trivial), f"{bench.memory():,.0f} MiB", *idle
 
 
 def values():

@@ -29,6 +29,7 @@ TARGETS = [
     ("a raise, to the next right `all_reduce`, with DDP", "recovery", "start", "the same", 0.1),
     ("`%load_ext nbdist`", "load", "import torch", "`import torch`", 0.15),
     ("a trivial cell", "nbdist trivial", "nbdist plain", "a plain cell", 2.2),
+    ("a trivial cell", "nbdist trivial", "Monarch trivial", "Monarch's", 1),
     ("reading an unchanged 1 GiB tensor", "unchanged", "trivial beside", "a trivial cell", 2),
     ("idle memory", "nbdist memory", "memory", "the leanest peer", 0.45),
     ("idle memory, with torch's compiler preloaded", "warmed memory", "memory", "the same", 0.45),
@@ -155,5 +156,5 @@ if __name__ == "__main__":
     if given.part in (None, "map"):
         publish("map", table(mapping.overhead()))
     if given.part in (None, "growth"):
-        parts = (growth.ranks, growth.values, growth.cells, growth.floods)
+        parts = (growth.starts, growth.ranks, growth.values, growth.cells, growth.floods)
         publish("growth", "\n\n".join(table(part()) for part in parts))
