@@ -54,8 +54,9 @@ class OwnSettings:
 
     def capture(self) -> dict[Key, bytes]:
         """Return the rank's own settings, each pickled. One that cannot be pickled is left out."""
-        self.begin()
-        assert self._baseline is not None
+        if self._baseline is None:
+            self.begin()
+            return {}
         now = _read_all()
         own = {}
         for key in _differing(self._baseline, now):
