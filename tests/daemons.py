@@ -24,7 +24,7 @@ MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=1000
-GresTypes=gpu
+GresTypes=gpu,scratch
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
@@ -82,11 +82,15 @@ def slurm(folder, *names, login=True, gpus=False):
     require("slurmctld", "slurmd", "sbatch", "munged")
     with network(*names, as_root=True) as hosts:
         cluster, nodes = Slurm(hosts, folder), hosts[login:]
-        settings = SLURM.format(head=names[0], nodes=",".join(names[login:]), gres="Gres=gpu:a100:4" if gpus else "")
+        settings = SLURM.format(
+            head=names[0], nodes=",".join(names[login:]), gres="Gres=gpu:a100:4,scratch:9" if gpus else ""
+        )
         (folder / "slurm.conf").write_text(settings)
         (folder / "job_submit.lua").write_text(SITE_RULES)
         if gpus:
-            (folder / "gres.conf").write_text("Name=gpu Type=a100 File=/run/gpu[0-3]\n")
+            (folder / "gres.conf").write_text(
+                "Name=gpu Type=a100 File=/run/gpu[0-3]\nName=scratch Count=9 Flags=CountOnly\n"
+            )
         (key := folder / "munge.key").write_bytes(os.urandom(128))
         key.chmod(0o600)
         for host in hosts:

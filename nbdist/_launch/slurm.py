@@ -92,8 +92,8 @@ def _run_in_allocation(
     site = _site(options.slurm)
     log = os.path.join(cluster.agent_folder, "log")
 
-    def start_step() -> subprocess.Popen[bytes]:
-        command = [*srun, *site, f"--jobid={job}", "--overlap", *_gpus_for_step(job, site), *worker]
+    def start_step(facts: Facts) -> subprocess.Popen[bytes]:
+        command = [*srun, *site, f"--jobid={job}", "--overlap", *_gres_for_step(job, facts, site), *worker]
         return commands.start(command, plan, log, slurm_queue.environment())
 
     cluster.drive(agent_process.idle)
@@ -106,14 +106,17 @@ def _run_in_allocation(
     _log.debug("The workers will run in the existing Slurm job %s.", job)
 
 
-def _gpus_for_step(job: str, site: list[str]) -> list[str]:
+def _gres_for_step(job: str, facts: Facts, site: list[str]) -> list[str]:
     """Return srun's flags for the GPUs of a job that runs.
 
     A step that names none inherits the job's request, which need not suit one task on each node. Under
-    `--gpus-per-task=1`, all ranks of a node would get one GPU.
+    `--gpus-per-task=1`, all ranks of a node would get one GPU. A step that names any inherits nothing, so the job's
+    other resources are named too.
     """
     gpus = min(slurm_queue.gpus_held(job, *site), default=0)
-    return [f"--gres=gpu:{gpus}"] if gpus else []
+    if not gpus:
+        return []
+    return ["--gres=" + ",".join([f"gpu:{gpus}", *facts.other_gres])]
 
 
 def _run_in_new_job(cluster: Cluster, where: Placement, options: Options, srun: list[str], plan: bytes) -> None:

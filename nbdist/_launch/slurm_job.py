@@ -43,7 +43,7 @@ class SlurmJob(Provider):
         site: list[str],
         python: str | None,
         log: str,
-        start_step: Callable[[], subprocess.Popen[bytes]] | None = None,
+        start_step: Callable[[Facts], subprocess.Popen[bytes]] | None = None,
     ) -> None:
         """`site` holds the flags that select the Slurm cluster, and `log` is the file with the workers' output.
 
@@ -91,7 +91,7 @@ class SlurmJob(Provider):
         if facts.is_over or (self._srun and self._srun.poll() is not None):
             raise self._failure_to_start(facts)
         if self._start_step and self._srun is None:
-            self._srun = self._start_step()
+            self._srun = self._start_step(facts)
         return None
 
     def _failure_to_start(self, facts: Facts) -> RankCrashed:

@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     nodes: int = 1
     tasks: int = 1
     gpus: int = 0  # how many it has asked for in all, if that can be told
+    other_gres: tuple[str, ...] = ()  # what else it has asked of each node, such as `nic:1`
 
     @property
     def is_waiting(self) -> bool:
@@ -92,7 +93,8 @@ def facts(job: str, *where: str) -> Facts:
     if not lines or "|" not in lines[-1]:
         return Facts("UNKNOWN")
     state, reason, start, left, limit, nodes, tasks, *resources = map(str.strip, lines[-1].split("|"))
-    per_job, per_node, per_task, *_ = map(count_gpus, resources)
+    per_job, per_node, per_task, *_ = resources
+    gres = re.findall(r"gres[:/]([^,]+)", per_node)
     return Facts(
         state=state,
         reason=reason,
@@ -101,7 +103,8 @@ def facts(job: str, *where: str) -> Facts:
         limit=_seconds(limit),
         nodes=_count(nodes),
         tasks=_count(tasks),
-        gpus=max(per_job, per_node * _count(nodes), per_task * _count(tasks)),
+        gpus=max(count_gpus(per_job), count_gpus(per_node) * _count(nodes), count_gpus(per_task) * _count(tasks)),
+        other_gres=tuple(item for item in gres if not count_gpus(item)),
     )
 
 

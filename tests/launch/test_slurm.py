@@ -10,8 +10,8 @@ from support import until
 START = "%distributed start -n 2 --nodes 2 --launcher slurm --device cpu"
 LOOP = "%%distributed\nimport time; steps = [rank]\nprint('looping', rank)\nwhile True: steps.append(1); dist.barrier(); time.sleep(0.1)"
 TELL = """#!/bin/sh
-memory=$(scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID | grep -o 'mem=[^,]*')
-echo "gpus=$CUDA_VISIBLE_DEVICES cpus=$SLURM_CPUS_ON_NODE $memory"
+step=$(scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID | grep -o 'mem=[^,]*\\|scratch:.')
+echo gpus=$CUDA_VISIBLE_DEVICES cpus=$SLURM_CPUS_ON_NODE $step
 """
 
 
@@ -136,7 +136,7 @@ def granted(kernel, options):
         ("-N2 --ntasks-per-node=2 --gpus-per-task=a100:1 --cpus-per-task=3", "", [2, 2], "cpus=6 mem=12000M"),
         ("-N2 --gpus=8 --mem-per-gpu=1G --cpus-per-gpu=2", "--nodes 1", [4], "cpus=8 mem=4G"),
         ("-N2 --gpus-per-node=3", "", [3, 3], ""),
-        ("-N1 --gres=gpu:a100:2 --mem=5G", "", [2], "mem=5G"),
+        ("-N1 --gres=gpu:a100:2,scratch:3 --mem=5G", "", [2], "mem=5G scratch:3"),
         ("-N1 --gres=gpu:1 --exclusive", "", [4], "cpus=16"),
         ("-N1 --ntasks=2 --ntasks-per-gpu=1", "", [2], ""),
         ("-N2 --gpus=7", "", [3, 3], ""),
@@ -179,3 +179,21 @@ def test_a_gpu_job_asks_for_cpus_and_memory_and_says_so(slurm, kernel):
 def test_the_users_flags_and_the_sites_defaults_are_kept(kernel, options, gpus, asked):
     found, cell = granted(kernel, options)
     assert found == gpus and f"with `{asked}`." in cell.text, cell.text + cell.traceback
+
+
+@pytest.mark.long
+def test_an_allocations_gpus_give_the_number_of_ranks(slurm, kernel):
+    job = allocation(slurm, "--nodes=1 --gpus=3")
+    assert "3 ranks" in kernel.run(f"%distributed start --launcher slurm --slurm jobid={job}").text
+    kernel.run("%distributed stop")
+    slurm(f"scancel {job}")
+
+
+@pytest.mark.long
+def test_a_job_that_a_limit_holds_back_can_be_replaced_as_the_cell_says(kernel):
+    cell = kernel.start("%distributed start --launcher slurm --slurm partition=small --slurm mem=30G")
+    kernel.wait(lambda: cell.has_sent("To ask for less") or cell.done)
+    kernel.manager.interrupt_kernel()
+    advice = re.search("start again with `(.*?)`", kernel.finish(cell).text)[1]
+    gpus, cell = granted(kernel, advice)
+    assert gpus == [2] and "cpus=4 mem=16G" in cell.traceback
