@@ -115,7 +115,7 @@ class _SshSession:
             role = "-oControlMaster=no"
         else:
             role = "-oControlMaster=yes"
-            self._socket = f"{log}.socket"
+            self._socket = f"{log}.control"
         command = _ssh(host, configuration, node.command(python), role, _socket_flag(self._socket))
         self._process = commands.start(command, plan, log, _environment())
         helper_thread.start(self._add_forwarding)
