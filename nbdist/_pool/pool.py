@@ -210,7 +210,8 @@ class Pool:
         self.launcher.gather(self.job.check, partial(self.poll, 1), self.job.note)
 
     def _unanswered(self, sent: Iterable[Pending[R]]) -> list[Pending[R]]:
-        return [pending for pending in sent if pending.reply is None and not self.dead([pending.rank])]
+        without_reply = [pending for pending in sent if pending.reply is None]
+        return [pending for pending in without_reply if self._processes[pending.rank].died is None]
 
     def ask(
         self, requests: Mapping[int, m.Request[R]], tick: Callable[[list[int], bool], None] = lambda *_: None
@@ -263,7 +264,11 @@ class Pool:
     def consult(self, requests: Mapping[int, m.Request[R]], seconds: float) -> dict[int, R]:
         """Ask the control threads. A rank that holds the GIL is left out of the answer."""
         sent = [self.send(rank, request) for rank, request in requests.items()]
-        self.wait(lambda: not self._unanswered(sent), seconds)
+        try:
+            self.wait(lambda: not self._unanswered(sent), seconds)
+        finally:
+            for pending in sent:
+                self.forget(pending)
         return successes(_replies(sent))
 
     def consult_all(self, request: m.Request[R], seconds: float) -> dict[int, R]:
