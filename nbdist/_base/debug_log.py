@@ -21,7 +21,9 @@ class _ToStandardError(logging.Handler):
 def configure(process: str = "notebook") -> None:
     """Follow the environment. Without the variable, a user's own `level=DEBUG` does not show our records."""
     is_wanted = os.environ.get("NBDIST_LOG", "").strip().lower() == "debug"
-    _logger.setLevel(logging.DEBUG if is_wanted else logging.WARNING)
+    level = logging.DEBUG if is_wanted else logging.WARNING
+    if _logger.level != level:  # Setting it touches every logger, and so copies pages that a rank shares with its fork.
+        _logger.setLevel(level)
     _logger.handlers = [handler for handler in _logger.handlers if not isinstance(handler, _ToStandardError)]
     if is_wanted:
         handler = _ToStandardError()

@@ -44,7 +44,9 @@ _IDLE_AFTER = 0.5  # seconds without a request
 
 def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
-    RankShell.create().run_source("pass\n", "<warm-up>")
+    shell = RankShell.create()
+    shell.run_source("pass\n", "<warm-up>")
+    shell.find_line_magic("reset")  # IPython imports it on first use, which would outdate `distributed_namespaces`.
     rank_process_state.warm()
     _skip_finalizers()
     distributed_namespaces(len(sys.modules))
