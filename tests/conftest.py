@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import types
@@ -16,6 +17,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_libraries():
+    """Otherwise each full garbage collection would go through all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 class Main:
