@@ -90,7 +90,8 @@ class World:
         """Return copies of a variable of the ranks'. Nothing in the notebook is assigned."""
         check_names([name], sending=False)
         request = self._session.request(code("", "<pull>", display=False), ranks, None, pull=(name,))
-        outcome = looks.pull(self._session, replace(request, pull_from=request.ranks)).outcome
+        from_each_rank = replace(request.transfers, pull_from=request.ranks)
+        outcome = looks.pull(self._session, replace(request, transfers=from_each_rank)).outcome
         results = Results({rank: values[name] for rank, values in outcome.pulled.items()})
         for value in (results, *results):
             notebook_objects.note_pulled(name, value, outcome.source, atoms=False)

@@ -303,8 +303,8 @@ class CellRunner:
                 outcome.profiles[rank] = self._profile(rank, finished.profile)
         pull = request.transfers.pull
         if pull:
-            _log.debug("Pulling %s values from ranks %s.", len(pull), request.pull_from)
-            outcome.pulled = fetch.variables(self.pool, pull, request.pull_from)
+            _log.debug("Pulling %s values from ranks %s.", len(pull), request.transfers.pull_from)
+            outcome.pulled = fetch.variables(self.pool, pull, request.transfers.pull_from)
             self._notes.on_pulled(request)
         for name in set(pull) & set(request.gives):
             self.ledger.disown(name)

@@ -47,7 +47,9 @@ class CellVariables:
 
             # What is pulled must be up to date too. But a value that the ranks made is never overwritten for a pull.
             pulled = {parts.split(part)[0] for part in request.transfers.pull} - assigned - needs.names.keys()
-            needs.read({name: frozenset() for name in pulled if not self._ledger.is_written(name, request.pull_from)})
+            needs.read(
+                {name: frozenset() for name in pulled if not self._ledger.is_written(name, request.transfers.pull_from)}
+            )
             needs.complete()
             self._notes.on_what_stays_behind(request, needs.names.keys() & RANK_NAMES)
             return sync, sync.prepare(definitions, _stores(request), pulled)

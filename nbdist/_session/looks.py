@@ -48,7 +48,7 @@ def pull(session: Session, request: CellRequest) -> FinishedRun:
 
     def paused(runner: CellRunner) -> FinishedRun:
         try:
-            pulled = fetch.variables(runner.pool, request.transfers.pull, request.pull_from)
+            pulled = fetch.variables(runner.pool, request.transfers.pull, request.transfers.pull_from)
         except fetch.Missing as missing:
             raise TransferError(f"rank {missing.rank} has no variable `{missing.name}` so far.") from None
         no_output = Transcript(WidgetMirror(lambda *_: None))

@@ -70,7 +70,7 @@ class Notes:
             return
         if names := self._differing(request.ranks, m.Digest(request.transfers.pull)):
             verb = "differs" if len(names) == 1 else "differ"
-            taken = f"rank {request.pull_from[0]}'s was pulled"
+            taken = f"rank {request.transfers.pull_from[0]}'s was pulled"
             self._pool.job.note(f"{text.names(names)} {verb} by rank, and {taken}. For every rank's, use -o.")
 
     def _differing(self, ranks: Iterable[int], request: m.Digest) -> list[str]:

@@ -55,6 +55,7 @@ class Transfers:
     push: tuple[str, ...] = ()  # these are sent, even if the ranks have newer values
     leave: tuple[str, ...] = ()  # these are not sent, even if the notebook has newer values
     pull: tuple[str, ...] = ()  # the variables, or parts of them, that are fetched afterwards
+    pull_from: tuple[int, ...] = ()  # the ranks from which they are fetched
     gives: tuple[str, ...] = ()  # the names that the caller then assigns in the notebook
 
 
@@ -67,7 +68,6 @@ class CellRequest:
     namespace: Namespace = field(default_factory=Namespace.capture)
     flags: RunFlags = RunFlags()
     transfers: Transfers = Transfers()
-    pull_from: tuple[int, ...] = ()  # the ranks from which `transfers.pull` is fetched
     setup: int | None = None  # its number, if it is an `--everywhere` cell
     is_internal: bool = False  # nbdist runs it to prepare the ranks for a load or for healing
     remember: bool = True  # it goes into the history, for export and replay
