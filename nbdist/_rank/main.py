@@ -46,7 +46,8 @@ def warm() -> None:
     """Do once, before any fork, what every rank would otherwise do for itself."""
     shell = RankShell.create()
     shell.run_source("pass\n", "<warm-up>")
-    shell.find_line_magic("reset")  # IPython imports it on first use, which would outdate `distributed_namespaces`.
+    # IPython imports this magic on first use, which would outdate `distributed_namespaces`.
+    shell.find_line_magic("reset")  # type: ignore[no-untyped-call]
     rank_process_state.warm()
     _skip_finalizers()
     distributed_namespaces(len(sys.modules))
