@@ -319,9 +319,16 @@ class Snapshotter:
         self.timeline.points = [Point({}, steps=self.timeline.last.steps[-1:])]
         self.timeline.undone = []
         self._state = SnapshotState.BEHIND
-        store_ranks = self._store_ranks
-        self._store_ranks = {}
-        yield {rank: s.Prune(self.stores.pop(name).keep_only(frozenset())) for name, rank in store_ranks.items()}
+        for store in self.stores.values():
+            store.keep_only(frozenset())
+        yield from self._prune(self.stores)
+
+    def _prune(self, names: Iterable[str]) -> Exchange:
+        """Have the garbage of these stores removed, and wait until it is gone."""
+        stores = {self._store_ranks[name]: self.stores[name] for name in names if self.stores[name].garbage}
+        yield {rank: s.Prune(list(store.garbage)) for rank, store in stores.items()}
+        for store in stores.values():
+            store.garbage.clear()
 
     def _mark(self, running: Step) -> Exchange:
         """Take a snapshot inside a cell. The part of the cell that has run counts as a step before the new point."""
@@ -452,16 +459,10 @@ class Snapshotter:
         if not self._make_room(size, room):
             return
         kept = self.timeline.all_points()
-        unneeded = {name: store.keep_only(needed(kept, name)) for name, store in stores.items()}
+        for name, store in stores.items():
+            store.keep_only(needed(kept, name))
         _log.debug("The snapshot has %s new bytes to write, and a store may hold %s.", sum(added.values()), room)
-        prunes: dict[int, m.Request[Any]] = {
-            self._store_ranks[name]: s.Prune(gone) for name, gone in unneeded.items() if gone
-        }
-        if max(added.values()) > s.CHUNK:
-            yield prunes
-        else:  # so little is written that it need not wait for the old files to go
-            for rank, prune in prunes.items():
-                self._pool.tell(rank, prune)
+        yield from self._prune(name for name, store in stores.items() if store.must_prune(room - added[name]))
         written = False
         try:
             answers = yield _writes(plans.values())
@@ -477,10 +478,7 @@ class Snapshotter:
             self._add(point)
             _log.debug("The snapshot is kept. It added %s bytes.", sum(added.values()))
         else:  # delete what was written in part, or a full disk would stay full
-            yield {
-                self._store_ranks[name]: s.Prune(store.keep_only(needed(kept, name) - files[name].keys()))
-                for name, store in stores.items()
-            }
+            yield from self._prune(stores)
 
     def _make_room(self, size: Callable[[Sequence[Point]], int], room: int) -> bool:
         """Thin out older points, then drop what `redo` needs, until the new one fits. Return whether it does."""

@@ -7,6 +7,7 @@ from .._protocol.snapshots import CHUNK
 from .._protocol.stored_bytes import Place
 
 _ALONE = 1 << 20  # a smaller chunk shares its file, which stays as long as any chunk in it is needed
+_FEW_FILES = 8  # so many small files that are not needed may wait, to be removed together
 _numbers = count(1)
 
 Files = dict[str, dict[int, int]]  # each with its chunks' sizes, in order
@@ -17,7 +18,7 @@ class Store:
         self.places: dict[int, Place] = {}
         self._files: Files = {}
         self._sizes: dict[str, int] = {}
-        self._garbage: list[str] = []
+        self.garbage: dict[str, int] = {}  # the files that are still to be removed, with their sizes
 
     def plan(self, chunks: Mapping[int, Mapping[int, int]]) -> dict[int, Files]:
         """By rank, the files to write so that all these chunks are here. Ranks with the same ones share the work."""
@@ -49,9 +50,9 @@ class Store:
             self._files[name] = chunks
             self._sizes[name] = offset
 
-    def discard(self, names: Iterable[str]) -> None:
-        """Note files that may have been written in part, so that the next `keep_only` has them removed."""
-        self._garbage += names
+    def discard(self, files: Files) -> None:
+        """Take files that may have been written in part for garbage."""
+        self.garbage |= {name: sum(chunks.values()) for name, chunks in files.items()}
 
     def files_of(self, chunks: Iterable[int]) -> frozenset[str]:
         return frozenset(place.file for place in map(self.places.get, chunks) if place)
@@ -59,13 +60,19 @@ class Store:
     def size(self, names: Iterable[str]) -> int:
         return sum(map(self._sizes.__getitem__, names))
 
-    def keep_only(self, names: frozenset[str]) -> list[str]:
-        """Forget all other files, and return their names, for a rank to remove them."""
-        gone = self._garbage
-        self._garbage = []
+    def keep_only(self, names: frozenset[str]) -> None:
+        """Take all other files for garbage."""
         for name in self._files.keys() - names:
             for chunk in self._files.pop(name):
                 del self.places[chunk]
-            del self._sizes[name]
-            gone.append(name)
-        return gone
+            self.garbage[name] = self._sizes.pop(name)
+
+    def must_prune(self, room: int) -> bool:
+        """Whether the garbage must go now, if the store may take `room` bytes.
+
+        Removing it costs a round trip, for which the next cell may be waiting. So a little is left while it fits.
+        """
+        garbage = sum(self.garbage.values())
+        if garbage + sum(self._sizes.values()) > room:
+            return True
+        return garbage > _ALONE or len(self.garbage) > _FEW_FILES
