@@ -1,6 +1,6 @@
 """Keeping and restoring the ranks' state.
 
-    take:     snapshotter -> rank_survey -> graph, rank_memory -> rank_records -> stores, points, evidence
+    take:     snapshotter -> surveying -> rank_survey -> graph, rank_memory -> rank_records -> archive -> stores, points
     restore:  undo, healing, in_step, loading -> restoring -> rank_restoring -> pairing -> rank_rebuilding
     save:     saving -> rank_state_dicts -> tensor_file -> folder
 

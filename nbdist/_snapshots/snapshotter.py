@@ -10,23 +10,21 @@ variable as a record, which lists the chunks of its bytes by hash. A store is a 
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from enum import Enum, auto
-from itertools import count
 from typing import Any
 
-from .._base import text
-from .._collectives.groups import merge_groups
 from .._pool.pool import Died, Pending, Pool
 from .._pool.startup import Startup
 from .._protocol import messages as m
 from .._protocol import snapshots as s
-from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger
 from . import restoring
+from .archive import Archive, Room
 from .evidence import Evidence
-from .points import MOST_POINTS, Point, RankState, Step, Timeline, survey_of, thinned
-from .stores import Files, Store
+from .exchanges import Exchange, NotKept, require_success
+from .points import Point, RankState, Step, Timeline
+from .surveying import Surveyor
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +32,6 @@ PATIENCE = 0.04  # seconds for which a cell waits for a large snapshot
 SHARE = 0.05  # or, if that is longer, it waits for this share of the run time that no snapshot covers yet
 LONGEST_WAIT = 5.0  # seconds, after which a snapshot counts as large whatever its size
 THINKING = 0.3  # seconds of idleness before a slow snapshot begins, since a cell that came at once would abort it
-
-# A conversation with the ranks that never blocks the thread. It yields requests by rank, and is sent the replies.
-Exchange = Generator[dict[int, m.Request[Any]], dict[int, Any], None]
 
 
 class SnapshotState(Enum):
@@ -48,7 +43,7 @@ class SnapshotState(Enum):
 
 
 class Snapshotter:
-    """Decides when to take a snapshot, takes it, and keeps the timeline.
+    """Decides when to take a snapshot, drives it, and keeps the timeline.
 
     Its owner is the `CellRunner`, which alone tells it how time passes: `begin_cell`, `end_cell`, `begin_when_idle`,
     `advance`, `settle` and `give_up`. Code that overwrites the ranks' state, such as undo, healing and load, calls
@@ -65,21 +60,20 @@ class Snapshotter:
     | BEHIND  | `secure` forces a snapshot                                     | DUE     |
 
     A snapshot is an `Exchange`, of which at most one is under way. It begins only in the state DUE, or when all ranks
-    wait in `nbdist.snapshot()`. The ranks first survey their variables, and then write the chunks that are new.
+    wait in `nbdist.snapshot()`. The `Surveyor` makes a point of the ranks' variables, and the `Archive` stores it.
     """
 
     def __init__(self, pool: Pool, ledger: Ledger, startup: Startup) -> None:
         self._pool = pool
-        self._ledger = ledger
         self._startup = startup
 
         # What has been stored
         self.timeline = Timeline(len(ledger.ranks))
-        self.stores: dict[str, Store] = {}
         self.evidence = Evidence()
-        self._store_ranks: dict[str, int] = {}  # for each store, a rank that can delete its files
-        self._surveys = count(1)
-        self._unstored: tuple[Point, Point] | None = None  # the last point, and a later survey that was not written
+        self._surveyor = Surveyor(ledger, startup, self.timeline)
+        self._archive = Archive(self.timeline)
+        self.stores = self._archive.stores
+        self.sources = self._archive.sources
 
         # What has happened since
         self._state = SnapshotState.DUE
@@ -89,7 +83,7 @@ class Snapshotter:
         self._marks: dict[int, int] = {}  # the ranks that wait in `nbdist.snapshot`, with their requests' numbers
 
         # The snapshot that is under way
-        self._exchange: Exchange | None = None
+        self._exchange: Exchange[None] | None = None
         self._sent: list[Pending[Any]] = []
         self._began = 0.0
         self._is_forced = False  # `secure` wants it, whatever `--snapshots` says
@@ -113,11 +107,6 @@ class Snapshotter:
 
     def _note_mark(self, rank: int, number: int, _message: s.Mark) -> None:
         self._marks[rank] = number
-
-    def sources(self, store: str, chunks: Iterable[int]) -> Sources:
-        """Say where these chunks lie in a store. Those that it lacks are left out."""
-        places = self.stores[store].places if store in self.stores else {}
-        return Sources({chunk: places[chunk] for chunk in chunks if chunk in places})
 
     def take_notes(self) -> list[str]:
         """Return what there is to tell the user since the last call."""
@@ -314,23 +303,14 @@ class Snapshotter:
 
     # The exchanges
 
-    def _switch_off(self) -> Exchange:
+    def _switch_off(self) -> Exchange[None]:
         """Forget all points, and delete their files."""
         self.timeline.points = [Point({}, steps=self.timeline.last.steps[-1:])]
         self.timeline.undone = []
         self._state = SnapshotState.BEHIND
-        for store in self.stores.values():
-            store.keep_only(frozenset())
-        yield from self._prune(self.stores)
+        yield from self._archive.clear()
 
-    def _prune(self, names: Iterable[str]) -> Exchange:
-        """Have the garbage of these stores removed, and wait until it is gone."""
-        stores = {self._store_ranks[name]: self.stores[name] for name in names if self.stores[name].garbage}
-        yield {rank: s.Prune(list(store.garbage)) for rank, store in stores.items()}
-        for store in stores.values():
-            store.garbage.clear()
-
-    def _mark(self, running: Step) -> Exchange:
+    def _mark(self, running: Step) -> Exchange[None]:
         """Take a snapshot inside a cell. The part of the cell that has run counts as a step before the new point."""
         steps = self.timeline.last.steps
         so_far = running._replace(seconds=time.monotonic() - self._last_activity)
@@ -346,162 +326,45 @@ class Snapshotter:
             self._pool.job.note(*self.take_notes())
             self._release_marks()
 
-    def _take(self, inside: Step | None = None) -> Exchange:
+    def _take(self, inside: Step | None = None) -> Exchange[None]:
         """Survey the ranks, and store the result as a new point. `inside` is the running cell, if there is one."""
-        last = self.timeline.last
         atoms = frozenset(self._atoms or ())
-        number = next(self._surveys)
-        _log.debug("Snapshot %s begins, of %s variables.", number, len(atoms) or "all")
-        answers = yield self._surveys_for(atoms, number, in_cell=inside is not None)
-        if self._has_failed(answers, "taken"):
+        point = None
+        try:
+            point, room = yield from self._survey(atoms, inside)
+            yield from self._archive.store(point, room)
+            self._add(point)
+        except NotKept as failure:
+            self._fall_short(failure.subject, failure.trouble)
+        if point is None or atoms:
             return
-        manifests: dict[int, s.Manifest] = dict(sorted(answers.items()))
-        states = self._states_of(manifests, atoms, number, inside)
-        groups = merge_groups(self._startup.default_group(), [manifest.groups for manifest in manifests.values()])
-        names_used = max(manifest.names_used for manifest in manifests.values())
-        point = Point(ranks=states, groups=groups, names_used=names_used, inside=inside)
-        if atoms:
-            point.atoms = last.atoms | atoms
-            point.whole_files = last.whole_files if last.atoms else last.files
-        else:
-            self._drop_steps_without_effect(states, inside)
-            self._is_large = any(manifest.is_large for manifest in manifests.values())
-        # By store and rank, this has the size of each chunk of the point. A store picks out those that it lacks.
-        fresh: dict[str, dict[int, dict[int, int]]] = {}
-        for rank, state in states.items():
-            self._store_ranks[state.store] = rank
-            fresh.setdefault(state.store, {})[rank] = state.chunks(point.atoms)
-        yield from self._store(point, fresh, min(manifest.room for manifest in manifests.values()))
-        if not atoms and not inside:
+        if not inside:
             self._expected_seconds = time.monotonic() - self._began
+        self._name_unstored(point.ranks.values())
+
+    def _survey(self, atoms: frozenset[str], inside: Step | None) -> Exchange[tuple[Point, Room]]:
+        requests = self._surveyor.requests(atoms, inside)
+        answers = yield dict(requests)
+        require_success(answers, "taken")
+        manifests: dict[int, s.Manifest] = dict(sorted(answers.items()))
         if not atoms:
-            self._name_unstored(states.values())
+            self._is_large = any(manifest.is_large for manifest in manifests.values())
+        point = self._surveyor.point_of(manifests, atoms, requests[0].number, inside)
+        return point, self._room(min(manifest.room for manifest in manifests.values()))
 
-    def _drop_steps_without_effect(self, states: dict[int, RankState], inside: Step | None) -> None:
-        """If this survey equals the last one that was not stored, the cells in between changed nothing.
-
-        They are taken off the last point's steps, so that `undo` does not count them.
-        """
-        last = self.timeline.last
-        if inside is not None:
-            self._unstored = None
-            return
-        if self._unstored is not None:
-            after, then = self._unstored
-            if after is last and then.has_variables_of(states):
-                last.steps[:] = [step for step in last.steps if step in then.steps]
-        self._unstored = last, Point(states, steps=list(last.steps))
-
-    def _surveys_for(self, atoms: frozenset[str], number: int, *, in_cell: bool) -> dict[int, m.Request[Any]]:
-        """Make each rank's request. If only these atoms were assigned, nothing else is looked at."""
-        ranks = self._ledger.ranks
-        if atoms:
-            return dict.fromkeys(range(len(ranks)), s.Survey(atoms, whole=False))
-        remembered = frozenset(state.survey for point in self.timeline.all_points() for state in point.ranks.values())
-        return {
-            rank: survey_of(holdings, in_cell=in_cell, number=number, remembered=remembered)
-            for rank, holdings in enumerate(ranks)
-        }
-
-    def _states_of(
-        self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], number: int, inside: Step | None
-    ) -> dict[int, RankState]:
-        """Turn the ranks' answers into states. A survey of atoms is completed with the last point's other records."""
-        ledger = self._ledger
-        if inside is None:
-            states = restoring.states_of(manifests, ledger)
-        else:
-            states = {rank: RankState.of(manifests[rank], ledger.ranks[rank], ledger.now) for rank in manifests}
-        for rank, state in states.items():
-            if atoms:
-                old = self.timeline.last.ranks[rank]
-                records = {name: record for name, record in old.records.items() if name not in atoms} | state.records
-                states[rank] = state._replace(records=records, twins=old.twins, survey=old.survey)
-            else:
-                states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=number)
-        return states
-
-    def _sharing_tables(self, records: dict[str, s.VariableRecord], rank: int) -> dict[str, s.VariableRecord]:
-        """A model's tables of parts are large and seldom change, so the points share them."""
-        earlier = self.timeline.last.records().get(rank, {})
-        shared = {}
-        for name, record in records.items():
-            old = earlier.get(name)
-            if old is not None and old.graph == record.graph and (old.ties, old.uses) == (record.ties, record.uses):
-                record = record._replace(digests=old.digests, ties=old.ties, uses=old.uses)
-            shared[name] = record
-        return shared
-
-    def _store(self, point: Point, fresh: dict[str, dict[int, dict[int, int]]], room: int) -> Exchange:
-        """Make room for a point, have the ranks write its new chunks, and add it to the timeline.
-
-        `fresh` has the point's chunks with their sizes, by store and by rank. `room` is in bytes, for each store.
-        """
+    def _room(self, safe: int) -> Room:
+        """`safe` is what the ranks say that a store can take."""
         option = self._startup.options.snapshots
         if isinstance(option, int) and not self._is_forced:
-            room = option
-        stores = {name: self.stores.setdefault(name, Store()) for name in fresh}
-        plans = {name: stores[name].plan(fresh[name]) for name in stores}
-        files = {name: _files_in(plan) for name, plan in plans.items()}
-        added = {name: sum(sum(file.values()) for file in files[name].values()) for name in stores}
-        for name, store in stores.items():
-            found = store.files_of(chunk for own in fresh[name].values() for chunk in own)
-            point.files[name] = found.union(point.whole_files.get(name, ()))
-
-        def needed(points: Sequence[Point], name: str) -> frozenset[str]:
-            """The files of a store that these points and the new one use."""
-            return frozenset[str]().union(*(other.files.get(name, ()) for other in (*points, point)))
-
-        def size(points: Sequence[Point]) -> int:
-            """The bytes that the fullest store would hold, with these points and the new one."""
-            return max(store.size(needed(points, name)) + added[name] for name, store in stores.items())
-
-        if not self._make_room(size, room):
-            return
-        kept = self.timeline.all_points()
-        for name, store in stores.items():
-            store.keep_only(needed(kept, name))
-        _log.debug("The snapshot has %s new bytes to write, and a store may hold %s.", sum(added.values()), room)
-        yield from self._prune(name for name, store in stores.items() if store.must_prune(room - added[name]))
-        written = False
-        try:
-            answers = yield _writes(plans.values())
-            written = not self._has_failed(answers, "written")
-        finally:
-            for name, store in stores.items():
-                if written:
-                    store.add(files[name])
-                else:
-                    store.discard(files[name])
-                point.files[name] |= files[name].keys()
-        if written:
-            self._add(point)
-            _log.debug("The snapshot is kept. It added %s bytes.", sum(added.values()))
-        else:  # delete what was written in part, or a full disk would stay full
-            yield from self._prune(stores)
-
-    def _make_room(self, size: Callable[[Sequence[Point]], int], room: int) -> bool:
-        """Thin out older points, then drop what `redo` needs, until the new one fits. Return whether it does."""
-        timeline = self.timeline
-        if self._is_forced:
-            return size(timeline.all_points()) <= room
-        if size([timeline.last]) > room:
-            self._note_lack_of_room(size([timeline.last]), room)
-            return False
-        while len(timeline.points) > MOST_POINTS or size(timeline.all_points()) > room:
-            if len(timeline.points) > 1:
-                timeline.points = thinned(timeline.points)
-            else:
-                del timeline.undone[0]
-        return True
+            return Room(option, may_drop_points=True)
+        return Room(safe, may_drop_points=not self._is_forced)
 
     def _add(self, point: Point) -> None:
         last = self.timeline.last
         assigned = {name for step in last.steps for name in step.bound}
         self.evidence.learn(list(last.records().values()), list(point.records().values()), assigned)
-        self._tell_what_changed(last, point, assigned)
+        self._surveyor.note_kept(point, assigned)
         self.timeline.add(point)
-        self._unstored = None
         self.trouble = None
         self._atoms = None
         if self._running is None:
@@ -509,39 +372,7 @@ class Snapshotter:
         else:
             self._state = SnapshotState.BEHIND
 
-    def _tell_what_changed(self, last: Point, point: Point, assigned: set[str]) -> None:
-        """The ledger knows of assignments. Only snapshots show whether a rank changed its own object in place."""
-        stored: set[str] = set()
-        changed: set[str] = set()
-        earlier = last.records()
-        for rank, records in point.records().items():
-            for name, record in records.items():
-                old = earlier.get(rank, {}).get(name)
-                if old is not None:
-                    stored.add(name)
-                    if old.content != record.content:
-                        changed.add(name)
-        ledger = self._ledger
-        # An assignment counts by itself, unless the notebook has pulled the value since. A later cell that only read
-        # the variable is in `stale.used`, and may have changed it again.
-        changed_by_cells = (changed - assigned) | (changed & ledger.stale.used)
-        if last.steps:
-            ledger.stale.note_snapshot(set(filter(ledger.is_ranks_work, changed_by_cells)), stored)
-
-    def _has_failed(self, answers: Mapping[int, object], verb: str) -> bool:
-        for rank, answer in answers.items():
-            if isinstance(answer, m.Failure):
-                cause = text.shorten(f"{answer.kind}: {answer.message}", 200)
-                self._fall_short(verb, f"A snapshot could not be {verb} on rank {rank} ({cause}).")
-                return True
-        return False
-
-    def _note_lack_of_room(self, size: int, room: int) -> None:
-        self._fall_short(
-            "room",
-            f"A snapshot and the one before it would take {text.size(size)}, and they may take {text.size(room)}. "
-            f"To allow that, run `%distributed start --snapshots {math.ceil(1.1 * size / (1 << 20))}MiB`.",
-        )
+    # What to tell the user
 
     def _fall_short(self, subject: str, trouble: str) -> None:
         """Note that this snapshot cannot be kept. The user hears of each `subject` only once."""
@@ -567,20 +398,3 @@ class Snapshotter:
         if subject not in self._said:
             self._said.add(subject)
             self._notes.append(note)
-
-
-def _files_in(plan: Mapping[int, Files]) -> Files:
-    """Return the files of a store's plan, whichever rank writes them."""
-    files: Files = {}
-    for own in plan.values():
-        files |= own
-    return files
-
-
-def _writes(plans: Iterable[Mapping[int, Files]]) -> dict[int, m.Request[Any]]:
-    """Turn the stores' plans, which say which rank writes which files, into requests."""
-    requests: dict[int, m.Request[Any]] = {}
-    for plan in plans:
-        for rank, files in plan.items():
-            requests[rank] = s.Write({name: list(chunks) for name, chunks in files.items()})
-    return requests
