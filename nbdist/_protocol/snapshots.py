@@ -5,7 +5,8 @@
     undo, redo, healing, catching up and a load:  Survey,  [Export from another rank],  Restore
 
 Bytes are stored in chunks, each known by its hash, so that equal ones are kept once. The notebook knows where each
-lies, and a rank that dies takes nothing of that with it.
+lies, and a rank that dies takes nothing of that with it. The hash is the xxh3 of the bytes, except that outside a save
+or a load, a chunk on a device is known by the checksum that the device makes of it.
 
 An object is known by its *path* from the oldest variable that holds it, such as `model._modules[head]`. A *part* is
 one attribute or entry of an object, or the bytes of one tensor.
@@ -118,6 +119,7 @@ class Survey(Request[Manifest]):
     whole: bool = True  # or else just the names, which are atoms
     in_cell: bool = False  # the rank waits in `nbdist.snapshot`
     rehearse: bool = False  # also try out whether the objects can be made again
+    for_folder: bool = False  # the hashes go into a saved folder, or are compared with those of one
     number: int = 0  # under which the rank remembers which living object each path led to
     remembered: frozenset[int] = frozenset()  # the earlier numbers that are still of use
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .._compat import torch_values
-from . import mapped_files
+from . import device_sums, mapped_files
 
 # From this many bytes an array is mapped instead of copied, and hashed only when it must be.
 LARGE = 1 << 20
@@ -199,31 +199,27 @@ def digest(array: Any) -> int:
     start, end = extent(array)
     if end - start > array.nbytes:
         return digest(compact(array))
-    on_cpu = not is_tensor(array) or array.is_cpu
-    return xxhash.xxh3_128_intdigest(read(array, "cpu" if on_cpu else str(array.device), start, end))
+    device = str(array.device) if is_on_device(array) else "cpu"
+    return xxhash.xxh3_128_intdigest(read(array, device, start, end))
+
+
+def is_on_device(array: Any) -> bool:
+    return is_tensor(array) and not array.is_cpu
 
 
 def checksum(array: Any) -> int:
     """A `digest` that leaves a device's tensor on it, since copying a large model to the CPU would take seconds."""
-    return digest(array) if not is_tensor(array) or array.is_cpu else sums_of(array)
+    return sums_of(array) if is_on_device(array) else digest(array)
 
 
 def sums_of(tensor: Any) -> int:
-    """Hash a tensor on its own device, and copy only a little of it to the CPU.
-
-    Its bytes are viewed as a matrix of 64-bit words, and the sums of the rows and of the columns are hashed, along with
-    the bytes at both ends that do not fit into the matrix.
-    """
-    torch = sys.modules["torch"]
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    row = 8 * 1021  # The count of words is odd, so that flipping every sign shows.
-    start = min(-raw.storage_offset() % 8, len(raw))
-    end = start + (len(raw) - start) // row * row
-    parts = [raw[:start], raw[end:]]
-    if end > start:
-        words = raw[start:end].view(torch.int64).view(-1, row // 8)
-        parts += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
-    return digest(torch.cat(parts).cpu())
+    """Hash a tensor's elements on its own device, in the order in which they lie in memory."""
+    if not is_backed(tensor):
+        raise ValueError("this tensor's storage has been freed")
+    if not Layout.of(tensor).dense:
+        tensor = compact(tensor)
+    start = tensor.storage_offset() * tensor.element_size()
+    return device_sums.of([bytes_of(tensor.untyped_storage())[start : start + tensor.nbytes]])[0]
 
 
 def is_unwritten(layout: Layout) -> bool:

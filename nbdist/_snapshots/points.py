@@ -106,14 +106,23 @@ def chunks_of(records: Iterable[s.VariableRecord]) -> dict[int, int]:
     return {chunk: size for record in records for chunk, size in record.sized_chunks()}
 
 
-def survey_of(holdings: Holdings, *, with_copies: bool = False, **more: Any) -> s.Survey:
-    """Make the request for a survey of the variables that a rank has written, or with `with_copies` of all."""
+def survey_of(holdings: Holdings, *, with_copies: bool = False, rehearse: bool = False, **more: Any) -> s.Survey:
+    """Make the request for a survey of the variables that a rank has written, or with `with_copies` of all.
+
+    Only a save or a load asks for the copies or for a rehearsal.
+    """
     shown = {}
     for name, slot in holdings.slots.items():
         if not slot.hidden and not name.startswith(places.PREFIX):
             shown[name] = slot
     written = frozenset(name for name, slot in shown.items() if slot.origin in WRITTEN)
-    return s.Survey(frozenset(shown) if with_copies else written, frozenset(shown) - written, **more)
+    return s.Survey(
+        names=frozenset(shown) if with_copies else written,
+        copies=frozenset(shown) - written,
+        rehearse=rehearse,
+        for_folder=with_copies or rehearse,
+        **more,
+    )
 
 
 @dataclass

@@ -2,7 +2,9 @@
 
 import bisect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 import xxhash
 
 from .._protocol.snapshots import CHUNK, Region
-from .._serialize import memory
+from .._serialize import device_sums, memory
 
 _STRIDE = 1 << 20  # bytes written between the chances to abandon a snapshot
 
@@ -96,8 +98,10 @@ def _fill_chunk(part: Any, index: int, fill: Fill) -> None:
 class Memory:
     """Finds the one buffer of all the tensors and arrays that share memory, and can write out what it has hashed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_folder: bool) -> None:
+        """`for_folder` has every chunk known by the hash of its bytes, for which they must come to the CPU."""
         self.size = 0
+        self.for_folder = for_folder
         self._by_owner: dict[int, Buffer] = {}
         self._buffers: list[Buffer] = []  # these keep the storages alive, so that no id is used twice
         self._lent: list[Buffer] = []  # what NumPy and torch may both see, by address
@@ -145,34 +149,64 @@ class Memory:
         return new
 
     def region_of(self, buffer: Buffer) -> Region:
-        if buffer.region is None:
-            buffer.region = self.describe(buffer.contents())
+        self.hash_all([buffer])
+        assert buffer.region is not None
         return buffer.region
+
+    def hash_all(self, buffers: Iterable[Buffer]) -> None:
+        """Give these buffers their regions. Together, they wait for their device only once."""
+        unhashed = [buffer for buffer in buffers if buffer.region is None]
+        regions = self._regions([buffer.contents() for buffer in unhashed])
+        for buffer, region in zip(unhashed, regions, strict=True):
+            buffer.region = region
 
     def describe(self, raw: Any) -> Region:
         """`raw` is a memoryview, or a tensor of bytes on the device."""
-        chunks = []
-        for part in _in_chunks(raw):
-            chunk = _with_bytes(part, xxhash.xxh3_128_intdigest)
-            chunks.append(chunk)
-            self._chunks[chunk] = part
-        return Region(len(raw), tuple(chunks), type(raw) is not memoryview)
+        return self._regions([raw])[0]
+
+    def _regions(self, contents: Sequence[Any]) -> list[Region]:
+        split = list(map(_in_chunks, contents))
+        parts = [part for own in split for part in own]
+        hashes = self._hashes(parts)
+        self._chunks.update(zip(hashes, parts, strict=True))
+        remaining = iter(hashes)
+        regions = []
+        for raw, own in zip(contents, split, strict=True):
+            chunks = tuple(islice(remaining, len(own)))
+            regions.append(Region(len(raw), chunks, on_device=type(raw) is not memoryview))
+        return regions
+
+    def _is_summed(self, part: Any) -> bool:
+        """Whether the part is known by the checksum that its device makes."""
+        return type(part) is not memoryview and not self.for_folder
+
+    def _hashes(self, parts: Sequence[Any]) -> list[int]:
+        checksums = iter(device_sums.of(list(filter(self._is_summed, parts))))
+        hashes = []
+        for part in parts:
+            if self._is_summed(part):
+                hashes.append(next(checksums))
+            else:
+                with _on_cpu(part) as data:
+                    hashes.append(xxhash.xxh3_128_intdigest(data))
+        return hashes
 
     def write(self, chunk: int, file: Any) -> None:
-        def put(data: memoryview) -> None:
+        part = self._chunks[chunk]
+        with _on_cpu(part) as data:
             for start in range(0, len(data), _STRIDE):
                 file.write(data[start : start + _STRIDE])
-            if xxhash.xxh3_128_intdigest(data) != chunk:
+            if self._hashes([part if self._is_summed(part) else data]) != [chunk]:
                 raise RuntimeError("a thread changed a tensor while it was stored")
 
-        _with_bytes(self._chunks[chunk], put)
 
-
-def _with_bytes(part: Any, use: Callable[[memoryview], Any]) -> Any:
+@contextmanager
+def _on_cpu(part: Any) -> Iterator[memoryview]:
     if type(part) is memoryview:
-        return use(part)
-    staged = part.cpu()
-    return use(memory.writable(staged))
+        yield part
+    else:
+        staged = part.cpu()
+        yield memory.writable(staged)
 
 
 def tensor_in(buffer: Buffer, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Any:

@@ -80,6 +80,9 @@ class Snapshots:
                 self._replaced.pop().close()
             gc.collect()
 
+    def _new_survey(self, values: dict[str, Any], *, for_folder: bool) -> ObjectSurvey:
+        return ObjectSurvey(values, self._variables.twins, self._families, self._process.device, for_folder=for_folder)
+
     def _close_survey(self) -> None:
         if self._survey is not None:
             self._survey.close()
@@ -105,7 +108,7 @@ class Snapshots:
         self._close_survey()
         self._is_large = False
         with collector.paused():
-            self._survey = survey = ObjectSurvey(values, self._variables.twins, self._families, self._process.device)
+            self._survey = survey = self._new_survey(values, for_folder=request.for_folder)
             survey.on_growth = self._check_size
             survey.add({*request.names, *written, *of_process})
             if request.rehearse:
@@ -208,7 +211,7 @@ class Snapshots:
         self._variables.replace({}, (*request.bind, *request.unbind), release=request.release)
         gc.collect()
         standing = self._variables.by_age(request.standing)
-        living = ObjectSurvey(standing, self._variables.twins, self._families, self._process.device)
+        living = self._new_survey(standing, for_folder=request.from_folder)
         self._replaced.append(living)
         living.add(standing)
         return self._restore(request, living)

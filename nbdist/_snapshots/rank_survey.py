@@ -48,13 +48,15 @@ _SETTABLE_AGAIN = ("builtins", "functools", "itertools", "_random", "_io", "nump
 
 
 class ObjectSurvey:
-    def __init__(self, values: dict[str, Any], twins: TokenTable, families: Families, device: torch.device) -> None:
+    def __init__(
+        self, values: dict[str, Any], twins: TokenTable, families: Families, device: torch.device, *, for_folder: bool
+    ) -> None:
         """`values` are all the variables, oldest first. Only those that are `add`ed, or that those hold, get nodes."""
         mapped_files.refresh()
         self.values = values
         self.device = device
         self.key_of = families.key_of
-        self.memory = Memory()
+        self.memory = Memory(for_folder=for_folder)
         self.nodes: graph.Graph = {}
         self.objects: dict[str, Any] = {}
         self.owners: dict[str, str] = {}  # by path, the variable
@@ -119,6 +121,9 @@ class ObjectSurvey:
         for path in self.nodes:
             found[self.owners[path]].append(path)
         return found
+
+    def buffers(self) -> list[Buffer]:
+        return [value for value in self.objects.values() if type(value) is Buffer]
 
     def temporaries(self) -> set[str]:
         """The objects that only this survey holds, because a `__getstate__` or a recipe made them for it."""

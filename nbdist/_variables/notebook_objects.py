@@ -159,12 +159,12 @@ def visible() -> dict[str, Any]:
 def cached_digest(array: Any) -> int:
     """Hash a large array only once in a quiet period, unless its layout or torch's version counter shows a change."""
     if array.nbytes < memory.LARGE:
-        return memory.digest(array)
+        return memory.checksum(array)
     tokens = known_objects.tokens(array)
     if not tokens:
-        return memory.digest(array)
+        return memory.checksum(array)
     token = tokens[0]
     state = (memory.Layout.of(array), memory.is_tensor(array) and torch_values.version(array))
     if token not in _digests or _digests[token][0] != state:
-        _digests[token] = (state, memory.digest(array))
+        _digests[token] = (state, memory.checksum(array))
     return _digests[token][1]

@@ -18,7 +18,7 @@ class Scan:
         mapped_files.refresh()
         self.nodes: dict[int, ObjectNode] = {}
         self.objects: dict[int, Any] = {}
-        self.digests: dict[int, int] = {}  # of the arrays among them, by id
+        self.digests: dict[int, int] = {}  # of the arrays among them that are on the CPU, by id
         self.blocks: list[int] = []
         self._graphs: dict[tuple[int, ...], tuple[set[int], set[int]]] = {}
         self._quiet = quiet
@@ -33,8 +33,9 @@ class Scan:
         return token
 
     def _digest(self, array: Any) -> object:
-        digest = cached_digest(array) if self._quiet else memory.digest(array)
-        self.digests[id(array)] = digest
+        digest = cached_digest(array) if self._quiet else memory.checksum(array)
+        if not memory.is_on_device(array):  # A rank may have the array on its CPU, and would hash it in another way.
+            self.digests[id(array)] = digest
         return digest, memory.strides(array)
 
     def roots(self, value: Any) -> tuple[int, ...]:
