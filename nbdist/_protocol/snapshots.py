@@ -1,6 +1,6 @@
 """What ranks and the notebook say about stored state.
 
-    a snapshot:  Survey,  [Prune],  [Write]
+    a snapshot:  Weigh,  [FinishSurvey],  [Prune],  [Write]
     a save:      Survey,  ListTensors,  Export
     undo, redo, healing, catching up and a load:  Survey,  [Export from another rank],  Restore
 
@@ -107,8 +107,6 @@ class Manifest(Message):
     edited: frozenset[int]  # the twins that the rank has changed, and has not reported yet
     written: frozenset[str]  # the names that it has assigned, and has not reported yet
     store: str  # the same for ranks that share their files
-    room: int  # the bytes that snapshots can safely take there
-    is_large: bool
 
 
 class Survey(Request[Manifest]):
@@ -122,6 +120,34 @@ class Survey(Request[Manifest]):
     for_folder: bool = False  # the hashes go into a saved folder, or are compared with those of one
     number: int = 0  # under which the rank remembers which living object each path led to
     remembered: frozenset[int] = frozenset()  # the earlier numbers that are still of use
+
+
+class Weight(Message):
+    """What a rank can tell of its snapshot without a pass over the bytes of its tensors.
+
+    A *sample* is a hash of a large chunk's size and first bytes. Chunks whose samples differ are different.
+    """
+
+    samples: dict[int, int]  # each with the size of its chunk
+    size: int  # of all tensors
+    effort: int  # a measure of the other objects
+    is_large: bool
+    store: str
+    room: int  # the bytes that snapshots can safely take there
+    files: list[str]  # those that the rank's last Write completed, even if it was abandoned
+    manifest: Manifest | None  # if there is so little to hash that a FinishSurvey would take longer
+
+
+class Weigh(Request[Weight]):
+    """Begin a Survey, and stop before the tensors are hashed, since they may not fit the room."""
+
+    survey: Survey
+
+
+class FinishSurvey(Request[Manifest]):
+    """Go on with the Survey that a Weigh began."""
+
+    keeps_survey = True
 
 
 class Large(Request[Done]):
@@ -143,7 +169,7 @@ class Prune(Control[Done]):
 
 
 class Abandon(Control[Done]):
-    """Interrupt this Survey or Write."""
+    """Interrupt this request of a snapshot."""
 
     request: int
 

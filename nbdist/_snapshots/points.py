@@ -135,6 +135,7 @@ class Point:
     inside: Step | None = None  # the cell that marked it
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
+    samples: dict[str, frozenset[int]] = field(default_factory=dict)  # by store, those of its chunks. See `s.Weight`
     atoms: frozenset[str] = frozenset()  # all that was assigned since the last snapshot of every variable
     whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that snapshot's files, if it is another
 

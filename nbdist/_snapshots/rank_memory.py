@@ -16,6 +16,8 @@ from .._protocol.snapshots import CHUNK, Region
 from .._serialize import device_sums, memory
 
 _STRIDE = 1 << 20  # bytes written between the chances to abandon a snapshot
+_SAMPLE = 1 << 12  # bytes at the start of a chunk
+_WORTH_SAMPLING = 1 << 16
 
 Fill = Callable[[int, Any], None]  # reads the chunk with this index into a buffer
 
@@ -159,6 +161,13 @@ class Memory:
         regions = self._regions([buffer.contents() for buffer in unhashed])
         for buffer, region in zip(unhashed, regions, strict=True):
             buffer.region = region
+
+    def samples(self, buffers: Iterable[Buffer]) -> dict[int, int]:
+        """Return a hash of the size and first bytes of each large chunk, with that size. See `Weight`."""
+        large = [buffer for buffer in buffers if buffer.size >= _WORTH_SAMPLING]
+        parts = [part for buffer in large for part in _in_chunks(buffer.contents())]
+        hashes = self._hashes([part[:_SAMPLE] for part in parts])
+        return {hash((start, len(part))): len(part) for start, part in zip(hashes, parts, strict=True)}
 
     def describe(self, raw: Any) -> Region:
         """`raw` is a memoryview, or a tensor of bytes on the device."""

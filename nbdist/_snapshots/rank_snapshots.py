@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -43,6 +43,14 @@ SMALL_BYTES = 32 << 20
 SMALL_OBJECTS = 20_000
 
 
+class _BegunSurvey(NamedTuple):
+    """What the second half of a survey needs from the first. See `Manifest`."""
+
+    request: s.Survey
+    edited: frozenset[int]
+    written: frozenset[str]
+
+
 class Snapshots:
     def __init__(
         self,
@@ -61,10 +69,13 @@ class Snapshots:
         self._process = process
         self._folder = folder
         self._store = os.path.join(folder, "snapshots")
+        self._store_name = f"{socket.gethostname()}:{folder}"
         self._room = 0
         self._survey: ObjectSurvey | None = None
         self._records: dict[str, s.VariableRecord] = {}  # of the last survey of all variables
         self._is_large = False
+        self._begun: _BegunSurvey | None = None
+        self._written: list[str] = []  # the files that the last Write completed
         # What a Restore has taken out of the variables is kept alive, in case the restore has to be taken back.
         self._replaced: list[ObjectSurvey] = []
         self._lives: dict[int, rank_records.Lives] = {}
@@ -75,7 +86,7 @@ class Snapshots:
         if request.keeps_survey:
             return
         self._close_survey()
-        if self._replaced and not isinstance(request, s.Survey):
+        if self._replaced and not isinstance(request, s.Survey | s.Weigh):
             while self._replaced:
                 self._replaced.pop().close()
             gc.collect()
@@ -96,6 +107,27 @@ class Snapshots:
     # Taking
 
     def survey(self, request: s.Survey) -> s.Manifest:
+        self._take_apart(request)
+        return self.finish_survey(s.FinishSurvey())
+
+    def weigh(self, request: s.Weigh) -> s.Weight:
+        survey = self._take_apart(request.survey)
+        self._room = self._room or self._find_room()
+        manifest = None
+        if survey.memory.size <= s.CHUNK and not self._is_large:
+            manifest = self.finish_survey(s.FinishSurvey())
+        return s.Weight(
+            samples=survey.memory.samples(survey.buffers()),
+            size=survey.memory.size,
+            effort=survey.effort,
+            is_large=self._is_large,
+            store=self._store_name,
+            room=self._room,
+            files=self._written,
+            manifest=manifest,
+        )
+
+    def _take_apart(self, request: s.Survey) -> ObjectSurvey:
         if request.in_cell != self._variables.in_cell:
             raise RuntimeError("the rank has left the cell")
         edited: frozenset[int] = frozenset()
@@ -114,22 +146,27 @@ class Snapshots:
             if request.rehearse:
                 rank_rehearsal.rehearse(survey, self._context(Sources(), {}))
             rank_records.add_state_dicts(survey)
+        self._begun = _BegunSurvey(request, edited, frozenset(written))
+        return survey
+
+    def finish_survey(self, _: s.FinishSurvey) -> s.Manifest:
+        survey = self.surveyed()
+        assert self._begun is not None
+        request, edited, written = self._begun
+        with collector.paused():
             records = rank_records.of(survey, self._variables.twins, self._families, self._records)
             if request.whole:
                 self._records = records
             if request.number:
                 self._lives = {number: lives for number, lives in self._lives.items() if number in request.remembered}
                 self._lives[request.number] = rank_records.Lives(survey)
-        self._room = self._room or self._find_room()
         return s.Manifest(
             records=records,
             groups=self._groups.specs(),
             names_used=rank_groups.names_used(),
             edited=edited,
-            written=frozenset(written),
-            store=f"{socket.gethostname()}:{self._folder}",
-            room=self._room,
-            is_large=self._is_large,
+            written=written,
+            store=self._store_name,
         )
 
     def _check_size(self) -> None:
@@ -143,7 +180,13 @@ class Snapshots:
 
         The all-reduce turns a call that only some ranks make into a deadlock that the notebook can see.
         """
-        handlers = dict([s.Survey.answered_by(self.survey), s.Write.answered_by(self.write)])
+        handlers = dict(
+            [
+                s.Weigh.answered_by(self.weigh),
+                s.FinishSurvey.answered_by(self.finish_survey),
+                s.Write.answered_by(self.write),
+            ]
+        )
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
         dist.all_reduce(torch.zeros(1, device="cpu"))
@@ -163,9 +206,11 @@ class Snapshots:
         return rank_state_dicts.Listing(self.surveyed()).found
 
     def write(self, request: s.Write) -> m.Done:
+        self._written = []
         os.makedirs(self._store, 0o700, exist_ok=True)
         for name, chunks in request.files.items():
             self._write(os.open(os.path.join(self._store, name), os.O_WRONLY | os.O_CREAT, 0o600), chunks)
+            self._written.append(name)
         self._close_survey()
         return m.Done()
 

@@ -1,7 +1,8 @@
 """Takes a snapshot after each cell, while the user thinks.
 
 The next cell waits for a small one, for up to `LONGEST_WAIT`, so that cells give the same result however quickly they
-follow each other. A large one is given up if the cell would wait too long. The ranks say whether theirs is large.
+follow each other. A large one is given up if the cell would wait too long, and the next one goes on from
+the files that it has written. The ranks say whether theirs is large.
 
 A point is one snapshot of all ranks, and a step is a cell that ran after it. In a survey, a rank describes each
 variable as a record, which lists the chunks of its bytes by hash. A store is a machine's folder for those chunks.
@@ -22,7 +23,7 @@ from .._variables.ledger import Ledger
 from . import restoring
 from .archive import Archive, Room
 from .evidence import Evidence
-from .exchanges import Exchange, NotKept, require_success
+from .exchanges import Exchange, NotKept
 from .points import Point, RankState, Step, Timeline
 from .surveying import Surveyor
 
@@ -88,7 +89,7 @@ class Snapshotter:
         self._began = 0.0
         self._is_forced = False  # `secure` wants it, whatever `--snapshots` says
         self._is_large = False  # between snapshots, this describes the last one
-        self._expected_seconds = 0.0  # for a snapshot of all variables
+        self._survey_seconds = 0.0  # what a survey of all variables is expected to take
 
         # What to tell the user
         self.trouble: str | None = None  # why the latest snapshot was not kept
@@ -233,8 +234,8 @@ class Snapshotter:
         return max(min(PATIENCE, 2 * PATIENCE - spent), share)
 
     def _is_slow(self) -> bool:
-        """Whether the next snapshot is expected to take much longer than a cell would wait."""
-        return self._is_large and self._atoms is None and self._expected_seconds > 2 * self._patience()
+        """Whether the next snapshot is expected to be given up before it writes anything, and so to be in vain."""
+        return self._is_large and self._atoms is None and self._survey_seconds > 2 * self._patience()
 
     def _begin(self) -> None:
         if not self._can_begin() or len(self._pool.alive()) != len(self._pool.processes):
@@ -290,9 +291,6 @@ class Snapshotter:
         if exchange is None:
             return
         _log.debug("The snapshot is given up.")
-        if self._running is None and self._atoms is None:
-            # All that is known is that it would have taken longer than this.
-            self._expected_seconds = max(self._expected_seconds, 1.5 * (time.monotonic() - self._began))
         for pending in self._sent:
             if pending.reply is None and pending.role == m.MAIN:
                 self._pool.tell(pending.rank, s.Abandon(pending.number))
@@ -308,7 +306,7 @@ class Snapshotter:
         self.timeline.points = [Point({}, steps=self.timeline.last.steps[-1:])]
         self.timeline.undone = []
         self._state = SnapshotState.BEHIND
-        yield from self._archive.clear()
+        yield from self._archive.tidy()
 
     def _mark(self, running: Step) -> Exchange[None]:
         """Take a snapshot inside a cell. The part of the cell that has run counts as a step before the new point."""
@@ -329,28 +327,34 @@ class Snapshotter:
     def _take(self, inside: Step | None = None) -> Exchange[None]:
         """Survey the ranks, and store the result as a new point. `inside` is the running cell, if there is one."""
         atoms = frozenset(self._atoms or ())
-        point = None
         try:
             point, room = yield from self._survey(atoms, inside)
+            if not atoms:
+                self._name_unstored(point.ranks.values())
             yield from self._archive.store(point, room)
             self._add(point)
         except NotKept as failure:
             self._fall_short(failure.subject, failure.trouble)
-        if point is None or atoms:
-            return
-        if not inside:
-            self._expected_seconds = time.monotonic() - self._began
-        self._name_unstored(point.ranks.values())
+            yield from self._archive.tidy()  # Or a full disk would stay full.
 
     def _survey(self, atoms: frozenset[str], inside: Step | None) -> Exchange[tuple[Point, Room]]:
-        requests = self._surveyor.requests(atoms, inside)
-        answers = yield dict(requests)
-        require_success(answers, "taken")
-        manifests: dict[int, s.Manifest] = dict(sorted(answers.items()))
-        if not atoms:
-            self._is_large = any(manifest.is_large for manifest in manifests.values())
-        point = self._surveyor.point_of(manifests, atoms, requests[0].number, inside)
-        return point, self._room(min(manifest.room for manifest in manifests.values()))
+        """Return the new point, and the room that it has. Raises NotKept."""
+        is_timed = not atoms and not inside
+        try:
+            weights = yield from self._surveyor.weigh(atoms, inside)
+            if not atoms:
+                self._is_large = any(weight.is_large for weight in weights.values())
+            room = self._room(min(weight.room for weight in weights.values()))
+            self._archive.take_stock(weights)
+            self._archive.check_room(weights.values(), room)
+            point = yield from self._surveyor.finish(weights, atoms, inside)
+        except GeneratorExit:
+            if is_timed:  # All that is known is that it would have taken longer than this.
+                self._survey_seconds = max(self._survey_seconds, 1.5 * (time.monotonic() - self._began))
+            raise
+        if is_timed:
+            self._survey_seconds = time.monotonic() - self._began
+        return point, room
 
     def _room(self, safe: int) -> Room:
         """`safe` is what the ranks say that a store can take."""

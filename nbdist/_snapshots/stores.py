@@ -1,6 +1,6 @@
 """The chunks that lie in one node's folder of snapshots."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import count
 
 from .._protocol.snapshots import CHUNK
@@ -18,6 +18,7 @@ class Store:
         self.places: dict[int, Place] = {}
         self._files: Files = {}
         self._sizes: dict[str, int] = {}
+        self._begun: Files = {}  # the files that ranks were told to write, and may have written in part
         self.garbage: dict[str, int] = {}  # the files that are still to be removed, with their sizes
 
     def plan(self, chunks: Mapping[int, Mapping[int, int]]) -> dict[int, Files]:
@@ -41,18 +42,26 @@ class Store:
                 packs[rank] = file, filled + size
         return plan
 
-    def add(self, files: Files) -> None:
-        for name, chunks in files.items():
-            offset = 0
-            for chunk, size in chunks.items():
-                self.places[chunk] = Place(name, offset)
-                offset += size
-            self._files[name] = chunks
-            self._sizes[name] = offset
+    def begin(self, files: Files) -> None:
+        """Note that ranks are about to write these files. None of them counts until `conclude`."""
+        self._begun |= files
 
-    def discard(self, files: Files) -> None:
-        """Take files that may have been written in part for garbage."""
-        self.garbage |= {name: sum(chunks.values()) for name, chunks in files.items()}
+    def conclude(self, complete: Container[str]) -> None:
+        """Of the files that were begun, take in the `complete` ones. The others are garbage."""
+        for name, chunks in self._begun.items():
+            if name in complete:
+                self._add(name, chunks)
+            else:
+                self.garbage[name] = sum(chunks.values())
+        self._begun = {}
+
+    def _add(self, name: str, chunks: dict[int, int]) -> None:
+        offset = 0
+        for chunk, size in chunks.items():
+            self.places[chunk] = Place(name, offset)
+            offset += size
+        self._files[name] = chunks
+        self._sizes[name] = offset
 
     def files_of(self, chunks: Iterable[int]) -> frozenset[str]:
         return frozenset(place.file for place in map(self.places.get, chunks) if place)
@@ -62,6 +71,7 @@ class Store:
 
     def keep_only(self, names: frozenset[str]) -> None:
         """Take all other files for garbage."""
+        self.conclude(complete=())
         for name in self._files.keys() - names:
             for chunk in self._files.pop(name):
                 del self.places[chunk]

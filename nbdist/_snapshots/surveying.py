@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Mapping
-from itertools import count
+from typing import Any
 
 from .._collectives.groups import merge_groups
 from .._pool.startup import Startup
+from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._variables.ledger import Ledger
 from . import restoring
+from .archive import samples_by_store
+from .exchanges import Exchange, require_success
 from .points import Point, RankState, Step, Timeline, survey_of
 
 _log = logging.getLogger(__name__)
@@ -19,38 +22,44 @@ class Surveyor:
         self._ledger = ledger
         self._startup = startup
         self._timeline = timeline
-        self._numbers = count(1)
+        self._number = 0  # of the latest survey
         self._unstored: tuple[Point, Point] | None = None  # the last point, and a later survey that was not written
 
-    def requests(self, atoms: frozenset[str], inside: Step | None) -> dict[int, s.Survey]:
-        """Make each rank's request. If only these atoms were assigned, nothing else is looked at.
+    def weigh(self, atoms: frozenset[str], inside: Step | None) -> Exchange[dict[int, s.Weight]]:
+        """Have the ranks take their variables apart. If only these atoms were assigned, nothing else is looked at.
 
-        `inside` is the running cell, if there is one.
+        `inside` is the running cell, if there is one. Raises NotKept.
         """
-        ranks = self._ledger.ranks
-        number = next(self._numbers)
-        _log.debug("Snapshot %s begins, of %s variables.", number, len(atoms) or "all")
-        if atoms:
-            return dict.fromkeys(range(len(ranks)), s.Survey(atoms, whole=False))
+        self._number += 1
+        _log.debug("Snapshot %s begins, of %s variables.", self._number, len(atoms) or "all")
         remembered = frozenset(state.survey for point in self._timeline.all_points() for state in point.ranks.values())
-        return {
-            rank: survey_of(holdings, in_cell=inside is not None, number=number, remembered=remembered)
-            for rank, holdings in enumerate(ranks)
-        }
+        requests: dict[int, m.Request[Any]] = {}
+        for rank, holdings in enumerate(self._ledger.ranks):
+            if atoms:
+                survey = s.Survey(atoms, whole=False)
+            else:
+                survey = survey_of(holdings, in_cell=inside is not None, number=self._number, remembered=remembered)
+            requests[rank] = s.Weigh(survey)
+        answers = yield requests
+        require_success(answers, "taken")
+        return dict(sorted(answers.items()))
 
-    def point_of(
-        self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], number: int, inside: Step | None
-    ) -> Point:
-        """Make a point of the answers to the requests with this `number`. It is not in the timeline yet."""
+    def finish(self, weights: Mapping[int, s.Weight], atoms: frozenset[str], inside: Step | None) -> Exchange[Point]:
+        """Have the ranks hash what they have weighed. The point is not in the timeline yet. Raises NotKept."""
+        answers = yield {rank: s.FinishSurvey() for rank, weight in weights.items() if weight.manifest is None}
+        require_success(answers, "taken")
+        manifests = {rank: weight.manifest or answers[rank] for rank, weight in weights.items()}
         last = self._timeline.last
-        states = self._states_of(manifests, atoms, number, inside)
+        states = self._states_of(manifests, atoms, inside)
         groups = merge_groups(self._startup.default_group(), [manifest.groups for manifest in manifests.values()])
         names_used = max(manifest.names_used for manifest in manifests.values())
         point = Point(ranks=states, groups=groups, names_used=names_used, inside=inside)
         if atoms:
             point.atoms = last.atoms | atoms
             point.whole_files = last.whole_files if last.atoms else last.files
+            point.samples = last.samples
         else:
+            point.samples = {name: frozenset(own) for name, own in samples_by_store(weights.values()).items()}
             self._drop_steps_without_effect(states, inside)
         return point
 
@@ -75,7 +84,7 @@ class Surveyor:
         self._unstored = last, Point(states, steps=list(last.steps))
 
     def _states_of(
-        self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], number: int, inside: Step | None
+        self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], inside: Step | None
     ) -> dict[int, RankState]:
         """Turn the ranks' answers into states. A survey of atoms is completed with the last point's other records."""
         ledger = self._ledger
@@ -89,7 +98,7 @@ class Surveyor:
                 records = {name: record for name, record in old.records.items() if name not in atoms} | state.records
                 states[rank] = state._replace(records=records, twins=old.twins, survey=old.survey)
             else:
-                states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=number)
+                states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=self._number)
         return states
 
     def _sharing_tables(self, records: dict[str, s.VariableRecord], rank: int) -> dict[str, s.VariableRecord]:

@@ -3,7 +3,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from support import Kernel, on, spill_files, unshared
+from support import Kernel, on, spill_files, unshared, until
 from training import run, settle
 
 import nbdist
@@ -66,6 +66,73 @@ def test_the_budget_drops_the_oldest_and_says_once_when_nothing_fits(make_world,
     world.undo(4)
     assert on(world, "n, 'big' in globals()") == [([5], False)] * 2
     assert "`redo` cannot bring it back" in capsys.readouterr().out
+
+
+# A rank leaves a file when it hashes a large chunk.
+WATCHING = """
+import sys, xxhash
+def watched(data, *, hash=xxhash.xxh3_128_intdigest):
+    if len(data) >= 1 << 20:
+        open({sign!r}, "w").close()
+    return hash(data)
+setattr(xxhash, "xxh3_128_intdigest", watched)
+del watched
+"""
+
+
+def test_state_that_cannot_fit_is_not_hashed(make_world, tmp_path):
+    world = make_world(2, snapshots="30MiB")
+    sign = tmp_path / "hashed"
+    run(world, WATCHING.format(sign=str(sign)))
+
+    def after(cell):
+        sign.unlink(missing_ok=True)
+        on(world, cell)
+        notes, _ = settle(world)
+        if "No snapshot covers" not in notes[1]:
+            return "kept"
+        return "hashed in vain" if sign.exists() else "refused"
+
+    assert after(f"x = torch.rand({4 * MIB})") == "refused"  # Each rank's would fit, but not both.
+    assert after(f"x = torch.zeros({8 * MIB})") == "kept"  # Equal chunks are stored once.
+    assert after(f"x = torch.rand({5 * MIB // 2})") == "kept"
+    assert after("x += 1") == "refused"  # It would fit once, but not twice.
+    assert after("del x") == "kept"
+    assert after(f"x = torch.rand({5 * MIB // 2})") == "kept"
+    assert after(f"x[{MIB // 4 - 1} :: {MIB // 4}] = rank") == "hashed in vain"  # No chunk begins otherwise.
+    assert after("x[-1] = 5") == "refused"
+    assert after(f"x = x[: {MIB}].clone()") == "kept"
+
+
+# A rank stops inside its third large file, until it is interrupted.
+STALLING = """
+import sys
+def write(self, chunk, file, write=sys.modules["nbdist._snapshots.rank_memory"].Memory.write, large=[]):
+    if len(self._chunks[chunk]) >= 1 << 20:
+        large.append(chunk)
+        open({log!r}, "a").write(f"{{chunk}} ")
+        if len(large) == 3:
+            open({gate!r}).read()
+    write(self, chunk, file)
+setattr(sys.modules["nbdist._snapshots.rank_memory"].Memory, "write", write)
+del write
+"""
+
+
+def test_a_snapshot_that_is_given_up_keeps_the_files_that_it_finished(make_world, gate, tmp_path):
+    world = make_world(1)
+    log = tmp_path / "written"
+    log.touch()
+    run(world, STALLING.format(log=str(log), gate=str(gate)))
+    on(world, f"x = torch.rand({10 * MIB})")
+    until(lambda: len(log.read_text().split()) == 3)
+    [total] = on(world, "x.sum().item()")
+    assert taken(world) == 40
+    first, second, stalled, *later = log.read_text().split()
+    assert stalled in later and {first, second}.isdisjoint(later)
+    run(world, "del x")
+    world.undo()
+    assert on(world, "x.sum().item()") == [total]
 
 
 def test_without_snapshots_replicas_still_heal(make_world):
