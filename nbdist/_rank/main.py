@@ -147,6 +147,8 @@ def _interruptible_handlers(parts: RankParts) -> list[m.Handler]:
         m.Try.answered_by(parts.variables.attempt),
         m.ToWidget.answered_by(rank_widgets.deliver),
         s.Survey.answered_by(parts.snapshots.survey),
+        s.Weigh.answered_by(parts.snapshots.weigh),
+        s.FinishSurvey.answered_by(parts.snapshots.finish_survey),
         s.Write.answered_by(parts.snapshots.write),
         s.ListTensors.answered_by(parts.snapshots.list_tensors),
         s.Export.answered_by(parts.snapshots.export),
