@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import socket
 import sys
 import tempfile
@@ -37,7 +36,6 @@ from .rank_restoring import Restoration
 from .rank_sources import ChunkReader
 from .rank_survey import ObjectSurvey
 
-_MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
 SMALL_BYTES = 32 << 20
 SMALL_OBJECTS = 20_000
@@ -112,7 +110,7 @@ class Snapshots:
 
     def weigh(self, request: s.Weigh) -> s.Weight:
         survey = self._take_apart(request.survey)
-        self._room = self._room or self._find_room()
+        self._room = self._room or hardware.safe_room(self._folder)
         manifest = None
         if survey.memory.size <= s.CHUNK and not self._is_large:
             manifest = self.finish_survey(s.FinishSurvey())
@@ -195,12 +193,6 @@ class Snapshots:
             caller.ask(s.Mark(), partial(rank_failures.answer, handlers, writer.spill))
         finally:
             self._close_survey()
-
-    def _find_room(self) -> int:
-        room = min(_MOST_ROOM, shutil.disk_usage(self._folder).free // 2)
-        if hardware.is_in_memory(self._folder):
-            return min(room, hardware.available_memory() // 4)
-        return room
 
     def list_tensors(self, _: s.ListTensors) -> s.Tensors:
         return rank_state_dicts.Listing(self.surveyed()).found
