@@ -36,6 +36,7 @@ PAIRS = "<pairs>"
 STATE = "<state>"
 OMITTED = "<omitted>"  # the attributes that the object leaves out of its own state
 STATE_DICT = "<state_dict>"
+KIND = "<kind>"  # of a node of memory. See `rank_memory_kinds`
 # The parts of a variable's own node.
 VALUE = "<value>"
 BLOCKS = "<blocks>"

@@ -14,6 +14,7 @@ import xxhash
 
 from .._protocol.snapshots import CHUNK, Region
 from .._serialize import device_sums, memory
+from . import rank_memory_kinds as kinds
 
 _STRIDE = 1 << 20  # bytes written between the chances to abandon a snapshot
 _SAMPLE = 1 << 12  # bytes at the start of a chunk
@@ -33,6 +34,7 @@ class Buffer:
         self.owner = weakref.ref(owner)
         self.region: Region | None = None  # once it has been hashed
         self.storage = None if isinstance(owner, np.ndarray) else owner
+        self.is_paged = False
         self._measure()
 
     def _measure(self) -> None:
@@ -47,6 +49,13 @@ class Buffer:
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    def kind(self, own: torch.device) -> str:
+        if self.is_paged:
+            return kinds.PAGED
+        if self.storage is None:
+            return kinds.UNNAMED
+        return kinds.of(self.storage, own)
 
     def contents(self) -> Any:
         """Its bytes: a memoryview that is valid while the owner lives, or else a tensor on the device."""
@@ -114,6 +123,7 @@ class Memory:
         if memory.is_tensor(array):
             storage = array.untyped_storage()
             buffer = self.buffer_of(storage)
+            buffer.is_paged |= kinds.is_paged(array)
             offset = array.storage_offset() * array.element_size()
             if buffer.storage is not storage:
                 offset += storage.data_ptr() - buffer.start

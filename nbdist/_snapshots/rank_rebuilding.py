@@ -11,7 +11,9 @@ from .._protocol.snapshots import Region
 from .._serialize import anatomy
 from .._serialize.anatomy import Anatomy
 from . import graph, unstorable
+from . import rank_memory_kinds as kinds
 from .graph import Graph, ObjectNode
+from .rank_memory import Buffer
 from .rank_sources import ChunkReader
 
 _log = logging.getLogger(__name__)
@@ -156,11 +158,20 @@ class Rebuilder:
         if path not in self.objects:
             node = self._stored[path]
             if node.kind == graph.MEMORY:
-                made = self._reader.new_buffer(self._regions[path])
+                made: Any = self._new_buffer(path)
             else:
                 made = self._make(node)
             self.objects.setdefault(path, made)
         return self.objects[path]
+
+    def _new_buffer(self, path: str) -> Buffer:
+        region = self._regions[path]
+        kind = kinds.stored_in(self._stored[path])
+        if not kinds.is_special(kind):
+            return self._reader.new_buffer(region)
+        buffer = Buffer(kinds.allocate(region.size, kind, graph.label(path)).untyped_storage())
+        self._reader.overwrite(buffer, region)
+        return buffer
 
     def _anatomy(self, node: ObjectNode) -> Anatomy:
         parts = node.parts

@@ -64,6 +64,7 @@ def of(
     survey: ObjectSurvey, twins: TokenTable, families: Families, last: Mapping[str, s.VariableRecord]
 ) -> dict[str, s.VariableRecord]:
     """`last` are the records of an earlier survey, whose digests still hold where the graph is the same."""
+    survey.note_kinds_of_memory()
     survey.memory.hash_all(survey.buffers())
     roles = _Roles(survey, families)
     return {

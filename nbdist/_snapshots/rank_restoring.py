@@ -14,6 +14,7 @@ from .._base import text
 from .._compat import torch_values
 from .._protocol import snapshots as s
 from . import graph, pairing, rank_tensors, unstorable
+from . import rank_memory_kinds as kinds
 from .graph import Graph, ObjectNode
 from .rank_rebuilding import Context, Rebuilder
 from .rank_records import Lives
@@ -22,6 +23,7 @@ from .rank_survey import ObjectSurvey
 _log = logging.getLogger(__name__)
 
 _LOCAL = f".{rank_tensors.LOCAL}"
+_VIEW = f".{rank_tensors.VIEW}"
 
 
 class Restoration:
@@ -109,17 +111,21 @@ class Restoration:
         parts = request.borrowed_parts | {
             (path, graph.FRAME) for path in other if owners[path] in request.borrowed_whole
         }
+        on_other_gpus = {path: self._stored[path] for path in self._regions if _is_on_other_gpu(self._stored[path])}
         for path in graph.merge(self._stored, other, parts):
             self._owners[path] = owners[path]
             if other[path].kind == graph.MEMORY:
                 self._regions[path] = request.borrowed[owners[path]].regions[path]
+            if path in on_other_gpus and _is_on_other_gpu(other[path]):  # Each rank keeps to its own second GPU.
+                self._stored[path] = on_other_gpus[path]
 
     def _fit_to_size(self, recut: Mapping[str, str]) -> None:
         """Cut each DTensor anew, and put a placeholder for what was made for another number of ranks."""
         for path, name in recut.items():
             if path in self._stored:
                 node = self._stored[path]
-                local = [graph.CALL, _constant(_cut_anew), ([graph.CONTEXT], name, *node.frame[1][:3])]
+                arguments = ([graph.CONTEXT], name, self._kind_of_shard(node), *node.frame[1][:3])
+                local = [graph.CALL, _constant(_cut_anew), arguments]
                 self._stored[path] = node._replace(parts=node.parts | {_LOCAL: local})
         for record in self._request.records.values():
             for path in record.paths(s.Use.PLACED):
@@ -130,6 +136,12 @@ class Restoration:
                 frame = (_constant(unstorable.Placeholder), (graph.label(path), reason), None)
                 self._stored[path] = ObjectNode(graph.UNSTORED, frame, {})
                 self._misplaced[path] = reason
+
+    def _kind_of_shard(self, dtensor: ObjectNode) -> str:
+        for local in graph.references([dtensor.parts[_LOCAL]]):
+            for buffer in graph.references([self._stored[local].parts.get(_VIEW)]):
+                return kinds.stored_in(self._stored[buffer])
+        return kinds.UNNAMED
 
     # Living partners
 
@@ -198,8 +210,12 @@ class Restoration:
         if self._living.nodes[partner].kind != graph.MEMORY:
             return False
         buffer = self._living.objects[partner]
+        kind = kinds.stored_in(self._stored[path])
+        is_same_memory = self._request.survey is not None
+        if not is_same_memory and kind not in (kinds.UNNAMED, buffer.kind(self._living.device)):
+            return False
         self._living.memory.region_of(buffer)
-        return bool(buffer.can_hold(self._regions[path], may_resize=self._request.survey is not None))
+        return bool(buffer.can_hold(self._regions[path], may_resize=is_same_memory))
 
     def _spare(self, path: str, step: str, pairs: pairing.Pairs) -> None:
         """Keep the living object's value of a part, if that is a plain one such as its rank."""
@@ -244,6 +260,10 @@ class Restoration:
         return frozenset(name for name, paths in reached.items() if not replaced.isdisjoint(paths))
 
 
+def _is_on_other_gpu(node: ObjectNode) -> bool:
+    return kinds.is_other_gpu(kinds.stored_in(node))
+
+
 def _is_parameter(value: object) -> bool:
     return issubclass(type(value), torch.Tensor) and isinstance(value, torch.nn.Parameter)
 
@@ -252,8 +272,13 @@ def _constant(value: object) -> list[Any]:
     return [graph.PICKLED, pickle.dumps(value)]
 
 
-def _cut_anew(context: Context, name: str, whole: tuple[Any, ...], _dtype: torch.dtype, device: torch.device) -> Any:
+def _cut_anew(
+    context: Context, name: str, kind: str, whole: tuple[Any, ...], _dtype: torch.dtype, device: torch.device
+) -> Any:
     mesh, placements, shape, _ = whole
     held = torch_values.shard_stretches(mesh, placements, shape)
     assert held is not None
-    return context.reader.shard(name, held).to(device)
+    shard = context.reader.shard(name, held)
+    if not kinds.is_special(kind):
+        return shard.to(device)
+    return kinds.copied(shard, kind, name)

@@ -28,7 +28,7 @@ from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.stored_bytes import Sources
 from .._variables.rank_variables import Variables
-from . import rank_inventory, rank_loading, rank_records, rank_rehearsal, rank_state_dicts
+from . import rank_inventory, rank_loading, rank_memory_kinds, rank_records, rank_rehearsal, rank_state_dicts
 from .rank_into import Into
 from .rank_process import Process
 from .rank_rebuilding import Context
@@ -273,7 +273,7 @@ class Snapshots:
             values, request.unbind, order=request.order, release=request.release, twins=twins, edited=request.edited
         )
         if request.from_folder:
-            self._note_loaded_classes(values)
+            self._finish_load(values)
         return restoration.outcome
 
     def restore_version_1(self, request: s.RestoreVersion1) -> s.Restored:
@@ -281,7 +281,7 @@ class Snapshots:
         with collector.paused():
             values, outcome = rank_loading.load(request, self._namespace, context)
         self._variables.replace(values, (), order=request.records)
-        self._note_loaded_classes(values)
+        self._finish_load(values)
         return outcome
 
     def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
@@ -294,7 +294,8 @@ class Snapshots:
         reader = ChunkReader(sources, self._store, self._process.device)
         return Context(reader, self._families, groups, sources.era)
 
-    def _note_loaded_classes(self, values: dict[str, Any]) -> None:
+    def _finish_load(self, values: dict[str, Any]) -> None:
+        rank_memory_kinds.page_again(values.values(), self._process.device)
         self._loaded_classes.update({name: value for name, value in values.items() if issubclass(type(value), type)})
 
     def follow_redefinitions(self) -> None:

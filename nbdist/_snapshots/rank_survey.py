@@ -125,6 +125,12 @@ class ObjectSurvey:
     def buffers(self) -> list[Buffer]:
         return [value for value in self.objects.values() if type(value) is Buffer]
 
+    def note_kinds_of_memory(self) -> None:
+        """Call this after the walk, since any tensor may be the one that shows its memory to be paged."""
+        for buffer in self.buffers():
+            if kind := buffer.kind(self.device):
+                self.nodes[self.paths[id(buffer)]].parts[graph.KIND] = kind
+
     def temporaries(self) -> set[str]:
         """The objects that only this survey holds, because a `__getstate__` or a recipe made them for it."""
         # This is the count of an object that only a dict holds, measured in the same way as the others.

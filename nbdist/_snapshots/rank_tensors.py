@@ -12,11 +12,13 @@ from .._compat import rank_stored, torch_values
 from .._compat.recipes import Recipe, in_place
 from .._serialize import memory, tensors
 from . import rank_memory
+from . import rank_memory_kinds as kinds
 from .rank_memory import Buffer, Memory
 
 VIEW = "<view>"
 LOCAL = "<local>"
 _REQUIRES_GRAD = "<requires_grad>"
+_PAGED_TO = "<paged to>"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -58,6 +60,9 @@ def _state(tensor: Any) -> dict[str, Any]:
     if _is_in_graph(tensor):
         return {}
     state = dict(torch_values.attributes(tensor))
+    if kinds.is_paged(tensor) and kinds.PAGE_DEVICE in state:
+        # As a device, the rank's own GPU is restored as that of whichever rank reads it.
+        state[_PAGED_TO] = torch.device("cuda", state.pop(kinds.PAGE_DEVICE))
     state[_REQUIRES_GRAD] = tensor.requires_grad
     state.update(torch_values.extras(tensor))
     return state
@@ -97,6 +102,8 @@ def set_tensor(tensor: Any, state: dict[str, Any]) -> None:
             torch_values.set_extras(tensor, ((name, table),))
         elif getattr(tensor, name):
             getattr(tensor, name).clear()
+    if _PAGED_TO in state:
+        state[kinds.PAGE_DEVICE] = kinds.index_for_paging(state.pop(_PAGED_TO))
     vars(tensor).clear()
     vars(tensor).update(state)
 
