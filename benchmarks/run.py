@@ -151,7 +151,7 @@ if __name__ == "__main__":
     if given.part in (None, "everyday"):
         publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
     if given.part in (None, "snapshots"):
-        publish("snapshots", table(snapshots.costs()))
+        publish("snapshots", table(snapshots.costs()) + "\n\n" + table(snapshots.unchanged_state()))
     if given.part in (None, "map"):
         publish("map", table(mapping.overhead()))
     if given.part in (None, "growth"):

@@ -3,15 +3,21 @@
 import statistics
 
 import nbformat
-from harness import kernel
+from harness import MIB, kernel
 from lessons import NOTEBOOKS
 from peers import interleaved
+
+import fake_gpu  # isort: skip  # `harness` has put the tests on the path
 
 LESSONS = ("quickstart", "collectives", "sharding")  # those that also run without snapshots
 STATE = "%%distributed\nimport os, time; state = [torch.rand(1 << 20) for _ in range(64)]"
 CHANGE = "%%distributed\nfor one in state: one += 1\n{}"
 LOAD = "%%distributed\nloaded = torch.load(f'state-{rank}.pt'); del loaded"
 TRIVIAL = "%%distributed\nx = 1"
+LOOK = (
+    "%%distributed\nx = sum(one.dim() for one in state)"  # It might have changed the state, so all of it is surveyed.
+)
+READ = "%%distributed\nx = sum(one.sum().item() for one in state)"
 
 
 def _trivial():
@@ -71,3 +77,65 @@ def costs(rounds=5):
     ]:
         verdict = f"{target}: {'met' if ours / theirs <= target else '**missed**'}"
         yield work, f"{ours * 1000:,.1f} ms", words, f"{theirs * 1000:,.1f} ms", f"{ours / theirs:.2f}", verdict
+
+
+def _cpu_of(bench, source):
+    """The seconds of CPU that a cell and its snapshot take in all processes."""
+    before = sum(bench.cpu_by_thread().values())
+    bench.run(source)
+    bench.settle(0.5)
+    return sum(bench.cpu_by_thread().values()) - before
+
+
+def _cpu_in_passes(size, room, rounds):
+    """Return the CPU of a snapshot of unchanged state, and that of reading the state once."""
+    with kernel() as bench:
+        bench.run(f"%load_ext nbdist\n%distributed start -n 4 --threads 1 --snapshots {room}MiB")
+        bench.run(f"%%distributed\nstate = [torch.rand(1 << 20) for _ in range({size // 16})]")
+        bench.run("%distributed who")
+        bench.settle()
+        cells = [TRIVIAL, LOOK, READ]
+        trivial, look, read = map(
+            statistics.median, zip(*([_cpu_of(bench, cell) for cell in cells] for _ in range(rounds)), strict=True)
+        )
+    return look - trivial, read - look
+
+
+def _copied_from_device(size):
+    """Return the bytes that a snapshot and a repair copy to the CPU, from a device that the CPU stands in for."""
+
+    def copied_by(run, source):
+        bench.run("%distributed who")
+        bench.ranks("gpu.take_copied()")
+        run(source)
+        bench.run("%distributed who")
+        return sum(bench.ranks("gpu.take_copied()"))
+
+    with kernel() as bench:
+        bench.run(f"%load_ext nbdist\n%distributed start -n 4 --snapshots {3 * size}MiB")
+        bench.run(fake_gpu.SET_UP)
+        bench.run(f"%%distributed\nstate = [gpu.put(torch.rand(1 << 20), 'cuda:1') for _ in range({size // 16})]")
+        bench.run("%%distributed\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))")
+        snapshot = copied_by(bench.run, LOOK)
+        bench.run("%distributed start --snapshots off")
+        return snapshot, copied_by(bench.fail, "%%distributed\nrank and typo; model(torch.ones(2)).sum().backward()")
+
+
+def unchanged_state(sizes=(1024, 10240), rounds=5):
+    """`sizes` are in MiB, for all four ranks together."""
+    yield "Work", "State", "Measured", "Against", "Which takes", "Ratio", "Target"
+    for size in sizes:
+        state = f"{size / 1024:g} GiB"
+        for work, copied in zip(("a snapshot", "a repair"), _copied_from_device(size), strict=True):
+            share = copied / (size * MIB)
+            verdict = f"only sums: {'met' if share < 0.001 else '**missed**'}"
+            figures = f"{copied / MIB:,.2f} MiB", "the state", f"{size:,} MiB", f"{share:.4f}"
+            yield f"bytes that leave the device in {work}", state, *figures, verdict
+        for work, room, target, words in [
+            ("CPU for a snapshot of unchanged state", 3 * size, 2, "2"),
+            ("CPU for state that cannot fit the room", size // 2, 0.5, "no pass"),
+        ]:
+            ours, read = _cpu_in_passes(size, room, rounds)
+            verdict = f"{words}: {'met' if ours / read <= target else '**missed**'}"
+            figures = f"{ours * 1000:,.0f} ms", "reading it once", f"{read * 1000:,.0f} ms", f"{ours / read:.2f}"
+            yield work, state, *figures, verdict
