@@ -2,8 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -11,15 +10,14 @@ import torch
 from .._compat import rank_stored, torch_values
 from .._protocol import snapshots as s
 from .._serialize import definitions, memory
-
-_NO_DATA = (ModuleType, FrameType, CodeType, FunctionType, type)
+from .._variables import rank_references
 
 
 def describe(value: Any) -> s.Variable:
     size = 0
     devices = set()
     counted = set()
-    for held in _contents(value):
+    for held in rank_references.held_by([value], _next_layer):
         if not memory.is_array(held):
             size += sys.getsizeof(held) if type(held).__module__ == "builtins" else object.__sizeof__(held)
             continue
@@ -32,16 +30,8 @@ def describe(value: Any) -> s.Variable:
     return s.Variable(type(value).__name__, size, frozenset(devices), is_code)
 
 
-def _contents(value: Any) -> Iterator[Any]:
-    pending = [value]
-    seen = {id(value): value}
-    while pending:
-        held = pending.pop()
-        yield held
-        for part in _parts(held):
-            if id(part) not in seen:
-                seen[id(part)] = part
-                pending.append(part)
+def _next_layer(*values: Any) -> list[Any]:
+    return [part for value in values for part in _parts(value) if rank_references.is_data(type(part))]
 
 
 def _parts(value: Any) -> list[Any]:
@@ -58,6 +48,4 @@ def _parts(value: Any) -> list[Any]:
         if not rank_stored.is_view_in_graph(value) and value.is_leaf and value.grad is not None:
             parts.append(value.grad)
         return parts
-    if issubclass(kind, _NO_DATA) or kind.__name__ in ("Logger", "RootLogger", "RankShell"):
-        return []
-    return [part for part in gc.get_referents(value) if not issubclass(type(part), _NO_DATA)]
+    return gc.get_referents(value)

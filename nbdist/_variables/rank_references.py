@@ -6,7 +6,7 @@ made there holds the notebook's `cfg`. Both must be up to date before the cell r
 
 import gc
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
 from operator import not_
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -79,15 +79,22 @@ def _worth_following(objects: list[Any], table: TokenTable) -> list[Any]:
     return [*outside_blocks, *map(table.get, table.blocks_of(codes))]
 
 
-def held_by(values: Iterable[Any]) -> Iterator[Any]:
-    """Yield these values and all the data that they hold, nearest first. Ranks with alike values agree on the order."""
+def is_data(kind: type) -> bool:
+    return not issubclass(kind, _NO_DATA)
+
+
+def held_by(values: Iterable[Any], parts_of: Callable[..., list[Any]] = gc.get_referents) -> Iterator[Any]:
+    """Yield these values and all the data that they hold, nearest first. Ranks with alike values agree on the order.
+
+    `parts_of` is called with a whole layer of objects, and returns the next.
+    """
     frontier = list(values)
-    seen: set[int] = set()
+    seen: dict[int, Any] = {}  # This keeps the objects alive, so that no id is used twice.
     while frontier:
         fresh = {id(value): value for value in frontier if id(value) not in seen}
-        seen |= fresh.keys()
+        seen |= fresh
         yield from fresh.values()
-        frontier = gc.get_referents(*blocks.of_kinds(list(fresh.values()), lambda kind: not issubclass(kind, _NO_DATA)))
+        frontier = parts_of(*blocks.of_kinds(list(fresh.values()), is_data))
 
 
 def _viewed(views: list[Any], table: TokenTable) -> set[int]:
