@@ -7,6 +7,7 @@ from support import on
 from training import crash, run
 
 MIB = 1 << 20
+ONLY_SUMS = 32 << 10  # bytes, where the ranks' tensors have 24 MiB
 TRAINING = f"""%%distributed
 torch.manual_seed(0)
 frozen = gpu.put(torch.rand({3 * MIB}), "cuda:1")
@@ -44,13 +45,12 @@ def test_only_what_changed_leaves_the_device(kernel, tmp_path):
     start(kernel, "--snapshots off")
     kernel.run(TRAINING)
     assert "intact" in kernel.fail("%%distributed\ntrain(); rank and typo; train()").error["evalue"]
-    sums = copied(kernel)
-    assert 0 < sums < 24 * MIB / 4096
+    assert 0 < copied(kernel) < ONLY_SUMS
 
     kernel.run("%distributed start --snapshots auto")
     assert copied(kernel) // MIB == 12  # The two ranks share the work.
     kernel.run("%%distributed\ntrain()")
-    assert 0 < copied(kernel) < 3 * sums
+    assert 0 < copied(kernel) < ONLY_SUMS
     [before] = set(kernel.ranks("frozen.sum().item()"))
     kernel.run("%%distributed\nfrozen[-2:] *= -1")
     kernel.run("%distributed undo")
@@ -92,6 +92,22 @@ def test_tensors_keep_their_kind_of_memory(kernel, tmp_path):
     kernel.run(f"%distributed save {tmp_path}/old")
     kernel.run(f"%distributed load {tmp_path}/old")
     assert kernel.ranks("gpu.kind(old), old.tolist()") == [("paged", [1] * 4)] * 3
+
+
+def test_shards_stay_pinned_and_each_replica_stays_on_its_own_gpu(kernel):
+    start(kernel)
+    kernel.run(
+        """%%distributed
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+shards = distribute_tensor(torch.arange(6.0), init_device_mesh("cpu", (world_size,)), [Shard(0)])
+gpu.put(shards.to_local(), "pinned")
+replica = gpu.put(torch.zeros(4), f"cuda:{rank}")"""
+    )
+    kernel.run("%%distributed\nreplica.add_(1)")
+    kernel.fail("%%distributed\nrank and os._exit(1); replica.add_(1)")
+    assert kernel.ranks("gpu.kind(replica), replica.sum().item()") == [("cuda:0", 8), ("cuda:1", 8)]
+    kernel.run("%distributed resize 1")
+    assert kernel.ranks("gpu.kind(shards.to_local()), shards.to_local().tolist()") == [("pinned", [0, 1, 2, 3, 4, 5])]
 
 
 @pytest.mark.gpu
