@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,7 +32,8 @@ def describe(value: Any) -> s.Variable:
 
 
 def _next_layer(*values: Any) -> list[Any]:
-    return [part for value in values for part in _parts(value) if rank_references.is_data(type(part))]
+    parts = chain.from_iterable(map(_parts, values))
+    return [part for part in parts if rank_references.is_data(type(part))]
 
 
 def _parts(value: Any) -> list[Any]:
