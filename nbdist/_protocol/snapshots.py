@@ -1,11 +1,12 @@
 """What ranks and the notebook say about stored state.
 
-    a snapshot:  Survey,  [Prune],  [Write]
+    a snapshot:  Weigh,  [FinishSurvey],  [Prune],  [Write]
     a save:      Survey,  ListTensors,  Export
     undo, redo, healing, catching up and a load:  Survey,  [Export from another rank],  Restore
 
 Bytes are stored in chunks, each known by its hash, so that equal ones are kept once. The notebook knows where each
-lies, and a rank that dies takes nothing of that with it.
+lies, and a rank that dies takes nothing of that with it. The hash is the xxh3 of the bytes, except that outside a save
+or a load, a chunk on a device is known by the checksum that the device makes of it.
 
 An object is known by its *path* from the oldest variable that holds it, such as `model._modules[head]`. A *part* is
 one attribute or entry of an object, or the bytes of one tensor.
@@ -106,8 +107,6 @@ class Manifest(Message):
     edited: frozenset[int]  # the twins that the rank has changed, and has not reported yet
     written: frozenset[str]  # the names that it has assigned, and has not reported yet
     store: str  # the same for ranks that share their files
-    room: int  # the bytes that snapshots can safely take there
-    is_large: bool
 
 
 class Survey(Request[Manifest]):
@@ -118,8 +117,37 @@ class Survey(Request[Manifest]):
     whole: bool = True  # or else just the names, which are atoms
     in_cell: bool = False  # the rank waits in `nbdist.snapshot`
     rehearse: bool = False  # also try out whether the objects can be made again
+    for_folder: bool = False  # the hashes go into a saved folder, or are compared with those of one
     number: int = 0  # under which the rank remembers which living object each path led to
     remembered: frozenset[int] = frozenset()  # the earlier numbers that are still of use
+
+
+class Weight(Message):
+    """What a rank can tell of its snapshot without a pass over the bytes of its tensors.
+
+    A *sample* is a hash of a large chunk's size and first bytes. Chunks whose samples differ are different.
+    """
+
+    samples: dict[int, int]  # each with the size of its chunk
+    size: int  # of all tensors
+    effort: int  # a measure of the other objects
+    is_large: bool
+    store: str
+    room: int  # the bytes that snapshots can safely take there
+    files: list[str]  # those that the rank's last Write completed, even if it was abandoned
+    manifest: Manifest | None  # if there is so little to hash that a FinishSurvey would take longer
+
+
+class Weigh(Request[Weight]):
+    """Begin a Survey, and stop before the tensors are hashed, since they may not fit the room."""
+
+    survey: Survey
+
+
+class FinishSurvey(Request[Manifest]):
+    """Go on with the Survey that a Weigh began."""
+
+    keeps_survey = True
 
 
 class Large(Request[Done]):
@@ -141,7 +169,7 @@ class Prune(Control[Done]):
 
 
 class Abandon(Control[Done]):
-    """Interrupt this Survey or Write."""
+    """Interrupt this request of a snapshot."""
 
     request: int
 

@@ -106,14 +106,23 @@ def chunks_of(records: Iterable[s.VariableRecord]) -> dict[int, int]:
     return {chunk: size for record in records for chunk, size in record.sized_chunks()}
 
 
-def survey_of(holdings: Holdings, *, with_copies: bool = False, **more: Any) -> s.Survey:
-    """Make the request for a survey of the variables that a rank has written, or with `with_copies` of all."""
+def survey_of(holdings: Holdings, *, with_copies: bool = False, rehearse: bool = False, **more: Any) -> s.Survey:
+    """Make the request for a survey of the variables that a rank has written, or with `with_copies` of all.
+
+    Only a save or a load asks for the copies or for a rehearsal.
+    """
     shown = {}
     for name, slot in holdings.slots.items():
         if not slot.hidden and not name.startswith(places.PREFIX):
             shown[name] = slot
     written = frozenset(name for name, slot in shown.items() if slot.origin in WRITTEN)
-    return s.Survey(frozenset(shown) if with_copies else written, frozenset(shown) - written, **more)
+    return s.Survey(
+        names=frozenset(shown) if with_copies else written,
+        copies=frozenset(shown) - written,
+        rehearse=rehearse,
+        for_folder=with_copies or rehearse,
+        **more,
+    )
 
 
 @dataclass
@@ -126,6 +135,7 @@ class Point:
     inside: Step | None = None  # the cell that marked it
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
+    samples: dict[str, frozenset[int]] = field(default_factory=dict)  # by store, those of its chunks. See `s.Weight`
     atoms: frozenset[str] = frozenset()  # all that was assigned since the last snapshot of every variable
     whole_files: dict[str, frozenset[str]] = field(default_factory=dict)  # that snapshot's files, if it is another
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import socket
 import sys
 import tempfile
@@ -10,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -29,7 +28,7 @@ from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.stored_bytes import Sources
 from .._variables.rank_variables import Variables
-from . import rank_inventory, rank_loading, rank_records, rank_rehearsal, rank_state_dicts
+from . import rank_inventory, rank_loading, rank_memory_kinds, rank_records, rank_rehearsal, rank_state_dicts
 from .rank_into import Into
 from .rank_process import Process
 from .rank_rebuilding import Context
@@ -37,10 +36,17 @@ from .rank_restoring import Restoration
 from .rank_sources import ChunkReader
 from .rank_survey import ObjectSurvey
 
-_MOST_ROOM = 64 << 30
 # Up to so much on each rank, the next cell always waits for the snapshot.
 SMALL_BYTES = 32 << 20
 SMALL_OBJECTS = 20_000
+
+
+class _BegunSurvey(NamedTuple):
+    """What the second half of a survey needs from the first. See `Manifest`."""
+
+    request: s.Survey
+    edited: frozenset[int]
+    written: frozenset[str]
 
 
 class Snapshots:
@@ -61,10 +67,13 @@ class Snapshots:
         self._process = process
         self._folder = folder
         self._store = os.path.join(folder, "snapshots")
+        self._store_name = f"{socket.gethostname()}:{folder}"
         self._room = 0
         self._survey: ObjectSurvey | None = None
         self._records: dict[str, s.VariableRecord] = {}  # of the last survey of all variables
         self._is_large = False
+        self._begun: _BegunSurvey | None = None
+        self._written: list[str] = []  # the files that the last Write completed
         # What a Restore has taken out of the variables is kept alive, in case the restore has to be taken back.
         self._replaced: list[ObjectSurvey] = []
         self._lives: dict[int, rank_records.Lives] = {}
@@ -75,10 +84,13 @@ class Snapshots:
         if request.keeps_survey:
             return
         self._close_survey()
-        if self._replaced and not isinstance(request, s.Survey):
+        if self._replaced and not isinstance(request, s.Survey | s.Weigh):
             while self._replaced:
                 self._replaced.pop().close()
             gc.collect()
+
+    def _new_survey(self, values: dict[str, Any], *, for_folder: bool) -> ObjectSurvey:
+        return ObjectSurvey(values, self._variables.twins, self._families, self._process.device, for_folder=for_folder)
 
     def _close_survey(self) -> None:
         if self._survey is not None:
@@ -93,6 +105,27 @@ class Snapshots:
     # Taking
 
     def survey(self, request: s.Survey) -> s.Manifest:
+        self._take_apart(request)
+        return self.finish_survey(s.FinishSurvey())
+
+    def weigh(self, request: s.Weigh) -> s.Weight:
+        survey = self._take_apart(request.survey)
+        self._room = self._room or hardware.safe_room(self._folder)
+        manifest = None
+        if survey.memory.size <= s.CHUNK and not self._is_large:
+            manifest = self.finish_survey(s.FinishSurvey())
+        return s.Weight(
+            samples=survey.memory.samples(survey.buffers()),
+            size=survey.memory.size,
+            effort=survey.effort,
+            is_large=self._is_large,
+            store=self._store_name,
+            room=self._room,
+            files=self._written,
+            manifest=manifest,
+        )
+
+    def _take_apart(self, request: s.Survey) -> ObjectSurvey:
         if request.in_cell != self._variables.in_cell:
             raise RuntimeError("the rank has left the cell")
         edited: frozenset[int] = frozenset()
@@ -105,28 +138,33 @@ class Snapshots:
         self._close_survey()
         self._is_large = False
         with collector.paused():
-            self._survey = survey = ObjectSurvey(values, self._variables.twins, self._families, self._process.device)
+            self._survey = survey = self._new_survey(values, for_folder=request.for_folder)
             survey.on_growth = self._check_size
             survey.add({*request.names, *written, *of_process})
             if request.rehearse:
                 rank_rehearsal.rehearse(survey, self._context(Sources(), {}))
             rank_records.add_state_dicts(survey)
+        self._begun = _BegunSurvey(request, edited, frozenset(written))
+        return survey
+
+    def finish_survey(self, _: s.FinishSurvey) -> s.Manifest:
+        survey = self.surveyed()
+        assert self._begun is not None
+        request, edited, written = self._begun
+        with collector.paused():
             records = rank_records.of(survey, self._variables.twins, self._families, self._records)
             if request.whole:
                 self._records = records
             if request.number:
                 self._lives = {number: lives for number, lives in self._lives.items() if number in request.remembered}
                 self._lives[request.number] = rank_records.Lives(survey)
-        self._room = self._room or self._find_room()
         return s.Manifest(
             records=records,
             groups=self._groups.specs(),
             names_used=rank_groups.names_used(),
             edited=edited,
-            written=frozenset(written),
-            store=f"{socket.gethostname()}:{self._folder}",
-            room=self._room,
-            is_large=self._is_large,
+            written=written,
+            store=self._store_name,
         )
 
     def _check_size(self) -> None:
@@ -140,7 +178,13 @@ class Snapshots:
 
         The all-reduce turns a call that only some ranks make into a deadlock that the notebook can see.
         """
-        handlers = dict([s.Survey.answered_by(self.survey), s.Write.answered_by(self.write)])
+        handlers = dict(
+            [
+                s.Weigh.answered_by(self.weigh),
+                s.FinishSurvey.answered_by(self.finish_survey),
+                s.Write.answered_by(self.write),
+            ]
+        )
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
         dist.all_reduce(torch.zeros(1, device="cpu"))
@@ -150,19 +194,15 @@ class Snapshots:
         finally:
             self._close_survey()
 
-    def _find_room(self) -> int:
-        room = min(_MOST_ROOM, shutil.disk_usage(self._folder).free // 2)
-        if hardware.is_in_memory(self._folder):
-            return min(room, hardware.available_memory() // 4)
-        return room
-
     def list_tensors(self, _: s.ListTensors) -> s.Tensors:
         return rank_state_dicts.Listing(self.surveyed()).found
 
     def write(self, request: s.Write) -> m.Done:
+        self._written = []
         os.makedirs(self._store, 0o700, exist_ok=True)
         for name, chunks in request.files.items():
             self._write(os.open(os.path.join(self._store, name), os.O_WRONLY | os.O_CREAT, 0o600), chunks)
+            self._written.append(name)
         self._close_survey()
         return m.Done()
 
@@ -208,7 +248,7 @@ class Snapshots:
         self._variables.replace({}, (*request.bind, *request.unbind), release=request.release)
         gc.collect()
         standing = self._variables.by_age(request.standing)
-        living = ObjectSurvey(standing, self._variables.twins, self._families, self._process.device)
+        living = self._new_survey(standing, for_folder=request.from_folder)
         self._replaced.append(living)
         living.add(standing)
         return self._restore(request, living)
@@ -233,7 +273,7 @@ class Snapshots:
             values, request.unbind, order=request.order, release=request.release, twins=twins, edited=request.edited
         )
         if request.from_folder:
-            self._note_loaded_classes(values)
+            self._finish_load(values)
         return restoration.outcome
 
     def restore_version_1(self, request: s.RestoreVersion1) -> s.Restored:
@@ -241,7 +281,7 @@ class Snapshots:
         with collector.paused():
             values, outcome = rank_loading.load(request, self._namespace, context)
         self._variables.replace(values, (), order=request.records)
-        self._note_loaded_classes(values)
+        self._finish_load(values)
         return outcome
 
     def load_state_dicts(self, request: s.LoadStateDicts) -> s.Restored:
@@ -254,7 +294,8 @@ class Snapshots:
         reader = ChunkReader(sources, self._store, self._process.device)
         return Context(reader, self._families, groups, sources.era)
 
-    def _note_loaded_classes(self, values: dict[str, Any]) -> None:
+    def _finish_load(self, values: dict[str, Any]) -> None:
+        rank_memory_kinds.page_again(values.values(), self._process.device)
         self._loaded_classes.update({name: value for name, value in values.items() if issubclass(type(value), type)})
 
     def follow_redefinitions(self) -> None:
