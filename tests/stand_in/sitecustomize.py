@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, the machine seems to have GPUs, and NCCL ranks run on the stand-in."""
 
+import importlib
 import os
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ def prepare_ranks(main):
     sys.path.append(os.path.dirname(__file__))  # The supervisor has taken on the notebook's path.
     import nccl_stand_in
 
+    importlib.import_module("torch._dynamo")  # With GPUs each rank would import it, which only makes the tests slow.
     serve = main.serve
 
     def serve_on_the_stand_in(boot, stack_dump):
