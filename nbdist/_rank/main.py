@@ -25,11 +25,13 @@ from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
 from .._faults import rank_failures
 from .._output import rank_widgets
-from .._protocol import inspections
+from .._protocol import inspections, saved_files
 from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol import snapshots as s
 from .._protocol.output import Writer
+from .._protocol.spill import Parcel
+from .._snapshots import rank_folder
 from .._variables import rank_fetch
 from . import patching
 from .cell import Cells
@@ -127,10 +129,17 @@ def _read_only_handlers(parts: RankParts) -> list[m.Handler]:
     """These only look at the variables, so a cell that is paused answers them too."""
     namespace = parts.shell.user_ns
     writer = parts.writer  # Each cell gives it a new `spill`.
+
+    def fetch(request: m.Fetch) -> m.Value:
+        return rank_fetch.fetch(request, namespace, writer.spill)
+
+    def fetch_parts(request: m.FetchParts) -> Parcel:
+        return rank_fetch.fetch_parts(request, namespace, writer.spill)
+
     return [
-        m.Fetch.answered_by(lambda request: rank_fetch.fetch(request, namespace, writer.spill)),
-        m.ListParts.answered_by(lambda request: rank_fetch.list_parts(request, namespace)),
-        m.FetchParts.answered_by(lambda request: rank_fetch.fetch_parts(request, namespace, writer.spill)),
+        m.Fetch.answered_by(fetch),
+        m.ListParts.answered_by(partial(rank_fetch.list_parts, namespace=namespace)),
+        m.FetchParts.answered_by(fetch_parts),
         s.ListVariables.answered_by(parts.snapshots.list_variables),
         inspections.Summarise.answered_by(parts.shell.summarise_expression),
     ]
@@ -150,6 +159,8 @@ def _interruptible_handlers(parts: RankParts) -> list[m.Handler]:
         s.Write.answered_by(parts.snapshots.write),
         s.ListTensors.answered_by(parts.snapshots.list_tensors),
         s.Export.answered_by(parts.snapshots.export),
+        saved_files.SignFile.answered_by(rank_folder.sign),
+        saved_files.WritePieces.answered_by(lambda request: rank_folder.write(request, parts.snapshots.surveyed())),
     ]
 
 
@@ -167,6 +178,7 @@ def _uninterrupted_handlers(parts: RankParts) -> list[m.Handler]:
         r.TryConnect.answered_by(rank_sockets.can_reach),
         r.Join.answered_by(groups.join),
         r.Inspect.answered_by(lambda request: replicas.inventory(request, groups.specs(), groups.garbage_since)),
+        saved_files.IdentifyFiles.answered_by(rank_folder.identify),
         s.Restore.answered_by(cells.restore),
         s.RestoreVersion1.answered_by(parts.snapshots.restore_version_1),
         s.LoadStateDicts.answered_by(parts.snapshots.load_state_dicts),

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, count
-from typing import Any, BinaryIO
+from typing import Any
 
 import xxhash
 
@@ -56,6 +56,11 @@ class SavedState:
     python: str = PYTHON
     torch: str = field(default_factory=torch_version)
 
+    def note_stretch(self, region: s.Region, start: Place) -> None:
+        """Enter a region that lies in a file just as it does in memory."""
+        for index, chunk in enumerate(region.chunks):
+            self.places[chunk] = Place(start.file, start.offset + index * s.CHUNK)
+
 
 def check_target(folder: str, force: bool) -> None:
     try:
@@ -81,33 +86,32 @@ class FolderWriter:
         self.files: dict[str, str] = {}
         self._made: list[str] = []
 
-    @contextmanager
-    def file(self, stem: str, suffix: str) -> Iterator["HashedFile"]:
-        with self._temporary() as (file, path):
-            hashed = HashedFile(file)
-            yield hashed
-        digest = hashed.hasher.hexdigest()
-        hashed.name = f"{stem}-{digest[:8]}.{suffix}"
-        if not os.path.lexists(os.path.join(self.folder, hashed.name)):
-            self._made.append(hashed.name)
-        os.replace(path, os.path.join(self.folder, hashed.name))
-        self.files[hashed.name] = digest
-
-    @contextmanager
-    def _temporary(self) -> Iterator[tuple[BinaryIO, str]]:
-        name = f".nbdist-{uuid.uuid4().hex[:8]}"
+    def new_file(self, head: bytes, size: int) -> str:
+        """Make a file of this size under a temporary name, of which only the head is written. Return its path."""
+        name = f".nbdist-{uuid.uuid4().hex}"
         self._made.append(name)
         with open(os.path.join(self.folder, name), "xb") as file:
-            yield file, file.name
-            file.flush()
-            os.fsync(file.fileno())
+            file.truncate(size)
+            if head:
+                file.write(head)
+                file.flush()
+                os.fsync(file.fileno())
+        return file.name
+
+    def keep(self, path: str, stem: str, suffix: str, digest: str) -> str:
+        """Give a file that is complete its lasting name, and return that."""
+        name = f"{stem}-{digest[:8]}.{suffix}"
+        if not os.path.lexists(os.path.join(self.folder, name)):
+            self._made.append(name)
+        os.replace(path, os.path.join(self.folder, name))
+        self.files[name] = digest
+        return name
 
     def commit(self, saved: SavedState) -> None:
         earlier = _listed_files(self.folder)
         state = _encode(saved)
-        with self._temporary() as (file, path):
-            file.write(json.dumps({"version": VERSION, "hash": _hash(state), "state": state}).encode())
-        os.replace(path, os.path.join(self.folder, INDEX))
+        index = json.dumps({"version": VERSION, "hash": _hash(state), "state": state}).encode()
+        os.replace(self.new_file(index, len(index)), os.path.join(self.folder, INDEX))
         self._made = []
         self._remove(earlier - saved.files.keys())
 
@@ -119,18 +123,6 @@ class FolderWriter:
         for name in names:
             with suppress(OSError):
                 os.unlink(os.path.join(self.folder, name))
-
-
-class HashedFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self.hasher = xxhash.xxh3_128()
-        self.size = 0
-        self.name = ""  # known once it is whole
-        self._file = file
-
-    def write(self, data: Any) -> None:
-        self.hasher.update(data)
-        self.size += self._file.write(data)
 
 
 def _listed_files(folder: str) -> set[str]:

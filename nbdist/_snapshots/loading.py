@@ -16,6 +16,7 @@ from .._compat.torchrun import torch_version
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
+from .._protocol.saved_files import FileIdentity, IdentifyFiles
 from .._protocol.spill import Parcel
 from .._protocol.stored_bytes import Sources
 from .._protocol.traffic import GroupSpec
@@ -82,20 +83,28 @@ class Loading:
         return tuple(missing)
 
     @contextmanager
-    def linked_files(self, pool: Pool) -> Iterator[dict[str, Parcel]]:
-        """Offer the folder's files to the ranks, each through a link that lasts only as long as the load.
+    def offered_files(self, pool: Pool) -> Iterator[dict[int, Sources]]:
+        """Say for each rank where the folder's files are. It reads those that it sees, and is sent the others.
 
-        A cluster's node keeps its copy of a file for as long as the path exists, so the real path would not do.
+        To see a file, it must find the very one that the notebook has checked. Another at that path may be damaged.
         """
+        paths = {name: os.path.join(self.folder, name) for name in self._files}
+        identities = {name: FileIdentity.of(path) for name, path in paths.items()}
+        found = pool.ask_all(dict.fromkeys(range(self.size), IdentifyFiles(list(paths.values()))))
+        offers = {rank: Sources(era=self._era) for rank in found}
         with ExitStack() as links:
-            parcels = {}
-            for name in self._files:
-                source = os.path.join(self.folder, name)
-                path = os.path.join(pool.launcher.folder, f"spill-{self._era}-{name}")
-                os.symlink(source, path)
-                parcels[name] = Parcel((os.path.getsize(source),), path=path)
-                links.callback(parcels[name].discard)
-            yield parcels
+            for name, path in paths.items():
+                # A node keeps its copy of a file for as long as the path exists, so the real path would not do.
+                link = os.path.join(pool.launcher.folder, f"spill-{self._era}-{name}")
+                os.symlink(path, link)
+                parcel = Parcel((identities[name].size,), path=link)
+                links.callback(parcel.discard)
+                for rank, offer in offers.items():
+                    if found[rank].get(path) == identities[name]:
+                        offer.paths[name] = path
+                    else:
+                        offer.parcels[name] = parcel
+            yield offers
 
     def mark_lost(self, ledger: Ledger, rank: int, names: Iterable[str], namespace: Namespace) -> None:
         """Mark variables that did not fit this number of ranks as lost, unless the rank has made its own already."""
@@ -214,10 +223,11 @@ class LoadingVariables(Loading):
         now: Mapping[int, RankState],
         namespace: Namespace,
     ) -> dict[int, s.Restored]:
-        with self.linked_files(pool) as parcels:
+        with self.offered_files(pool) as offers:
             for rank, order in orders.items():
                 request = order.request
-                request.sources = self._sources(rank, _regions(request.records.values()), parcels, request.recut)
+                regions = restoring.regions_of(request.records.values())
+                request.sources = self._sources(rank, regions, offers[rank], request.recut)
             outcomes = restoring.restore(pool, ledger, orders, namespace)
         undo.require_complete(outcomes, len(orders))
         self._note_edits(pool, ledger, now)
@@ -313,10 +323,10 @@ class LoadingVariables(Loading):
             return frozenset({"python", "numpy", "cpu", "cuda", "mps"})
         return frozenset(step[1:-1] for _, step in self._saved.own_parts.get(s.PROCESS, ()))
 
-    def _sources(self, rank: int, regions: Iterable[s.Region], parcels: Mapping[str, Parcel], named: Any) -> Sources:
+    def _sources(self, rank: int, regions: Iterable[s.Region], offer: Sources, named: Any) -> Sources:
         """With `named`, the rank can also read whole tensors by their names."""
         saved = self._saved
-        sources = Sources(era=self._era)
+        sources = Sources(paths=offer.paths, era=offer.era)
         for region in regions:
             if region.chunks in saved.derived:
                 pieces = saved.derived[region.chunks]
@@ -329,7 +339,7 @@ class LoadingVariables(Loading):
         files = {place.file for place in sources.places.values()}
         if sources.derived or sources.tensors:
             files |= {tensor.place.file for tensor in saved.tensors.values()}
-        sources.parcels = {name: parcels[name] for name in files}
+        sources.parcels = {name: parcel for name, parcel in offer.parcels.items() if name in files}
         return sources
 
     def _account_for_size(self, ledger: Ledger, before: Mapping[int, RankState], namespace: Namespace) -> list[str]:
@@ -383,8 +393,8 @@ class LoadingInto(LoadingVariables):
         absent = set(self._stateful).difference(*(state.records for state in now.values()))
         plain = self._plain | {name for name in absent & self._saved.spreads.keys() if self._is_plain_data(name)}
         stateful = [expression for expression in self._stateful if expression not in plain]
-        with self.linked_files(pool) as parcels:
-            requests = {rank: self._request(rank, stateful, parcels) for rank in now}
+        with self.offered_files(pool) as offers:
+            requests = {rank: self._request(rank, stateful, offers[rank]) for rank in now}
             undo.require_complete(_ask(pool, requests), len(requests))
             outcomes = _ask(pool, {rank: replace(request, check_only=False) for rank, request in requests.items()})
         undo.require_complete(outcomes, len(requests))
@@ -401,7 +411,7 @@ class LoadingInto(LoadingVariables):
     def _is_plain_data(self, name: str) -> bool:
         return not self._saved.spreads[name].has_weights
 
-    def _request(self, rank: int, expressions: Iterable[str], parcels: Mapping[str, Parcel]) -> s.LoadStateDicts:
+    def _request(self, rank: int, expressions: Iterable[str], offer: Sources) -> s.LoadStateDicts:
         by_rank = self._saved.state_dicts
         own_first = [by_rank[self._source_rank(rank)], *by_rank]
         wanted = {}
@@ -409,7 +419,7 @@ class LoadingInto(LoadingVariables):
             versions = [own[name] for own in own_first if name in own]
             wanted[name] = list(dict.fromkeys(versions))
         regions = [region for own in wanted.values() for region in own]
-        return s.LoadStateDicts(wanted, self._sources(rank, regions, parcels, named=True), check_only=True)
+        return s.LoadStateDicts(wanted, self._sources(rank, regions, offer, named=True), check_only=True)
 
 
 def _ask(pool: Pool, requests: Mapping[int, s.LoadStateDicts]) -> dict[int, s.Restored]:
@@ -419,7 +429,3 @@ def _ask(pool: Pool, requests: Mapping[int, s.LoadStateDicts]) -> dict[int, s.Re
             answer = s.Restored(dict.fromkeys(requests[rank].state_dicts, f"{answer.kind}: {answer.message}"))
         outcomes[rank] = answer
     return outcomes
-
-
-def _regions(records: Iterable[s.VariableRecord]) -> list[s.Region]:
-    return [region for record in records for region in (record.graph, *record.regions.values())]

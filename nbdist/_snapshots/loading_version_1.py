@@ -1,13 +1,13 @@
 """Loads a saved folder of version 1. Its variables are unpickled anew, since it has no graph to refill them from."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from .._base import text
 from .._compat.torchrun import torch_version
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
-from .._protocol.spill import Parcel
 from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
@@ -31,8 +31,8 @@ class Version1(Loading):
 
     def restore(self, pool: Pool, ledger: Ledger, namespace: Namespace) -> list[str]:
         now = restoring.survey(pool, ledger, range(self.size), with_copies=True)
-        with self.linked_files(pool) as parcels:
-            requests = {rank: self._request(rank, now[rank], namespace, parcels) for rank in now}
+        with self.offered_files(pool) as offers:
+            requests = {rank: self._request(rank, now[rank], namespace, offers[rank]) for rank in now}
             answers = pool.ask(requests)
         outcomes = {}
         for rank, answer in answers.items():
@@ -43,9 +43,7 @@ class Version1(Loading):
         undo.require_complete(outcomes, len(requests))
         return self._notes(now[0], requests[0].bind)
 
-    def _request(
-        self, rank: int, now: RankState, namespace: Namespace, parcels: dict[str, Parcel]
-    ) -> s.RestoreVersion1:
+    def _request(self, rank: int, now: RankState, namespace: Namespace, offer: Sources) -> s.RestoreVersion1:
         saved = self._saved
         is_resized = self.size != self.old_size
         records = saved.ranks[0 if is_resized else rank]
@@ -64,7 +62,7 @@ class Version1(Loading):
         return s.RestoreVersion1(
             records=sent,
             bind=bind,
-            sources=Sources(saved.places, parcels, era=self._era),
+            sources=replace(offer, places=saved.places),
             groups=self._group_names,
             pieces=saved.ranks if is_resized else [],
         )

@@ -1,5 +1,6 @@
 """Reads stored bytes on a rank: from its node's store, from another rank's export, or from a saved folder."""
 
+import mmap
 import os
 from typing import Any
 
@@ -47,8 +48,11 @@ class ChunkReader:
         return local
 
     def _whole(self, saved: SavedTensor) -> Any:
-        data = self._files[saved.place.file][saved.place.offset :]
-        return whole_tensors.elements(data, saved.width, saved.shape)
+        name, offset = saved.place
+        if name not in self._files:
+            with open(self._sources.paths[name], "rb") as file:
+                self._files[name] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return whole_tensors.elements(self._files[name][offset:], saved.width, saved.shape)
 
     def _filler(self, region: s.Region) -> Fill:
         derivation = self._sources.derived.get(region.chunks)
@@ -63,10 +67,10 @@ class ChunkReader:
 
     def _read_chunk(self, chunk: int, buffer: Any) -> None:
         name, offset = self._sources.places[chunk]
-        if name in self._files:
+        if name in self._sources.parcels:
             buffer[:] = self._files[name][offset : offset + len(buffer)]
             return
-        with open(os.path.join(self._store, name), "rb") as file:
+        with open(self._sources.paths.get(name) or os.path.join(self._store, name), "rb") as file:
             file.seek(offset)
             if file.readinto(buffer) != len(buffer):
                 raise OSError(f"{file.name} has been cut short")

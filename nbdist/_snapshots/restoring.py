@@ -1,12 +1,12 @@
 """Sends a Restore to the ranks, and enters what they restored in the ledger."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._base import text
-from .._pool.pool import Died, Pool
+from .._pool.pool import Died, Pool, successes
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.spill import Parcel
@@ -75,33 +75,42 @@ def with_holders(names: Iterable[str], records: Mapping[str, Any]) -> set[str]:
         found |= holders
 
 
+def regions_of(records: Iterable[s.VariableRecord]) -> list[s.Region]:
+    return [region for record in records for region in (record.graph, *record.regions.values())]
+
+
 @contextmanager
-def exported_regions(pool: Pool, rank: int, regions: Sequence[s.Region]) -> Iterator[dict[s.Region, Any]]:
-    """The bytes of these regions of the rank's last survey. Raises OSError if it cannot write them."""
-    chunks = [chunk for region in regions for chunk in region.chunks]
-    found = dict.fromkeys(regions, memoryview(b""))
-    if not chunks:
+def exported_regions(pool: Pool, regions: Mapping[int, Iterable[s.Region]]) -> Iterator[dict[s.Region, memoryview]]:
+    """The bytes of these regions of each rank's last survey. Raises OSError if a rank cannot write them."""
+    distinct = {rank: list(dict.fromkeys(own)) for rank, own in regions.items()}
+    chunks = {}
+    for rank, own in distinct.items():
+        chunks[rank] = [chunk for region in own for chunk in region.chunks]
+    found = {}
+    with _exports(pool, chunks) as parcels:
+        for rank, parcel in parcels.items():
+            data = parcel.open()[0]
+            for region in distinct[rank]:
+                found[region] = data[: region.size]
+                data = data[region.size :]
         yield found
-        return
-    parcel = _export(pool, rank, chunks)
+
+
+@contextmanager
+def _exports(pool: Pool, chunks: Mapping[int, list[int]]) -> Iterator[dict[int, Parcel]]:
+    answers = pool.ask({rank: s.Export(own) for rank, own in chunks.items()})
+    parcels = successes(answers)
     try:
-        data = parcel.open()[0]
-        for region in regions:
-            found[region] = data[: region.size]
-            data = data[region.size :]
-        yield found
+        if len(answers) < len(chunks):
+            raise Died
+        for rank, answer in answers.items():
+            if isinstance(answer, m.Failure):
+                pool.job.check()
+                raise OSError(0, f"rank {rank} could not write its state to the temp folder ({answer.message})")
+        yield parcels
     finally:
-        parcel.discard()
-
-
-def _export(pool: Pool, rank: int, chunks: list[int]) -> Parcel:
-    parcel = pool.ask({rank: s.Export(chunks)}).get(rank)
-    if parcel is None:
-        raise Died
-    if isinstance(parcel, m.Failure):
-        pool.job.check()
-        raise OSError(0, f"rank {rank} could not write its state to the temp folder ({parcel.message})")
-    return parcel
+        for parcel in parcels.values():
+            parcel.discard()
 
 
 @contextmanager
@@ -110,16 +119,13 @@ def exported(pool: Pool, rank: int, chunks: Mapping[int, int]) -> Iterator[Sourc
     if not chunks:
         yield Sources()
         return
-    parcel = _export(pool, rank, list(chunks))
     places = {}
     offset = 0
     for chunk, size in chunks.items():
         places[chunk] = Place("export", offset)
         offset += size
-    try:
-        yield Sources(places, {"export": parcel})
-    finally:
-        parcel.discard()
+    with _exports(pool, {rank: list(chunks)}) as parcels:
+        yield Sources(places, {"export": parcels[rank]})
 
 
 def restore(

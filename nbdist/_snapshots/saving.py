@@ -14,11 +14,13 @@ from .._protocol.stored_bytes import Place
 from .._protocol.traffic import GroupSpec
 from .._variables import notebook_code
 from .._variables.ledger import Ledger
+from . import file_pieces, made_from_rank, resizing, restoring, tensor_file
 from . import folder as folders
-from . import made_from_rank, resizing, restoring, tensor_file
+from .file_writing import FileWriting, PlannedFile
 from .folder import FolderWriter, SavedState
 from .points import survey_of
 from .restoring import public
+from .whole_tensors import Whole
 
 _log = logging.getLogger(__name__)
 
@@ -106,9 +108,10 @@ class Saving:
         writer = FolderWriter(folder)
         try:
             os.makedirs(folder, exist_ok=True)
-            tensor_file.write(self._pool, writer, [own.shards for own in tensors], saved)
-            for rank in range(len(saved.ranks)):
-                self._write_objects(rank, writer)
+            regions = [{*self._regions(rank), *_of_shards(own)} for rank, own in enumerate(tensors)]
+            writing = FileWriting(self._pool, writer, regions)
+            tensor_file.write(writing, [own.shards for own in tensors], saved)
+            self._write_objects(writing)
             saved.files = writer.files
             writer.commit(saved)
             _log.debug("Saved %s tensors in %s files to %s.", len(saved.tensors), len(saved.files), folder)
@@ -120,25 +123,26 @@ class Saving:
             writer.abandon()
         return self._notes({name: reason for own in tensors for name, reason in own.failures.items()})
 
-    def _write_objects(self, rank: int, writer: FolderWriter) -> None:
-        """Write those of a rank's bytes that the folder does not have yet."""
+    def _regions(self, rank: int) -> list[s.Region]:
+        """Return the regions that a load of this rank's variables or state dicts reads."""
+        return [*restoring.regions_of(self.saved.ranks[rank].values()), *self.saved.state_dicts[rank].values()]
+
+    def _write_objects(self, writing: FileWriting) -> None:
+        """Write a file for each rank, with those of its bytes that neither the tensors nor a lower rank's file have."""
         saved = self.saved
-        regions = [
-            region for record in saved.ranks[rank].values() for region in (record.graph, *record.regions.values())
-        ]
-        regions += saved.state_dicts[rank].values()
-        regions = [region for region in dict.fromkeys(regions) if not tensor_file.has_region(saved, region)]
-        if not regions:
-            return
-        offsets: dict[int, int] = {}
-        with (
-            restoring.exported_regions(self._pool, rank, regions) as data,
-            writer.file(f"rank{rank}", "objects") as file,
-        ):
-            for region in regions:
-                offsets |= {chunk: file.size + index * s.CHUNK for index, chunk in enumerate(region.chunks)}
-                file.write(data[region])
-        saved.places |= {chunk: Place(file.name, offset) for chunk, offset in offsets.items()}
+        planned: set[int] = set()
+        files = []
+        for rank in range(len(saved.ranks)):
+            wholes = []
+            for region in self._regions(rank):
+                if not tensor_file.has_region(saved, region) and not planned.issuperset(region.chunks):
+                    planned.update(region.chunks)
+                    wholes.append(Whole("", {rank: file_pieces.as_bytes(region)}))
+            if wholes:
+                files.append(PlannedFile(f"rank{rank}", "objects", b"", wholes))
+        for file, name in zip(files, writing.write(files), strict=True):
+            for whole, offset in zip(file.wholes, file.offsets(), strict=False):
+                saved.note_stretch(whole.first.region, Place(name, offset))
 
     def _notes(self, failures: Mapping[str, str]) -> list[str]:
         notes = []
@@ -156,6 +160,10 @@ class Saving:
             if names:
                 notes.append(f"On {text.who(ranks)}, {text.names(names)} had been lost.")
         return notes
+
+
+def _of_shards(tensors: s.Tensors) -> list[s.Region]:
+    return [shard.region for shard in tensors.shards.values()]
 
 
 def _variable_of(target: str) -> str:

@@ -8,35 +8,20 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import xxhash
 
-from .._pool.pool import Pool
 from .._protocol import snapshots as s
 from .._protocol.stored_bytes import Cutout, Place, SavedTensor
-from . import restoring, whole_tensors
-from .folder import Derivation, FolderWriter, HashedFile, SavedState
+from . import file_pieces, whole_tensors
+from .file_writing import FileWriting, PlannedFile
+from .folder import Derivation, SavedState
+from .whole_tensors import Whole
 
-_BATCH = 1 << 30  # bytes that lie in the temp folder at a time
 _DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
-
-
-class Whole(NamedTuple):
-    name: str
-    shards: dict[int, s.Shard]  # by rank. Together they hold each element once
-
-    @property
-    def first(self) -> s.Shard:
-        return next(iter(self.shards.values()))
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.first.shape) * self.first.width
 
 
 def gather(ranks: Sequence[Mapping[str, s.Shard]]) -> tuple[list[Whole], list[dict[str, str]]]:
@@ -77,24 +62,21 @@ def _is_complete(shards: Mapping[int, s.Shard]) -> bool:
     return len(kinds) == 1 and held == math.prod(kinds.pop()[1])
 
 
-def write(pool: Pool, writer: FolderWriter, ranks: Sequence[Mapping[str, s.Shard]], saved: SavedState) -> None:
+def write(writing: FileWriting, ranks: Sequence[Mapping[str, s.Shard]], saved: SavedState) -> None:
     """Also enters in `saved` where the tensors are, and which regions they stand for."""
     wholes, saved.renamed = gather(ranks)
     if not wholes:
         return
     wholes.sort(key=lambda whole: -whole.first.width)  # so that each is aligned
-    offsets: dict[str, int] = {}
-    with writer.file("tensors", "safetensors") as file:
-        file.write(_head(wholes))
-        for batch in _batches(wholes):
-            offsets |= _write_batch(pool, batch, file)
-    for whole in wholes:
-        place = Place(file.name, offsets[whole.name])
-        saved.tensors[whole.name] = SavedTensor(place, whole.first.dtype, whole.first.width, whole.first.shape)
-        if _is_verbatim(whole):
-            for index, chunk in enumerate(whole.first.region.chunks):
-                saved.places[chunk] = place._replace(offset=place.offset + index * s.CHUNK)
-    _derive_regions(os.path.join(writer.folder, file.name), ranks, saved)
+    file = PlannedFile("tensors", "safetensors", _head(wholes), wholes)
+    [name] = writing.write([file])
+    for whole, offset in zip(wholes, file.offsets(), strict=False):
+        first = whole.first
+        saved.tensors[whole.name] = SavedTensor(Place(name, offset), first.dtype, first.width, first.shape)
+        for shard in filter(_is_one_stretch, whole.shards.values()):
+            [(start, _)] = file_pieces.runs(shard)
+            saved.note_stretch(shard.region, Place(name, offset + start))
+    _derive_regions(os.path.join(writing.folder, name), ranks, wholes, saved)
 
 
 def _head(wholes: Sequence[Whole]) -> bytes:
@@ -111,67 +93,37 @@ def _head(wholes: Sequence[Whole]) -> bytes:
     return len(head).to_bytes(8, "little") + head
 
 
-def _batches(wholes: Sequence[Whole]) -> Iterator[list[Whole]]:
-    batch: list[Whole] = []
-    size = 0
-    for whole in wholes:
-        batch.append(whole)
-        size += whole.size
-        if size >= _BATCH:
-            yield batch
-            batch = []
-            size = 0
-    yield batch
-
-
-def _write_batch(pool: Pool, batch: Sequence[Whole], file: HashedFile) -> dict[str, int]:
-    """Return each tensor's offset."""
-    regions: dict[int, dict[s.Region, None]] = {}
-    for whole in batch:
-        for rank, shard in whole.shards.items():
-            regions.setdefault(rank, {})[shard.region] = None
-    offsets = {}
-    with ExitStack() as exports:
-        data: dict[s.Region, Any] = {}
-        for rank, own in regions.items():
-            data |= exports.enter_context(restoring.exported_regions(pool, rank, list(own)))
-        for whole in batch:
-            pool.job.check()
-            offsets[whole.name] = file.size
-            if _is_verbatim(whole):
-                file.write(data[whole.first.region])
-            elif whole.size:
-                assembled = whole_tensors.assemble([(shard, data[shard.region]) for shard in whole.shards.values()])
-                file.write(assembled.reshape(-1).view("u1"))
-    return offsets
-
-
-def _is_verbatim(whole: Whole) -> bool:
-    """Whether one region's bytes are the tensor's, in the same order."""
-    shard = whole.first
-    if len(whole.shards) > 1 or shard.region.size != whole.size or shard.cutout.is_flat:
+def _is_one_stretch(shard: s.Shard) -> bool:
+    """Whether the shard's region lies in the file just as it does in memory."""
+    if not file_pieces.size(shard):
         return False
-    expected = 1
-    for length, step in zip(reversed(shard.shape), reversed(shard.cutout.strides), strict=True):
-        if length > 1 and step != expected:
-            return False
-        expected *= length
-    return True
+    return file_pieces.count_runs(shard) == 1 and file_pieces.fill_region(shard.region, [shard])
 
 
-def _derive_regions(path: str, ranks: Sequence[Mapping[str, s.Shard]], saved: SavedState) -> None:
-    """A region counts as derived only if deriving it gives its very bytes."""
+def _derive_regions(
+    path: str, ranks: Sequence[Mapping[str, s.Shard]], wholes: Sequence[Whole], saved: SavedState
+) -> None:
+    """A region counts as derived only if deriving it gives its very bytes.
+
+    That is certain if it holds nothing but shards that were written from it. Otherwise it is tried out.
+    """
     with open(path, "rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    written = {(whole.name, shard.region, shard.cutout) for whole in wholes for shard in whole.shards.values()}
     for rank, shards in enumerate(ranks):
-        pieces: dict[s.Region, dict[Cutout, str]] = {}
+        pieces: dict[s.Region, dict[Cutout, tuple[str, s.Shard]]] = {}
         for name, shard in shards.items():
             saved_name = saved.renamed[rank].get(name, name)
             if saved_name in saved.tensors and saved.tensors[saved_name].shape == shard.shape:
-                pieces.setdefault(shard.region, {})[shard.cutout] = saved_name
-        for region, names in pieces.items():
-            derivation = [(name, cutout) for cutout, name in names.items()]
-            if not has_region(saved, region) and _gives(region, derivation, saved, data):
+                pieces.setdefault(shard.region, {})[shard.cutout] = saved_name, shard
+        for region, own in pieces.items():
+            if has_region(saved, region):
+                continue
+            derivation = [(name, shard.cutout) for name, shard in own.values()]
+            sources = [shard for name, shard in own.values() if file_pieces.size(shard)]
+            are_written = all((name, region, cutout) in written for name, cutout in derivation)
+            is_certain = are_written and file_pieces.fill_region(region, sources)
+            if is_certain or _gives(region, derivation, saved, data):
                 saved.derived[region.chunks] = derivation
 
 

@@ -5,11 +5,24 @@ Elements are only moved, never read, so NumPy can do it for every dtype of torch
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._protocol.snapshots import Shard
 from .._protocol.stored_bytes import Cutout
 from .._serialize import shards
+
+
+class Whole(NamedTuple):
+    name: str
+    shards: dict[int, Shard]  # by rank. Together they hold each element once
+
+    @property
+    def first(self) -> Shard:
+        return next(iter(self.shards.values()))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.first.shape) * self.first.width
 
 
 def elements(data: Any, width: int, shape: Sequence[int]) -> Any:
@@ -35,8 +48,17 @@ def count(cutout: Cutout) -> int:
     return math.prod(shards.local_shape(cutout.held))
 
 
-def assemble(pieces: Sequence[tuple[Shard, Any]]) -> Any:
-    """The whole tensor, from each of its shards with the bytes of that shard's region."""
+def packed(region: Any, width: int, cutout: Cutout) -> memoryview:
+    """The bytes of a shard in their logical order, however they lie in its region."""
+    return _bytes_of(_in_region(region, width, cutout).copy(order="C"))
+
+
+def _bytes_of(array: Any) -> memoryview:
+    return memoryview(array.reshape(-1).view("u1"))
+
+
+def assemble(pieces: Sequence[tuple[Shard, Any]]) -> memoryview:
+    """The bytes of the whole tensor, from each of its shards with the bytes of that shard's region."""
     import numpy as np
 
     first = pieces[0][0]
@@ -45,7 +67,7 @@ def assemble(pieces: Sequence[tuple[Shard, Any]]) -> Any:
         if count(shard.cutout):
             target = whole.reshape(-1) if shard.cutout.is_flat else whole
             shards.place(_in_region(region, shard.width, shard.cutout), shard.cutout.held, target)
-    return whole
+    return _bytes_of(whole)
 
 
 def compose(size: int, pieces: Iterable[tuple[Any, Cutout]]) -> memoryview:

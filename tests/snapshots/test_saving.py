@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import on
+from support import in_thread, on
 from training import MODEL, run, settle, source, weights
 
 import nbdist
@@ -91,19 +91,27 @@ def test_a_bad_folder_is_refused_by_name(world, tmp_path):
     assert on(world, "x.sum().item()") == [6, 6]
 
 
-def test_a_save_replaces_only_with_force_and_never_in_part(world, tmp_path):
-    run(world, "x = torch.full((9,), rank)")
+def test_a_save_replaces_only_with_force_and_never_in_part(world, tmp_path, gate):
+    run(world, "x = torch.full((1 << 17,), rank)")
     world.save(folder := tmp_path / "with space")
     (folder / "notes.txt").write_text("mine")
     before = sorted(os.listdir(folder))
     with pytest.raises(ValueError, match="holds saved state; choose another folder, or add --force"):
         world.save(folder)
-    # The tensors and rank 0's objects have been written when rank 1 dies.
-    run(
-        world,
-        "x += 5; import os, tempfile, unittest.mock as mock; fate = iter([tempfile.mkstemp, lambda **_: os._exit(1)])",
-    )
-    run(world, "if rank: mock.patch('tempfile.mkstemp', lambda **given: next(fate)(**given)).start()")
+    # The system refuses rank 1 a write in the middle of the tensors, and sends it a signal.
+    run(world, "x += 5; import resource, signal; limits = resource.getrlimit(resource.RLIMIT_FSIZE)")
+    settle(world)
+    run(world, "if rank: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))")
+    with pytest.raises(nbdist.TransferError, match=r"File too large\. What was there before is unchanged"):
+        world.save(folder, force=True)
+    assert sorted(os.listdir(folder)) == before
+    run(world, f"_ = signal.signal(signal.SIGXFSZ, lambda *_: open({str(gate)!r}).read())")
+    saving = in_thread(world.save, folder, force=True)
+    with open(gate, "w"):
+        world.interrupt()
+        assert type(saving.exception()) is KeyboardInterrupt
+    assert sorted(os.listdir(folder)) == before
+    run(world, "_ = signal.signal(signal.SIGXFSZ, lambda *_: signal.raise_signal(signal.SIGKILL))")
     with pytest.raises(nbdist.RankCrashed):
         world.save(folder, force=True)
     assert sorted(os.listdir(folder)) == before
