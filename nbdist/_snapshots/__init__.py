@@ -2,7 +2,7 @@
 
     take:     snapshotter -> rank_survey -> graph, rank_memory -> rank_records -> stores, points, evidence
     restore:  undo, healing, in_step, loading -> restoring -> rank_restoring -> pairing -> rank_rebuilding
-    save:     saving -> rank_state_dicts -> tensor_file -> folder
+    save:     saving -> rank_state_dicts -> tensor_file -> file_writing -> rank_folder -> file_pieces -> folder
 
 After a cell, the `snapshotter` has each rank take its variables apart into a `graph` of objects, and write the chunks
 that its node's `stores` lack. A point in the timeline of `points` holds the records of that. To restore is to write a
