@@ -102,7 +102,10 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
                 serial=next(serials), label=label, python="", time=time.monotonic(), ranks=tuple(pool.processes)
             )
         snapshotter.note_change(step)
-        snapshotter.finish()
+        # After a load, the folder still holds this state, so the snapshot can wait for idle time as a cell's does.
+        # A resize is about to delete its folder.
+        if label is None:
+            snapshotter.finish()
         return lines
 
     return _on_all_ranks(runner, namespace, work)
