@@ -15,6 +15,7 @@ import growth
 import mapping
 import peers
 import psutil
+import saving
 import snapshots
 from tools import TOOLS
 
@@ -141,7 +142,7 @@ def compare(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "part", nargs="?", choices=("peers", "everyday", "snapshots", "map", "growth"), help="default: all"
+        "part", nargs="?", choices=("peers", "everyday", "snapshots", "saving", "map", "growth"), help="default: all"
     )
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
@@ -152,6 +153,8 @@ if __name__ == "__main__":
         publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
     if given.part in (None, "snapshots"):
         publish("snapshots", table(snapshots.costs()))
+    if given.part in (None, "saving"):
+        publish("saving", table(saving.costs()))
     if given.part in (None, "map"):
         publish("map", table(mapping.overhead()))
     if given.part in (None, "growth"):
