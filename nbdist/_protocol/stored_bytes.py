@@ -33,10 +33,9 @@ class Sources(Message):
     """Where a rank finds the bytes that it is to restore."""
 
     places: dict[int, Place] = field(default_factory=dict)  # of chunks
+    # A file that is in neither of these two is in the rank's store.
     parcels: dict[str, Parcel] = field(default_factory=dict)  # the files that are sent to the rank
-    paths: dict[str, str] = field(
-        default_factory=dict
-    )  # those that it reads in a saved folder. The rest are its store's
+    paths: dict[str, str] = field(default_factory=dict)  # those that it reads straight from a saved folder
     tensors: dict[str, SavedTensor] = field(default_factory=dict)
     # The regions that a folder holds only as parts of whole tensors, by their chunks.
     derived: dict[tuple[int, ...], list[tuple[SavedTensor, Cutout]]] = field(default_factory=dict)
