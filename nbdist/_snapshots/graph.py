@@ -42,13 +42,13 @@ VALUE = "<value>"
 BLOCKS = "<blocks>"
 
 
-class ObjectNode(NamedTuple):
+class StoredObject(NamedTuple):
     kind: int
     frame: tuple[Any, ...]  # what makes the object: a function, its arguments, and the setter of its state
     parts: dict[str, Any]
 
 
-Graph = dict[str, ObjectNode]
+Graph = dict[str, StoredObject]
 
 
 def variable(name: str) -> str:
@@ -66,7 +66,7 @@ def dumps(graph: Graph) -> bytes:
 
 
 def loads(data: Any) -> Graph:
-    return {path: ObjectNode(kind, frame, parts) for path, kind, frame, parts in pickle.loads(data)}
+    return {path: StoredObject(kind, frame, parts) for path, kind, frame, parts in pickle.loads(data)}
 
 
 def digest(encoded: Any) -> int:
@@ -86,7 +86,7 @@ def references(values: Iterable[Any]) -> list[str]:
     return found
 
 
-def children(node: ObjectNode) -> list[str]:
+def children(node: StoredObject) -> list[str]:
     """Those of the frame come first."""
     return references((*node.frame, *node.parts.values()))
 
@@ -145,7 +145,7 @@ def merge(own: Graph, other: Graph, parts: Iterable[Part]) -> set[str]:
     return taken
 
 
-def _with_part(node: ObjectNode, source: ObjectNode, step: str) -> ObjectNode:
+def _with_part(node: StoredObject, source: StoredObject, step: str) -> StoredObject:
     parts = dict(node.parts)
     if step in source.parts:
         parts[step] = source.parts[step]

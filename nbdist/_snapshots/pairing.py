@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from . import graph
-from .graph import Graph, ObjectNode
+from .graph import Graph, StoredObject
 
 Pairs = dict[str, str]  # from stored paths to living ones
 Candidates = Iterable[tuple[str, str]]
@@ -18,7 +18,7 @@ Candidates = Iterable[tuple[str, str]]
 def by_place(stored: Graph, living: Graph, roots: Candidates, may_pair: Callable[[str, str], bool]) -> Pairs:
     """For state from elsewhere, as in a load: an object's partner is what the same steps lead to now."""
 
-    def in_same_places(old: ObjectNode, new: ObjectNode) -> Candidates:
+    def in_same_places(old: StoredObject, new: StoredObject) -> Candidates:
         yield from _side_by_side(old.frame, new.frame)
         for step, value in old.parts.items():
             yield from _side_by_side(value, new.parts.get(step))
@@ -36,7 +36,7 @@ def by_identity(
     object may have by now. It counts as the same if it also has the same path, or is still held by the same object.
     """
 
-    def still_held(old: ObjectNode, new: ObjectNode) -> Candidates:
+    def still_held(old: StoredObject, new: StoredObject) -> Candidates:
         held = set(graph.children(new))
         for child in graph.children(old):
             found = living_at.get(addresses.get(child, 0))
@@ -51,7 +51,7 @@ def _spread(
     stored: Graph,
     living: Graph,
     seeds: Candidates,
-    candidates_in: Callable[[ObjectNode, ObjectNode], Candidates],
+    candidates_in: Callable[[StoredObject, StoredObject], Candidates],
     may_pair: Callable[[str, str], bool],
 ) -> Pairs:
     """Pair the seeds, and then, breadth first, the candidates that each new pair holds. An object pairs only once."""
@@ -98,13 +98,13 @@ def reusable(stored: Graph, living: Graph, pairs: Pairs, standing: Container[str
     return kept
 
 
-def _unchangeable(node: ObjectNode) -> tuple[Any, ...]:
+def _unchangeable(node: StoredObject) -> tuple[Any, ...]:
     if node.kind == graph.FIXED:
         return node.frame, tuple(node.parts.items())
     return node.frame
 
 
-def _fits(old: ObjectNode, new: ObjectNode, pairs: Pairs, groups: Mapping[str, str]) -> bool:
+def _fits(old: StoredObject, new: StoredObject, pairs: Pairs, groups: Mapping[str, str]) -> bool:
     if old.kind != new.kind:
         return False
     if old.kind == graph.UNSTORED:
@@ -112,7 +112,7 @@ def _fits(old: ObjectNode, new: ObjectNode, pairs: Pairs, groups: Mapping[str, s
     return bool(graph.translated(_unchangeable(old), pairs, groups) == _unchangeable(new))
 
 
-def is_unchanged(old: ObjectNode, new: ObjectNode, pairs: Pairs, groups: Mapping[str, str]) -> bool:
+def is_unchanged(old: StoredObject, new: StoredObject, pairs: Pairs, groups: Mapping[str, str]) -> bool:
     """Whether a reusable object has the stored parts already. Digests tell 1 from 1.0 and from True."""
     wanted = graph.translated(tuple(old.parts.items()), pairs, groups)
     return graph.digest(wanted) == graph.digest(tuple(new.parts.items()))

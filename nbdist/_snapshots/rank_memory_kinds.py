@@ -28,7 +28,7 @@ def is_paged(tensor: Any) -> bool:
     return vars(tensor).get("is_paged") is True
 
 
-def stored_in(node: graph.ObjectNode) -> str:
+def stored_in(node: graph.StoredObject) -> str:
     return str(node.parts.get(graph.KIND, UNNAMED))
 
 

@@ -12,7 +12,7 @@ from .._serialize import anatomy
 from .._serialize.anatomy import Anatomy
 from . import graph, unstorable
 from . import rank_memory_kinds as kinds
-from .graph import Graph, ObjectNode
+from .graph import Graph, StoredObject
 from .rank_memory import Buffer
 from .rank_sources import ChunkReader
 
@@ -126,7 +126,7 @@ class Rebuilder:
             self._fill_new(node, target, found)
         self._filled.append(path)
 
-    def _fill_new(self, node: ObjectNode, target: Any, found: Anatomy) -> None:
+    def _fill_new(self, node: StoredObject, target: Any, found: Anatomy) -> None:
         try:
             anatomy.fill(target, found)
         except Exception:
@@ -136,11 +136,11 @@ class Rebuilder:
             _log.debug("A %s with a missing part gets its bare attributes.", type(target).__name__, exc_info=True)
             vars(target).update(found.state)
 
-    def _placeholder_in(self, node: ObjectNode) -> unstorable.Placeholder | None:
+    def _placeholder_in(self, node: StoredObject) -> unstorable.Placeholder | None:
         held = (self.objects.get(child) for child in graph.children(node))
         return next((value for value in held if type(value) is unstorable.Placeholder), None)
 
-    def _make(self, node: ObjectNode) -> Any:
+    def _make(self, node: StoredObject) -> Any:
         """What is made from a placeholder, as `enumerate(generator)` would be, is missing too."""
         make = self.decode(node.frame[0])
         arguments = self.decode(node.frame[1])
@@ -173,7 +173,7 @@ class Rebuilder:
         self._reader.overwrite(buffer, region)
         return buffer
 
-    def _anatomy(self, node: ObjectNode) -> Anatomy:
+    def _anatomy(self, node: StoredObject) -> Anatomy:
         parts = node.parts
         attributes = {step[1:]: self.decode(item) for step, item in parts.items() if step[0] == "."}
         pairs = self.decode(parts.get(graph.PAIRS))

@@ -37,7 +37,7 @@ def rehearse(survey: ObjectSurvey, context: Context) -> None:
             survey.store_otherwise(path, error)
 
 
-def _has_own_way(value: Any, node: graph.ObjectNode) -> bool:
+def _has_own_way(value: Any, node: graph.StoredObject) -> bool:
     """Whether code of the user's would run to make the object again, which may fail where pickling it did not."""
     if node.kind == graph.UNSTORED or _is_shared_with_trial(value):
         return False

@@ -15,7 +15,7 @@ from .._compat import torch_values
 from .._protocol import snapshots as s
 from . import graph, pairing, rank_tensors, unstorable
 from . import rank_memory_kinds as kinds
-from .graph import Graph, ObjectNode
+from .graph import Graph, StoredObject
 from .rank_rebuilding import Context, Rebuilder
 from .rank_records import Lives
 from .rank_survey import ObjectSurvey
@@ -134,10 +134,10 @@ class Restoration:
                     continue
                 reason = "it was made for another number of ranks"
                 frame = (_constant(unstorable.Placeholder), (graph.label(path), reason), None)
-                self._stored[path] = ObjectNode(graph.UNSTORED, frame, {})
+                self._stored[path] = StoredObject(graph.UNSTORED, frame, {})
                 self._misplaced[path] = reason
 
-    def _kind_of_shard(self, dtensor: ObjectNode) -> str:
+    def _kind_of_shard(self, dtensor: StoredObject) -> str:
         for local in graph.references([dtensor.parts[_LOCAL]]):
             for buffer in graph.references([self._stored[local].parts.get(_VIEW)]):
                 return kinds.stored_in(self._stored[buffer])
@@ -260,7 +260,7 @@ class Restoration:
         return frozenset(name for name, paths in reached.items() if not replaced.isdisjoint(paths))
 
 
-def _is_on_other_gpu(node: ObjectNode) -> bool:
+def _is_on_other_gpu(node: StoredObject) -> bool:
     return kinds.is_other_gpu(kinds.stored_in(node))
 
 

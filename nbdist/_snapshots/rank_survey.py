@@ -31,7 +31,7 @@ from .._serialize.anatomy import Anatomy
 from .._variables.blocks import ATOMS
 from .._variables.tokens import TokenTable
 from . import graph, rank_tensors, unstorable
-from .graph import ObjectNode
+from .graph import StoredObject
 from .rank_memory import Buffer, Memory
 
 _log = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class ObjectSurvey:
             return
         interrupted = self._current
         self._open_variable(name)
-        self.nodes[graph.variable(name)] = node = ObjectNode(graph.MUTABLE, (), {})
+        self.nodes[graph.variable(name)] = node = StoredObject(graph.MUTABLE, (), {})
         node.parts[graph.VALUE] = self._encode(self.values[name], name)
         self._current = interrupted
 
@@ -285,19 +285,19 @@ class ObjectSurvey:
 
     # One object
 
-    def _node(self, value: Any, path: str) -> ObjectNode:
+    def _node(self, value: Any, path: str) -> StoredObject:
         kind = type(value)
         if kind is Buffer:
-            return ObjectNode(graph.MEMORY, (), {})
+            return StoredObject(graph.MEMORY, (), {})
         if kind is str or kind is bytes:
-            return ObjectNode(graph.FIXED, (self._encode(kind, path), (value,), None), {})
+            return StoredObject(graph.FIXED, (self._encode(kind, path), (value,), None), {})
         if kind is dict and "__builtins__" in value and _is_namespace(value):
             return self._unstored(unstorable.placeholder(graph.label(path), "a module's variables"), path)
         if kind is dict or (kind is OrderedDict and not vars(value)):
             # Most objects of a model or of a list of records are these, so they skip the general way.
             parts: dict[str, Any] = {}
             self._encode_pairs(value.items(), path, parts)
-            return ObjectNode(graph.MUTABLE, self._frames[kind], parts)
+            return StoredObject(graph.MUTABLE, self._frames[kind], parts)
         if kind in anatomy.MAPPINGS or kind in anatomy.COLLECTIONS:
             return self._encode_anatomy(value, anatomy.of_container(value), path)
         try:
@@ -311,11 +311,11 @@ class ObjectSurvey:
             return node._replace(kind=graph.UNSTORED)
         return node
 
-    def _unstored(self, stand_in: unstorable.Unstorable, path: str) -> ObjectNode:
+    def _unstored(self, stand_in: unstorable.Unstorable, path: str) -> StoredObject:
         self.mark(s.UNPICKLABLE)
         if stand_in.reason:
             self.unstored[path] = stand_in.reason
-        return ObjectNode(graph.UNSTORED, (self._encode(stand_in.make, path), stand_in.arguments, None), {})
+        return StoredObject(graph.UNSTORED, (self._encode(stand_in.make, path), stand_in.arguments, None), {})
 
     def _take_apart(self, value: Any) -> Anatomy:
         try:
@@ -349,7 +349,7 @@ class ObjectSurvey:
             return definitions.stored_class(value, self._by_cloudpickle(value))
         return recipe
 
-    def _encode_anatomy(self, value: Any, found: Anatomy, path: str) -> ObjectNode:
+    def _encode_anatomy(self, value: Any, found: Anatomy, path: str) -> StoredObject:
         make = self._encode(found.make, f"{path}<make>")
         frame = (make, self._encode(found.arguments, f"{path}<of>"), self._encode(found.setter, f"{path}<setter>"))
         parts: dict[str, Any] = {}
@@ -366,7 +366,7 @@ class ObjectSurvey:
         if omitted := _omitted_attributes(value, found):
             parts[graph.OMITTED] = omitted
         is_mutable = found.state is None or found.setter is not None or _can_be_set_again(type(value))
-        return ObjectNode(graph.MUTABLE if is_mutable else graph.FIXED, frame, parts)
+        return StoredObject(graph.MUTABLE if is_mutable else graph.FIXED, frame, parts)
 
     def _encode_pairs(self, pairs: Collection[tuple[Any, Any]], path: str, parts: dict[str, Any]) -> None:
         if len(pairs) <= _FEW_ENTRIES and all(type(key) is str for key, _ in pairs):

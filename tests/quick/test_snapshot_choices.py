@@ -8,7 +8,7 @@ from nbdist._protocol.snapshots import Tie, Use
 from nbdist._protocol.stored_bytes import Cutout
 from nbdist._snapshots import evidence, graph, heal_plan, in_step, made_from_rank, pairing, resizing, tensor_file, undo
 from nbdist._snapshots.evidence import Evidence, Sharing
-from nbdist._snapshots.graph import ObjectNode
+from nbdist._snapshots.graph import StoredObject
 from nbdist._snapshots.points import Point, Step
 from nbdist._snapshots.resizing import Fate, Spread
 
@@ -226,7 +226,7 @@ def node(frame="Box", **parts):
     encoded = {
         f".{key}": [graph.REFERENCE, item[1:]] if str(item).startswith("@") else item for key, item in parts.items()
     }
-    return ObjectNode(graph.MUTABLE, (frame,), encoded)
+    return StoredObject(graph.MUTABLE, (frame,), encoded)
 
 
 def test_partners_by_place_follow_the_steps_and_not_the_paths():
