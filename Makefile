@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 
 # These tests start no process, so they need none of the fixtures.
 quick: lint
-	$(BIN)/pytest --noconftest tests/quick
+	$(BIN)/pytest --noconftest tests/quick -m "not gpu"
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not long"
