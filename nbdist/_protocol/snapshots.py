@@ -1,7 +1,7 @@
 """What ranks and the notebook say about stored state.
 
     a snapshot:  Weigh,  [FinishSurvey],  [Prune],  [Write]
-    a save:      Survey,  ListTensors,  Export
+    a save:      Survey,  ListTensors,  and the requests of `saved_files`
     undo, redo, healing, catching up and a load:  Survey,  [Export from another rank],  Restore
 
 Bytes are stored in chunks, each known by its hash, so that equal ones are kept once. The notebook knows where each
