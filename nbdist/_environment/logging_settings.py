@@ -3,26 +3,18 @@
 Handlers and filters are together called parts here.
 """
 
-import io
 import logging
 import pickle
 import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
-
 from .._base import after_import, debug_log
-from .._compat import library_recipes, recipes  # noqa: F401 (it fills the table)
+from .._serialize import small_values
 
 # For each part, its set-up when it was last pickled, and that pickle.
 _pickles: WeakKeyDictionary[Any, tuple[object, bytes]] = WeakKeyDictionary()
 _followed: dict[str, list[Any]] = {}  # on a rank, the parts that each logger got from the notebook
-
-
-class _LoggingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        return recipes.of(value) or super().reducer_override(value)
 
 
 def _pickled(part: Any) -> bytes:
@@ -31,9 +23,7 @@ def _pickled(part: Any) -> bytes:
     if part not in _pickles or _pickles[part][0] != setup:
         _pickles[part] = (setup, b"")
         with debug_log.ignoring_errors("pickling a logging handler or filter"):
-            stream = io.BytesIO()
-            _LoggingPickler(stream).dump(part)
-            _pickles[part] = (setup, stream.getvalue())
+            _pickles[part] = (setup, small_values.dumps(part))
     return _pickles[part][1]
 
 

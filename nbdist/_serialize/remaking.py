@@ -1,16 +1,13 @@
 """Picks the objects that are found or made again where they land, instead of being copied as pickle would."""
 
-import io
 import pkgutil
 import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
-
 from .._base import debug_log, stacks
 from .._compat import library_recipes, recipes, torch_recipes  # noqa: F401 (they fill the table)
-from . import mapped_files, memory
+from . import mapped_files, memory, small_values
 
 # What these hold is state that the ranks follow anyway.
 _FOLLOWED = {"os:environ", "matplotlib:rcParams", "pandas:options"}
@@ -62,14 +59,9 @@ def _find_singletons(kind: type) -> dict[int, str]:
     return found
 
 
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        return recipes.of(value) or super().reducer_override(value)
-
-
 def _can_be_copied(item: object) -> bool:
     """Whether it can be pickled, and has state. An object without any only stands for state that lies elsewhere."""
     with debug_log.ignoring_errors("trying whether a library's global can be pickled"):
-        _Trial(io.BytesIO(), 5).dump(item)
+        small_values.dumps(item)
         return getattr(item, "__dict__", None) != {} or isinstance(item, dict | list | set | tuple)
     return False

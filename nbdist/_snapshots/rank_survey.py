@@ -26,7 +26,7 @@ from .._base import text
 from .._compat import python, rank_models, rank_stored, recipes, torch_values
 from .._faults.rank_families import Families
 from .._protocol import snapshots as s
-from .._serialize import anatomy, definitions, mapped_files, memory, remaking
+from .._serialize import anatomy, definitions, mapped_files, memory, remaking, small_values
 from .._serialize.anatomy import Anatomy
 from .._variables.blocks import ATOMS
 from .._variables.tokens import TokenTable
@@ -276,7 +276,7 @@ class ObjectSurvey:
         if id(value) in self._constants:
             return self._constants[id(value)][1]
         try:
-            encoded = [graph.PICKLED, _dump_constant(value)]
+            encoded = [graph.PICKLED, small_values.dumps(value, homeward=True)]
         except Exception:  # as a node, it gets a placeholder and a reason
             _log.debug("A %s could not be pickled as a constant.", type(value).__name__, exc_info=True)
             return None
@@ -419,17 +419,6 @@ def _is_constant(value: Any) -> bool:
     )
 
 
-class _ConstantPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        return recipes.of(value) or definitions.Reducer(homeward=True).reduce(value, super().reducer_override)
-
-
-def _dump_constant(value: Any) -> bytes:
-    stream = io.BytesIO()
-    _ConstantPickler(stream, protocol=5).dump(value)
-    return stream.getvalue()
-
-
 def _is_its_attributes(value: Any) -> bool:
     kind: Any = type(value)
     return kind.__new__ is object.__new__ and bool(getattr(value, "__dict__", None))
@@ -441,7 +430,7 @@ def _as_attributes(value: Any) -> recipes.Recipe:
 
 def _by_name(value: Any) -> recipes.Recipe:
     """For an object that pickles as the name under which its module has it."""
-    return cloudpickle.loads, (_dump_constant(value),)
+    return cloudpickle.loads, (small_values.dumps(value, homeward=True),)
 
 
 def _is_namespace(mapping: dict[Any, Any]) -> bool:
