@@ -53,13 +53,13 @@ class Device:
 
     def give_back_cache(self) -> None:
         """Give cached GPU memory back, if any was allocated or freed since the last time."""
-        if self.torch.type == "cpu" or self._activity == self._count():
+        if self._activity == self._count():
             return
         self.may_hold_garbage = True
         with suppress(RuntimeError):  # A sticky CUDA error is the repair's to find.
             if self.torch.type == "cuda":
                 torch.cuda.empty_cache()
-            else:
+            elif self.torch.type == "mps":
                 torch.mps.empty_cache()
         self._activity = self._count()
 
@@ -71,6 +71,8 @@ class Device:
 
     def _count(self) -> int:
         """Return a number that changes when GPU memory is allocated or freed."""
+        if self.torch.type == "cpu":
+            return 0
         if self.torch.type == "mps":
             return torch.mps.driver_allocated_memory() + torch.mps.current_allocated_memory()
         stats = torch.cuda.memory_stats(self.torch)

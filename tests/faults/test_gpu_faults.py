@@ -42,3 +42,16 @@ def test_running_out_of_memory_costs_a_rerun(make_world):
         on(world, step)
     assert max(now - then for now, then in zip(on(world, "kib('VmRSS')"), before, strict=True)) < 32 << 10
     assert sums_rightly(world)
+
+
+def test_a_rank_that_has_used_its_gpu_collects_garbage_while_it_is_idle(make_world, gate):
+    cell = f"""
+        import gc, itertools, sys, traceback
+        sys.modules["nbdist._environment.rank_device"].Device._count = itertools.count(1).__next__
+        class Cycle:
+            def __del__(self):
+                open({str(gate)!r}, "w").write(" ".join(frame.name for frame in traceback.extract_stack()))
+        gc.disable(); cycle = Cycle(); cycle.itself = cycle; del cycle
+    """
+    on(make_world(1, snapshots="off"), cell)  # Had the cell collected it, this would wait for the pipe's reader.
+    assert "collect_garbage" in gate.read_text()
