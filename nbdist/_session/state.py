@@ -106,10 +106,10 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
                 serial=next(serials), label=label, python="", time=time.monotonic(), ranks=tuple(pool.processes)
             )
         snapshotter.note_change(step)
-        # After a load, the folder still holds this state, so the snapshot can wait for idle time as a cell's does.
-        # A resize is about to delete its folder.
-        if label is None:
+        if label is None:  # A resize is about to delete its folder.
             snapshotter.finish()
+        else:  # The snapshot may be taken while the user thinks, but a crash in the next cell must find it.
+            snapshotter.insist()
         return lines
 
     return _on_all_ranks(runner, namespace, work)

@@ -80,6 +80,7 @@ class Snapshotter:
         self._state = SnapshotState.DUE
         self._atoms: set[str] | None = None  # the names that were assigned, if nothing else can have changed
         self._running: Step | None = None
+        self._is_owed = False  # The next cell must wait for the snapshot, however large that is.
         self._last_activity = 0.0  # when the running cell began or was last stored, or else when the state changed
         self._marks: dict[int, int] = {}  # the ranks that wait in `nbdist.snapshot`, with their requests' numbers
 
@@ -119,6 +120,7 @@ class Snapshotter:
 
     def begin_cell(self, step: Step) -> None:
         self._running = step
+        self._is_owed = False
         self._last_activity = time.monotonic()
 
     def end_cell(self, bound: frozenset[str], read: frozenset[str], *, is_plain: bool, is_undoable: bool) -> None:
@@ -137,6 +139,10 @@ class Snapshotter:
     def note_change(self, step: Step | None = None) -> None:
         """Call this after anything but a cell has changed the ranks' state. With a `step`, that can be undone."""
         self._become_due(step, atoms=None)
+
+    def insist(self) -> None:
+        """Have the next cell wait for the snapshot that is due, however large that is."""
+        self._is_owed = True
 
     def _become_due(self, step: Step | None, atoms: frozenset[str] | None) -> None:
         """`atoms` are the names that were assigned, if nothing else can have changed. Only they need a survey then."""
@@ -183,6 +189,8 @@ class Snapshotter:
         `patience` is the longest wait, in seconds. Without it, a small snapshot gets up to `LONGEST_WAIT`, and a
         large one gets a time that grows with the work that it would protect.
         """
+        if patience is None and self._is_owed:
+            patience = math.inf
         if patience is not None or not self._is_slow():
             self._begin()
         if self._exchange is None:
