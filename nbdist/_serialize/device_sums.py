@@ -14,6 +14,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import xxhash
@@ -68,17 +69,27 @@ def _checksums(parts: Sequence[Any], device: Any) -> list[int]:
 
     longest = max(map(len, parts))
     weights = torch.from_numpy(keys()[:, :longest]).to(device)
-    sums = [weights.new_empty(0, 2)]
-    ends = []  # of each part's rows among all
-    rows = 0
+    ends = list(accumulate(_count_rows(len(part)) for part in parts))  # of each part's rows among all
+    # All sums share one tensor. On the CPU, a small one after each large product would keep the heap from reusing that.
+    sums = weights.new_empty(ends[-1], 2)
+    row = 0
     for part in parts:
         for words in _as_matrices(part, device):
-            sums.append((words.unsqueeze(1) * weights[:, : words.shape[1]]).sum(2))
-            rows += len(words)
-        ends.append(rows)
-    table = torch.cat(sums).cpu().numpy()
+            torch.sum(words.unsqueeze(1) * weights[:, : words.shape[1]], 2, out=sums[row : row + len(words)])
+            row += len(words)
+    table = sums.cpu().numpy()
     spans = zip(parts, [0, *ends], ends, strict=False)
     return [xxhash.xxh3_128_intdigest(table[start:end].tobytes(), seed=len(part)) for part, start, end in spans]
+
+
+def _count_rows(size: int) -> int:
+    """Return how many rows `_as_matrices` makes of so many bytes."""
+    rows, rest = divmod(size, 4 * ROW)
+    if rest >= 4:
+        rows += 1
+    if rest % 4:
+        rows += 1
+    return rows
 
 
 def _as_matrices(part: Any, device: Any) -> Iterator[Any]:
