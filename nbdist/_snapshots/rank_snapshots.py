@@ -131,12 +131,14 @@ class Snapshots:
         edited: frozenset[int] = frozenset()
         written: set[str] = set()
         of_process = {}
+        self._is_large = False
         if request.whole:
+            if self._variables.has_long_check_due():  # That check comes first, and no cell should wait for it.
+                self._become_large()
             edited, written = self._variables.unreported(request.copies)
             of_process = self._process.capture()
         values = self._variables.by_age(request.names | written | request.copies) | of_process
         self._close_survey()
-        self._is_large = False
         with collector.paused():
             self._survey = survey = self._new_survey(values, for_folder=request.for_folder)
             survey.on_growth = self._check_size
@@ -169,7 +171,11 @@ class Snapshots:
 
     def _check_size(self) -> None:
         survey = self.surveyed()
-        if not self._is_large and (survey.memory.size > SMALL_BYTES or survey.effort > SMALL_OBJECTS):
+        if survey.memory.size > SMALL_BYTES or survey.effort > SMALL_OBJECTS:
+            self._become_large()
+
+    def _become_large(self) -> None:
+        if not self._is_large:
             self._is_large = True
             self.announce(s.Large())
 

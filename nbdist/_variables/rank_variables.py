@@ -247,6 +247,10 @@ class Variables:
         present = values.keys() & names
         return {name: values[name] for name in (*older, *rebound) if name in present}
 
+    def has_long_check_due(self) -> bool:
+        """Whether cells have reached more of the notebook's values than could be checked for changes at their end."""
+        return bool(self._changes.unchecked)
+
     def unreported(self, copies: Iterable[str]) -> tuple[frozenset[int], set[str]]:
         """Return the changed twins and the written names of which the notebook has not heard yet.
 
