@@ -143,7 +143,10 @@ def compare(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "part", nargs="?", choices=("peers", "everyday", "snapshots", "saving", "map", "growth"), help="default: all"
+        "part",
+        nargs="?",
+        choices=("peers", "everyday", "snapshots", "unchanged", "saving", "map", "growth"),
+        help="default: all",
     )
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
     given = parser.parse_args()
@@ -153,7 +156,9 @@ if __name__ == "__main__":
     if given.part in (None, "everyday"):
         publish("everyday", table(everyday.reads()) + "\n\n" + table(everyday.reads(scale=10, rounds=1)))
     if given.part in (None, "snapshots"):
-        publish("snapshots", table(snapshots.costs()) + "\n\n" + table(snapshots.unchanged_state()))
+        publish("snapshots", table(snapshots.costs()))
+    if given.part in (None, "unchanged"):
+        publish("unchanged", table(snapshots.unchanged_state()))
     if given.part in (None, "saving"):
         publish("saving", table(saving.costs()))
     if given.part in (None, "map"):
