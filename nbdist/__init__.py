@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._api.results import Results
     from ._api.sweeps import sweep
     from ._api.world import World
-    from ._api.worlds import current, distributed, launch
+    from ._api.worlds import attach, current, distributed, launch
     from ._api.worlds import map as map
     from ._base.errors import Deadlock, RankCrashed, RankError, RankTimeout, TransferError
 
@@ -25,6 +25,7 @@ __all__ = [
     "Results",
     "TransferError",
     "World",
+    "attach",
     "current",
     "distributed",
     "launch",
@@ -34,7 +35,7 @@ __all__ = [
 ]
 # Each is imported when it is first used, since a rank or a node's worker needs almost none.
 _HOMES = {"report": "_api.metrics", "Results": "_api.results", "sweep": "_api.sweeps", "World": "_api.world"}
-_HOMES |= dict.fromkeys(("current", "distributed", "launch", "map"), "_api.worlds")
+_HOMES |= dict.fromkeys(("attach", "current", "distributed", "launch", "map"), "_api.worlds")
 _HOMES |= {"snapshot": "_api.marks"}
 _debug_log.configure()
 _moved.install()

@@ -12,7 +12,7 @@ from .._base.errors import BadOption
 from .._environment import option_checks
 from .._environment.options import Options
 from .._output import html_page, tables
-from .._session import background, looks, resize, status
+from .._session import background, looks, resize, saved_state, status
 from .._session.mapping import Mapper
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
@@ -30,6 +30,7 @@ class World:
     """
 
     __module__ = "nbdist"
+    _submitted: Future[Results] | None = None  # the latest call of `submit`
 
     def __init__(self, n: int | None = None, **options: Any) -> None:
         checked = Options().updated({"n": n, **options})
@@ -44,9 +45,10 @@ class World:
         *,
         ranks: Ranks = None,
         timeout: float | None = None,
+        retry: int = 0,
     ) -> Results:
-        """Call `fn(*args, **kwargs)` on the ranks. The arguments are copies."""
-        return results_of(self._perform(function(fn, args, kwargs), ranks, timeout, keep=True))
+        """Call `fn(*args, **kwargs)` on the ranks. The arguments are copies. After a crash, `retry` calls it again."""
+        return results_of(self._perform(function(fn, args, kwargs), ranks, timeout, keep=True, retry=retry))
 
     def submit(
         self,
@@ -56,18 +58,32 @@ class World:
         *,
         ranks: Ranks = None,
         timeout: float | None = None,
+        retry: int = 0,
     ) -> Future[Results]:
         """Like `run`, but return a future. Calls run one after another."""
-        request = self._session.request(function(fn, args, kwargs), ranks, timeout, keep=True)
-        return background.submit(self._session, request, lambda run: results_of(run()))
+        request = self._session.request(function(fn, args, kwargs), ranks, timeout, keep=True, retry=retry)
+        self._submitted = background.submit(self._session, request, lambda run: results_of(run()))
+        return self._submitted
 
     def map(self, fn: Callable[[Any], Any], items: Iterable[Any], *, batch_size: int | None = None) -> list[Any]:
         """`fn(item)` for each item, in order. With `batch_size`, `fn` takes a slice, and gives one result for each."""
         return Mapper(fn, items, batch_size).run(self._session)
 
-    def execute(self, source: str, *, ranks: Ranks = None, timeout: float | None = None) -> Results:
+    def execute(self, source: str, *, ranks: Ranks = None, timeout: float | None = None, retry: int = 0) -> Results:
         """Run `source` as an IPython cell on the ranks, and return its last expression."""
-        return results_of(self._perform(code(source, "<execute>", display=False), ranks, timeout, keep=True))
+        return results_of(
+            self._perform(code(source, "<execute>", display=False), ranks, timeout, keep=True, retry=retry)
+        )
+
+    def resume(self) -> Results:
+        """Go on with the cell that a stop, a fault or a crash has cut short, and return as `execute` would have."""
+        (request, lines), backlog = self._session.prepare_resume()
+        if request is None:
+            tables.say(lines)
+            return Results({})
+        flags = replace(request.flags, keep=True, profile=False)
+        request = replace(request, flags=flags, transfers=replace(request.transfers, pull=(), gives=()))
+        return results_of(self._session.perform(request, None, lines, backlog))
 
     def push(self, /, **values: Any) -> None:
         """Assign these values to these names on every rank."""
@@ -106,8 +122,12 @@ class World:
         tables.say(self._session.redo())
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
-        """Store the ranks' variables and random state. `force` replaces what an earlier save left there."""
-        tables.say(self._session.save(folder, force))
+        """Store the ranks' variables and random state. `force` replaces what an earlier save left there.
+
+        A running cell is saved between two iterations. A call of `submit` comes first, as it does for any call.
+        """
+        in_turn = self._submitted is not None and not self._submitted.done()
+        tables.say(saved_state.save(self._session, folder, force, in_turn=in_turn))
 
     def load(self, folder: str | os.PathLike[str], into: str | Iterable[str] | None = None) -> None:
         """Bring back what `save` stored, from any number of ranks. The folder holds pickles, so it must be trusted.
@@ -116,7 +136,7 @@ class World:
         """
         path = option_checks.path("the folder", folder)
         targets = () if into is None else parts.listed(into)
-        tables.say(self._session.load(path, folders.read(path), targets))
+        tables.say(saved_state.load(self._session, path, folders.read(path), targets))
 
     def resize(self, n: int) -> None:
         """Go on with `n` new ranks, which get the trained state."""
@@ -133,6 +153,10 @@ class World:
     def close(self) -> None:
         """End the ranks, and remove their temp files."""
         self._session.close()
+
+    def detach(self) -> None:
+        """Leave a world that has a name running, for `nbdist.attach` to take up again."""
+        self._session.detach()
 
     def status(self) -> tuple[status.RankStatus, ...]:
         """Each rank's state, pid, host, device, threads, CPU use and memory. It answers while they are busy."""

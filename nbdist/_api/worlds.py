@@ -1,4 +1,4 @@
-"""`current`, `launch`, `map` and `distributed`, which use the worlds that the magics use."""
+"""`current`, `attach`, `launch`, `map` and `distributed`, which use the worlds that the magics use."""
 
 import functools
 import inspect
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, overload
 
 from .._environment.options import Options
-from .._session import shared
+from .._session import attaching, shared
 from .._session.mapping import Mapper
 from .._session.requests import function
 from .._session.session import Session
@@ -24,6 +24,15 @@ def current() -> World:
     if session is None:
         session, notes = shared.obtain(shared.choose({}), make_current=True)
         session.start_or_close(notes)
+    return _world_of(session)
+
+
+def attach(name: str) -> World:
+    """Take up a named world, and make it the current one. A cell that is running goes on, and later calls queue."""
+    return _world_of(attaching.attach_notebook(name))
+
+
+def _world_of(session: Session) -> World:
     for closed in _worlds.keys() - shared.all_open():
         del _worlds[closed]
     return _worlds.setdefault(session, world_of(session))
@@ -36,12 +45,13 @@ def launch(
     *,
     n: int | None = None,
     timeout: float | None = None,
+    retry: int = 0,
     **options: Any,
 ) -> Results:
     """Call `fn(*args, **kwargs)` on `n` ranks. Their world stays warm, and is shared with the magics."""
     task = function(fn, args, kwargs)
     session, notes = shared.obtain(shared.choose({"n": n, **options}), make_current=False)
-    return results_of(session.perform(session.request(task, None, timeout, keep=True), notes=notes))
+    return results_of(session.perform(session.request(task, None, timeout, keep=True, retry=retry), notes=notes))
 
 
 def map(fn: Callable[[Any], Any], items: Iterable[Any], *, batch_size: int | None = None, **options: Any) -> list[Any]:
@@ -56,7 +66,7 @@ def distributed(fn: Callable[P, Any], /) -> Callable[P, Results]: ...
 def distributed(*, n: int | None = None, **options: Any) -> Callable[[Callable[P, Any]], Callable[P, Results]]: ...
 def distributed(fn: Any = None, /, **options: Any) -> Any:
     """Decorate a function so that calling it launches it, with these options."""
-    Options().updated({name: value for name, value in options.items() if name != "timeout"})
+    Options().updated({name: value for name, value in options.items() if name not in ("timeout", "retry")})
 
     def decorate(fn: Callable[P, Any]) -> Callable[P, Results]:
         if not callable(fn):

@@ -25,6 +25,14 @@ def interruption(message: str, rank: int | None = None) -> KeyboardInterrupt:
     return stop
 
 
+def add_line(error: BaseException, line: str) -> None:
+    """End the message of one of our errors with this line."""
+    message = f"{error}\n{line}"
+    error.args = (message,)
+    if isinstance(error, KeyboardInterrupt):
+        error._render_traceback_ = partial(render, KeyboardInterrupt(message))  # type: ignore[attr-defined]
+
+
 def chain(error: BaseException | None) -> list[BaseException]:
     """List the error and those that led to it, latest first. The chain may be a cycle."""
     links: list[BaseException] = []
@@ -76,6 +84,10 @@ class RankTimeout(RankError):
     """The ranks were still running when the time allowed had passed."""
 
     __module__ = "nbdist"
+
+
+class Detached(Explained):
+    """This process is no longer in charge of a named world, and so cannot say how its work ends."""
 
 
 class BadOption(ValueError):

@@ -62,6 +62,16 @@ def size(count: float) -> str:
     return f"{count:.1f} GiB"
 
 
+def duration(seconds: float) -> str:
+    """As in "2.5 s", "40 s" and "1 h 5 min"."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
 def shorten(text: str, limit: int) -> str:
     """Keep the head and the tail, and say how much lay between."""
     if len(text) <= limit:

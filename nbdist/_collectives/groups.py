@@ -2,19 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from .._pool.pool import Pool
 from .._protocol import messages as m
 from .._protocol.traffic import GroupSpec, Traffic
 
 
+class GroupCounts(NamedTuple):
+    traffic: dict[int, Traffic]
+    tally: int
+
+
 class Groups:
-    def __init__(self, pool: Pool, size: int) -> None:
-        self._traffic = dict.fromkeys(range(size), Traffic())
+    def __init__(self, pool: Pool, size: int, earlier: GroupCounts | None = None) -> None:
+        """`earlier` is what another process has counted of the same ranks."""
+        self._traffic, self._tally = earlier or GroupCounts(dict.fromkeys(range(size), Traffic()), 0)
         self.traffic: Mapping[int, Traffic] = self._traffic
-        self._tally = 0
         self._listeners: set[tuple[str, int]] = set()
         pool.listen(m.Listeners, lambda _rank, _number, news: self._listeners.update(news.addresses))
+
+    def counts(self) -> GroupCounts:
+        return GroupCounts(self._traffic, self._tally)
 
     def note_traffic(self, rank: int, traffic: Traffic) -> None:
         if traffic.tally != self._tally:  # Its sends and receives are from before the counts started over.

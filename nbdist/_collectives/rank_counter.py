@@ -223,6 +223,12 @@ class CollectiveCounter:
                 counts[lane] = torchs_count - self._uncounted[lane]
         return counts
 
+    def counts(self) -> Traffic:
+        """Report only how much the rank has issued, which is quick."""
+        with self._lock:
+            issued = self._issued | self._counts()
+            return Traffic(issued=issued, sent=dict(self._sent), received=dict(self._received), tally=self._tally)
+
     def traffic(self, traces: bool = False, brief: bool = False) -> Traffic:
         """Report what the rank has issued.
 

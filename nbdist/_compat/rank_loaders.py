@@ -116,26 +116,26 @@ def _randomness(loader: Any) -> bytes:
     own = []
     for attributes in _deciders(loader):
         numbers = {name: item for name, item in attributes.items() if type(item) is int}
-        generators = {name: _state_of(item) for name, item in attributes.items() if issubclass(type(item), _GENERATORS)}
+        generators = {name: state_of(item) for name, item in attributes.items() if issubclass(type(item), GENERATORS)}
         own.append((numbers, generators))
-    return pickle.dumps((random.getstate(), np.random.get_state(), _state_of(torch.default_generator), own), 4)
+    return pickle.dumps((random.getstate(), np.random.get_state(), state_of(torch.default_generator), own), 4)
 
 
 def _set_randomness(loader: Any, captured: bytes) -> None:
     python_state, numpy_state, torch_state, own = pickle.loads(captured)
     random.setstate(python_state)
     np.random.set_state(numpy_state)
-    _set_state(torch.default_generator, torch_state)
+    set_state(torch.default_generator, torch_state)
     for attributes, (numbers, generators) in zip(_deciders(loader), own, strict=True):
         attributes.update(numbers)
         for name in generators.keys() & attributes.keys():
-            _set_state(attributes[name], generators[name])
+            set_state(attributes[name], generators[name])
 
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
@@ -147,7 +147,7 @@ def _state_of(generator: Any) -> Any:
     return generator.getstate()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
@@ -269,3 +269,7 @@ def _length(iterator: Any) -> int | None:
 def has_not_begun(value: Any) -> bool:
     """Whether it is a loader with no iterator. Asking that for its state would start one, and draw random numbers."""
     return isinstance(value, dataloader.DataLoader) and value._iterator is None
+
+
+def has_lasting_workers(value: Any) -> bool:
+    return _Base is not None and isinstance(value, _Base) and bool(vars(value).get("_persistent_workers"))

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
@@ -170,3 +171,37 @@ def slurm(value: object) -> dict[str, str]:
         if item is not False and item is not None:
             checked[name] = "" if item is True else str(item)
     return checked
+
+
+def world_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.-]{0,39}", value, re.ASCII):
+        raise BadOption(f"a world's name has up to 40 letters, digits, dots, dashes and underscores, unlike {value!r}")
+    return value
+
+
+def autosave(value: object) -> str | None:
+    if value is False or value == "off":
+        return None
+    folder = path("the autosave folder", value)
+    nearest = folder
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadOption(f"cannot autosave to {folder}: {nearest} is no folder that you can write to")
+    return folder
+
+
+def duration(what: str, value: object) -> float:
+    """Take seconds, a timedelta, or words such as 90s, 10m, 1.5h, 2 hours and 1h30m."""
+    if isinstance(value, timedelta):
+        return seconds(what, value.total_seconds())
+    if not isinstance(value, str):
+        return seconds(what, value)
+    term = r"\s*(\d+\.?\d*|\.\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|$)\s*"
+    if not re.fullmatch(f"(?:{term})+", value.lower()):
+        raise BadOption(f"{what} must be a time such as 90s, 10m or 2h, not {value!r}")
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    terms = re.findall(term, value.lower())
+    if len(terms) > 1 and not terms[-1][1]:
+        raise BadOption(f"{what} needs a unit after each number, as in 1h30m, unlike {value!r}")
+    return seconds(what, sum(float(number) * units[unit[:1]] for number, unit in terms))

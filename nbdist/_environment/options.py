@@ -13,6 +13,8 @@ from .._base.errors import BadOption
 from . import option_checks as checks
 
 MAX_RANKS = 256
+# Another shape is another world, which must not inherit the name or the autosave folder of the current one.
+_SHAPE = ("n", "device", "gpus", "backend", "numa", "init_method", "launcher", "nodes", "hosts", "name")
 
 
 class Effect(Enum):
@@ -96,6 +98,11 @@ class Options:
     hosts: tuple[str, ...] | None = _chooses(
         OptionType("a,b", checks.hosts), "the machines, as ssh knows them", tied_to=("launcher",)
     )
+    name: str | None = _chooses(
+        OptionType("NAME", checks.world_name),
+        "the world outlives the kernel, and `attach NAME` takes it up again",
+        tied_to=_SHAPE,
+    )
     threads: int | None = _adjusts(
         _whole("threads", "N", 1, 4096), "threads per rank (default: the allowed CPUs divided by the ranks)"
     )
@@ -118,6 +125,19 @@ class Options:
         "the room that snapshots may take on each machine (default: auto)",
         "auto",
     )
+    autosave: str | None = _adjusts(
+        OptionType("DIR|off", checks.autosave), "keep a saved folder up to date", tied_to=_SHAPE
+    )
+    autosave_every: float = _adjusts(
+        OptionType("10m", partial(checks.duration, "the autosave's period")),
+        "how often a running cell is autosaved (default: 10m)",
+        600.0,
+    )
+    linger: float = _adjusts(
+        OptionType("1h", partial(checks.duration, "the time to linger")),
+        "how long a named world may idle with nobody attached (default: 1h)",
+        3600.0,
+    )
     env: dict[str, str] = _adjusts(
         OptionType("KEY=VALUE", checks.environment, dict), "set an environment variable on the ranks"
     )
@@ -136,6 +156,11 @@ class Options:
         OptionType("PATH", checks.python), "the nodes' interpreter (default: the notebook's path)"
     )
 
+    @property
+    def outlives_notebook(self) -> bool:
+        """Whether a snapshot may be needed when the notebook and its values are gone."""
+        return bool(self.name or self.autosave)
+
     def updated(self, given: Mapping[str, Any]) -> Options:
         """Return these options, with those that are given and not None in their place."""
         for name in given.keys() - DECLARED:
@@ -151,6 +176,16 @@ class Options:
         base = replace(self, **{name: getattr(Options(), name) for name in tied})
         merged = {name: getattr(base, name) | value for name, value in new.items() if isinstance(value, dict)}
         return replace(base, **(new | merged))
+
+    def for_same_world(self, given: Mapping[str, Any]) -> Options:
+        """Like `updated`, where the world stays the one that it is, and so keeps its name and its autosave."""
+        chosen = {name: value for name, value in given.items() if value is not None}
+        kept = {name: getattr(self, name) for name in ("name", "autosave") if name not in chosen}
+        return replace(self.updated(chosen), **kept)
+
+    def for_passing_world(self) -> Options:
+        """Return these options for ranks that end after one use."""
+        return replace(self, name=None, autosave=None)
 
     def those_that(self, effect: Effect) -> list[object]:
         """Return the values of the options that have this effect."""

@@ -41,6 +41,7 @@ class Placement:
     launcher: str = "local"
     nodes: int | None = None
     hosts: tuple[str, ...] | None = None
+    name: str | None = None
 
     def device_of(self, rank: int) -> str:
         return f"cuda:{rank % len(self.gpus)}" if self.gpus else self.device

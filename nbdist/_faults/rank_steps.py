@@ -2,14 +2,16 @@
 
 An interrupt would find each rank at another point of the loop, and leave the replicas different. So the notebook
 first sends Hold, to which each rank answers with its count of steps, and then names a step that none has got past.
-After that step, a trace function raises KeyboardInterrupt as soon as the loop begins its next iteration.
+After that step, a trace function raises KeyboardInterrupt as soon as the loop begins its next iteration. The
+same trace function finds the place for a snapshot in a loop that is inside a function.
 """
 
 import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -30,6 +32,11 @@ class Steps:
     def __init__(self) -> None:
         self.on_first_step: Callable[[Any], None] = lambda _: None  # called once for each optimizer in each cell
         self.gate: Callable[[], None] = lambda: None  # It waits until the gradients are surely right, or raises.
+        # These two get the frame of the loop whose iteration has just ended.
+        self.before_stop: Callable[[FrameType], None] = lambda _: None
+        self.after_iteration: Callable[[FrameType], None] | None = None  # It is set only while a pause is wanted.
+        self._is_paused = False
+        self._is_stopping = False
         self._decided = threading.Event()
         self._tracing = False
         self.begin_cell()
@@ -47,20 +54,35 @@ class Steps:
         self._last_step = time.monotonic()
         self._interval = 0.0  # seconds between steps
         self._limit = math.inf  # the step after which to stop
+        self._is_stopping = False
         self._decided.set()
 
     def end_cell(self, frames: Iterable[FrameType]) -> None:
         """`frames` are those of the cell's error, innermost first."""
         self._limit = math.inf
         self.torn = is_updating(frames)
+        self._stop_tracing()
+
+    def _stop_tracing(self) -> None:
         if self._tracing:
             self._tracing = False
             sys.settrace(None)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time inside does not count towards the pace of the loop."""
+        began = time.monotonic()
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._last_step += time.monotonic() - began
+            self._is_paused = False
+
     def hold(self, _: m.Hold) -> m.Pace:
         """Called on the control thread. After its next step, the rank waits for `stop_after`."""
         has_left_the_loop = time.monotonic() - self._last_step > 2 * self._interval + 0.5
-        if has_left_the_loop or not self.total:
+        if (has_left_the_loop and not self._is_paused) or not self.total:
             return m.Pace(steps=0, seconds=0.0)
         self._decided.clear()
         total = self.total  # The main thread may move it at any moment.
@@ -106,28 +128,44 @@ class Steps:
         self.total += 1
         if inspections.reach is not None:
             inspections.reach(inspections.STEP)
-        if self.total >= self._limit and threading.current_thread() is threading.main_thread():
+        is_wanted = self.total >= self._limit or self.after_iteration is not None
+        if not is_wanted or threading.current_thread() is not threading.main_thread():
+            return
+        if self.total >= self._limit:
             self._decided.wait(_DECISION_TIME)
-            can_trace = self._tracing or sys.gettrace() is None  # A debugger's trace function is left alone.
-            if self.total >= self._limit and can_trace:
-                self._watch_loops(sys._getframe(1))
+        self._is_stopping = self.total >= self._limit
+        if self._tracing or sys.gettrace() is None:  # A debugger's trace function is left alone.
+            self._watch_loops(sys._getframe(1))
 
     def _watch_loops(self, innermost: FrameType) -> None:
         """Trace every caller of the step, since the training loop may be in any of them."""
         for frame in stacks.walk(innermost.f_back):
             if not stacks.is_hidden(frame.f_code.co_filename):
-                frame.f_trace = partial(self._stop_on_return, frame.f_lasti)
+                frame.f_trace = partial(self._trace, frame.f_lasti)
         self._tracing = True
         sys.settrace(lambda *_: None)  # A frame's own trace function is called only while there is a global one.
 
-    def _stop_on_return(self, step_at: int, frame: FrameType, event: str, _: object) -> Any:
+    def _trace(self, step_at: int, frame: FrameType, event: str, _: object) -> Any:
         """An iteration is over once a frame is back before the place from which it took the step."""
+        if event != "line" or frame.f_lasti >= step_at:
+            return frame.f_trace
+        if not self._is_stopping:
+            self._end_iteration(frame)
+            return None
         counts = set(self.counts.values())
-        an_optimizer_lags = max(counts, default=0) - 1 in counts  # Then this is only a loop over the optimizers.
-        if event == "line" and frame.f_lasti < step_at and not an_optimizer_lags:
-            self.stopped = True
-            raise KeyboardInterrupt
-        return frame.f_trace
+        if max(counts, default=0) - 1 in counts:  # An optimizer lags, so this is only a loop over the optimizers.
+            return frame.f_trace
+        self.stopped = True
+        self.before_stop(frame)
+        raise KeyboardInterrupt
+
+    def _end_iteration(self, frame: FrameType) -> None:
+        for traced in stacks.walk(frame):
+            traced.f_trace = None
+        self._stop_tracing()
+        callback = self.after_iteration  # The control thread may clear it at any moment.
+        if callback is not None:
+            callback(frame)
 
 
 def is_updating(frames: Iterable[FrameType]) -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
-from .._base import text
+from .._base import sources, text
 from .._base.errors import RankCrashed
 from .._collectives.groups import Groups, merge_groups
 from .._environment import network
@@ -73,7 +73,7 @@ class Repairer:
         self._ledger = ledger
         self._startup = startup
         self._init_method = startup.placement.init_method
-        self._epochs = count()  # Each attempt to make the groups gets a store of its own.
+        self._epochs = count(sources.first_serial())  # Each attempt to make the groups gets a store of its own.
         self._stores: list[str] = []  # patterns for the store files of the groups in use
         self._new: set[int] = set()  # the ranks that were replaced since the last repair that succeeded
         self.apart = False  # The ranks have no working process group.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._collectives.check import CallChecker, DueVerdict
 from .._collectives.groups import Groups
-from .._pool.pool import Pool
+from .._pool.pool import Pending, Pool
 from .._protocol import messages as m
 from .._protocol.traffic import Activity
 from . import stalls
@@ -17,6 +17,7 @@ from .deadlocks import Position
 NOTICE_AFTER = 1.0  # seconds for which an odd wait may last before anything is said or done about it
 _FIRST_PROBE_AFTER = 0.1
 _PROBE_AFTER_TROUBLE = 0.002
+SentRuns = Mapping[int, Pending[m.Finished | m.Broken]]
 
 
 class ProbeAnswers(NamedTuple):
@@ -43,8 +44,10 @@ class ProbeAnswers(NamedTuple):
 
 
 class RunningCell:
-    def __init__(self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], collective_timeout: float) -> None:
-        """Send each rank its Run, which starts the cell."""
+    def __init__(
+        self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], collective_timeout: float, sent: SentRuns
+    ) -> None:
+        """Send each rank its Run, which starts the cell. Those in `sent` have it from another process."""
         self.pool = pool
         self.groups = groups
         self.serial = next(iter(runs.values())).serial
@@ -53,8 +56,9 @@ class RunningCell:
         self.gpu_waits = stalls.GpuWaits(collective_timeout)
         self.answers: dict[int, ProbeAnswers] = {}
         self.seen_dead: set[int] = set()
-        pool.forget_last_output()
-        self.runs = {rank: pool.send(rank, run) for rank, run in runs.items()}
+        if not sent:
+            pool.forget_last_output()
+        self.runs = {rank: sent.get(rank) or pool.send(rank, run) for rank, run in runs.items()}
         # Both of these are on the monotonic clock.
         self.last_trouble: float | None = None
         self.next_probe = time.monotonic() + _FIRST_PROBE_AFTER

@@ -16,7 +16,7 @@ from . import crashes
 from .cell_record import CellRecord
 from .intruders import IntruderCheck
 from .live_status import LiveStatus
-from .running_cell import RunningCell
+from .running_cell import RunningCell, SentRuns
 from .stopping import Stopper
 from .unblocking import Unblocker
 
@@ -27,11 +27,19 @@ _RANKS_PER_PERIOD = 32  # A larger world is probed less often, in proportion.
 
 
 class Watch:
-    def __init__(self, pool: Pool, groups: Groups, runs: Mapping[int, m.Run], timeout: float | None, options: Options):
+    def __init__(
+        self,
+        pool: Pool,
+        groups: Groups,
+        runs: Mapping[int, m.Run],
+        timeout: float | None,
+        options: Options,
+        sent: SentRuns,
+    ) -> None:
         self._pool = pool
         self._groups = groups
         pool.listen(m.Intent, self._check_call)
-        self._cell = RunningCell(pool, groups, runs, options.collective_timeout)
+        self._cell = RunningCell(pool, groups, runs, options.collective_timeout, sent)
         self.record = self._cell.record
         self._stopper = Stopper(self._cell, timeout)
         self._intruders = IntruderCheck(self._cell, self._stopper, options.isolation)

@@ -55,6 +55,7 @@ class Launcher(Protocol):
     folder: str  # private, on the notebook's machine, and emptied with the ranks
     shared_memory: str | None
     remote: bool  # the ranks share neither files nor an environment with the notebook
+    keeps_logs: bool = False  # it writes the ranks' logs itself
 
     def gather(self, check: Callable[[], None], poll: Callable[[], None], note: Callable[[str], None]) -> None:
         """Wait until no rank is absent. `check` may raise, and `poll` must call this launcher's `poll`."""

@@ -170,7 +170,8 @@ class LocalLauncher(Launcher):
             self.signal(rank, signal.SIGKILL)
         for descriptor in list(self._owners):
             self._close_pipe(descriptor)
-        self._remove_folders()
+        if not os.path.exists(os.path.join(self.folder, supervisor.LAST_SNAPSHOT)):  # Or the supervisor does that.
+            self._remove_folders()
         warm_supervisors.release(self._supervisor)
 
     def _remove_folders(self) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from .._base import helper_thread
+from .._base import helper_thread, text
 from .._base.errors import BadOption, RankCrashed
 from . import commands, slurm_queue
 from .cluster import node
@@ -135,7 +135,7 @@ class SlurmJob(Provider):
         if facts.state != "RUNNING" or facts.left > _NEAR:
             return None
         imminent = facts.left <= min(_SAVING, facts.limit / 6)
-        return Ending(f"Slurm job {self._id} reaches its time limit in {_duration(facts.left)}", name, imminent)
+        return Ending(f"Slurm job {self._id} reaches its time limit in {text.duration(facts.left)}", name, imminent)
 
     def describe(self) -> str:
         facts = self._refresh()
@@ -144,7 +144,7 @@ class SlurmJob(Provider):
         if facts.state != "RUNNING":
             cause = self._why_ended(facts) or f"Slurm job {self._id} has ended"
             return f"{cause}."
-        left = "no time limit" if math.isinf(facts.left) else f"{_duration(facts.left)} left"
+        left = "no time limit" if math.isinf(facts.left) else f"{text.duration(facts.left)} left"
         return f"Slurm job {self._id} has {left}."
 
     def close(self) -> None:
@@ -163,10 +163,3 @@ def _waiting(job: str, facts: Facts) -> str:
     else:
         start = "Its start is not known yet"
     return f"Slurm job {job} waits in the queue ({facts.reason}). {start}."
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

@@ -5,7 +5,8 @@
 
 It has one thread and never touches a GPU, so forking it is safe. When a rank ends, it kills what the rank
 left running and writes the exit code to the rank's third pipe. When the notebook goes away, however that
-happens, it kills every rank and removes their folders.
+happens, it kills every rank and removes their folders. It first keeps their last snapshot, if the notebook
+asked for that.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import psutil
 
+from .._base import debug_log
 from .._environment import hardware
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 OUTLAST_WARNINGS = "_NBDIST_OUTLAST_WARNINGS"  # With this variable set, the supervisor and the ranks survive them.
 RANK_PROGRAM = "nbdist._rank.main"
+LAST_SNAPSHOT = "last-snapshot"  # If a folder has this file when the notebook goes, `keep` of that module is called.
+_KEEPING_PROGRAM = "nbdist._snapshots.leftovers"
 EXIT_MARK = b"\0exit "
 _TAG = "NBDIST_RANK_PID"  # in the environment of all that a rank starts
 _PR_SET_PDEATHSIG = 1
@@ -259,6 +263,11 @@ class _Supervisor:
         for pid in self._ranks:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
+        for folder in self._folders:  # This does not wait for the ranks, since a new kernel may be about to load it.
+            if os.path.exists(os.path.join(folder, LAST_SNAPSHOT)):
+                with debug_log.ignoring_errors("keeping the last snapshot"):
+                    importlib.import_module(_KEEPING_PROGRAM).keep(folder)
+        for pid in self._ranks:
             with suppress(OSError):
                 os.waitpid(pid, 0)
         for folder in self._folders:

@@ -145,7 +145,7 @@ def _allow_descriptors() -> None:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     while _all:
         _all.pop().close()
 

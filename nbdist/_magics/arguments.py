@@ -110,7 +110,7 @@ _whole = _number(int, "a whole number")
 _seconds = _number(float, "a number of seconds")
 
 
-def _add_world_options(parser: Parser) -> None:
+def add_world_options(parser: argparse.ArgumentParser) -> None:
     groups = {effect: parser.add_argument_group(effect.value) for effect in Effect}
     reading: dict[type, Any] = {int: _whole, float: _seconds, dict: _assignment}
     for name, (effect, kind, help, _) in DECLARED.items():
@@ -140,6 +140,7 @@ def cell_parser() -> Parser:
     add_names("--pull", help="afterwards, copy these from the lowest rank that ran; w=model.weight takes a part")
     add_names("--push", help="send the notebook's values, even over newer ones on the ranks")
     add("--timeout", type=_seconds, metavar="S", help="stop the cell after S seconds")
+    add("--retry", type=_whole, default=0, metavar="K", help="after a crash, go back and go on, up to K times")
     add("--fresh", action="store_true", help="run on new ranks that end with the cell")
     add("--everywhere", action="store_true", help="run in the notebook too, and on each rank that starts later")
     add("--background", action="store_true", help="return at once, and keep updating the output; later cells queue")
@@ -152,7 +153,7 @@ def cell_parser() -> Parser:
         metavar="|".join(MODES),
         help="widget stays live after the cell; text prints labelled lines",
     )
-    _add_world_options(parser)
+    add_world_options(parser)
     return parser
 
 
@@ -166,14 +167,19 @@ def line_parser() -> Parser:
             own.add_argument(switch, action="store_true")
         return own
 
-    _add_world_options(verb("start", "start a world, or switch to it; takes the world options of %%%%distributed"))
+    add_world_options(verb("start", "start a world, or switch to it; takes the world options of %%%%distributed"))
     verb("status", "list the current world's ranks, and the other worlds")
     verb("stop", "end the current world; with --all, every world", "--all")
     restart = verb("restart", "replace the ranks; with --replay, rerun the cells that had succeeded", "--replay")
     undo = verb("undo", "undo [K]: go back to before the last K cells that changed the ranks' variables")
     undo.add_argument("steps", type=_whole, nargs="?", default=1, metavar="K")
     verb("redo", "take back the last undo")
-    verb("save", "save DIR [--force]: store the ranks' state", "--force").add_argument("folder", metavar="DIR")
+    verb("resume", "resume [--background]: go on with the cell that was cut short", "--background")
+    verb("attach", "attach NAME: take up a named world, with its running cell").add_argument("world", metavar="NAME")
+    verb("detach", "leave the current named world running")
+    verb("save", "save DIR [--force]: store the ranks' state, also in mid-run", "--force").add_argument(
+        "folder", metavar="DIR"
+    )
     load = verb("load", "load DIR [--into a,b]: bring saved state back, or put it into these objects")
     load.add_argument("folder", metavar="DIR")
     load.add_argument("--into", type=_names, action="extend", metavar="a,b")
@@ -191,7 +197,7 @@ def line_parser() -> Parser:
     export.add_argument("file")
     for own in (restart, export):
         own.add_argument("--cells", type=partial(ranks, what="cell numbers"), metavar="3,5-9")
-    _add_world_options(verb("doctor", "try the promises on this machine, with ranks of its own; takes world options"))
+    add_world_options(verb("doctor", "try the promises on this machine, with ranks of its own; takes world options"))
     verb("stacks", "show where each rank is")
     verb("log", "log [RANK]: show all that a rank has printed").add_argument("rank", type=_whole, nargs="?")
     parser.verbs = list(verbs.choices)

@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from .._api.results import results_of
+from .._api.results import Results, results_of
 from .._base.errors import BadOption, Explained
-from .._environment.option_checks import rank_list, seconds
+from .._environment.option_checks import rank_list, seconds, whole_number
 from .._output import views
+from .._output.tables import say
 from .._serialize import definitions, global_names
 from .._session import background, everywhere, looks, requests, shared
-from .._session.requests import Code
+from .._session.requests import CellRequest, Code
 from .._session.session import FinishedRun, Session
 from .._tools import profiles, tables
 from .._variables import notebook_objects, parts
@@ -48,7 +50,7 @@ def run(given: argparse.Namespace, code: Code) -> None:
 
     notes: list[str] = []
     if given.fresh:
-        session = Session(choice.options, choice.placement)
+        session = Session(choice.options.for_passing_world(), replace(choice.placement, name=None))
     else:
         session, notes = shared.obtain(choice, make_current=True)
     request = session.request(
@@ -62,15 +64,14 @@ def run(given: argparse.Namespace, code: Code) -> None:
         pull=tuple(dict.fromkeys(pulls.values())),
         pull_from=ranks[:1],
         gives=gives,
+        retry=given.retry,
+        wishes={"o": given.o, "pulls": pulls},
     )
     show_profile = _profile_output(reserve=given.background and given.profile)
 
     def finish(perform: Callable[[], FinishedRun]) -> None:
         with closing(session) if given.fresh else nullcontext():
-            ended = perform()
-        _keep(ended, pulls, given.o, ranks[0])
-        if gives:
-            history.gifts.append(history.Gift(code.label, request.time, gives))
+            ended = keep(request, perform)
         if ended.outcome.profiles:
             show_profile(tables.profile(ended.outcome.profiles, _save_trace(ended)), raw=True)
 
@@ -85,6 +86,32 @@ def run(given: argparse.Namespace, code: Code) -> None:
         finish(lambda: looks.pull(session, request))
     else:
         finish(lambda: session.perform(request, settings, notes))
+
+
+def resume(session: Session, *, in_background: bool) -> None:
+    """Go on with the cell that was cut short, with its `-o` and `--pull`."""
+    background.raise_failure()
+    (request, lines), backlog = session.prepare_resume()
+    if request is None:
+        say(lines)
+        return
+    name_of_results, pulls = _wishes(request)
+    gives = (*pulls, *filter(None, [name_of_results]))
+    transfers = replace(
+        request.transfers, pull=tuple(dict.fromkeys(pulls.values())), pull_from=request.ranks[:1], gives=gives
+    )
+    flags = replace(request.flags, keep=name_of_results is not None, profile=False)
+    request = replace(request, flags=flags, transfers=transfers)
+    if in_background:
+        background.submit(session, request, partial(keep, request), None, lines, cell=True, backlog=backlog)
+    else:
+        keep(request, partial(session.perform, request, None, lines, backlog))
+
+
+def _wishes(request: CellRequest) -> tuple[str | None, dict[str, str]]:
+    """Return the cell's `-o` and `--pull`."""
+    wishes = dict(request.course.wishes)
+    return wishes.get("o"), wishes.get("pulls", {})
 
 
 def _parse_pulls(items: list[str]) -> dict[str, str]:
@@ -137,9 +164,12 @@ def _check(given: argparse.Namespace, pulls: dict[str, str], gives: tuple[str, .
         if parts.split(part)[1] and name == part:
             raise BadOption(f"a part needs a name in the notebook, as in --pull part={part}")
     if given.everywhere:
-        for flag in ("ranks", "background", "fresh", "pull"):
+        for flag in ("ranks", "background", "fresh", "pull", "retry"):
             if getattr(given, flag):
                 raise BadOption(f"--everywhere cannot go with --{flag}")
+    if given.fresh and (given.name or given.autosave):
+        raise BadOption("the ranks of --fresh end with the cell, so they take neither --name nor --autosave")
+    whole_number("the number of retries", given.retry, 0)
     requests.check_names(gives, sending=False)
     requests.check_names(given.push, sending=True)
     if given.o in pulls:
@@ -151,18 +181,38 @@ def _check(given: argparse.Namespace, pulls: dict[str, str], gives: tuple[str, .
         seconds("the timeout", given.timeout)
 
 
-def _keep(ended: FinishedRun, pulls: dict[str, str], name_of_results: str | None, rank: int) -> None:
-    """Assign in the notebook what the cell pulled from `rank`, and its results if `-o` names them."""
-    kept = []
+def keep(request: CellRequest, perform: Callable[[], FinishedRun]) -> FinishedRun:
+    """Wait for a cell, and assign in the notebook what it pulled, and its results if `-o` names them.
+
+    An interrupt is how people end their training. So then too, `-o` gets the cell's output and metrics.
+    """
+    name_of_results, pulls = _wishes(request)
+    try:
+        ended = perform()
+    except KeyboardInterrupt as stop:
+        transcript = getattr(stop, "transcript", None)
+        if name_of_results is not None and transcript is not None and transcript.panes:
+            _give(request, [(name_of_results, Results(dict.fromkeys(transcript.panes), transcript), "-o")])
+        raise
+    kept: list[tuple[str, Any, object]] = []
     for name, part in pulls.items():
         # Under another name it is a value that the ranks lack, and will get like any other.
         source = ended.outcome.source if name == part else "--pull"
-        kept.append((name, ended.outcome.pulled[rank][part], source))
+        kept.append((name, ended.outcome.pulled[request.ranks[0]][part], source))
     if name_of_results is not None:
         kept.append((name_of_results, results_of(ended), "-o"))
-    for name, value, source in kept:
+    _give(request, kept)
+    return ended
+
+
+def _give(request: CellRequest, values: list[tuple[str, Any, object]]) -> None:
+    """Assign values in the notebook. Each comes with its name, and with what marks it as the ranks' work."""
+    for name, value, source in values:
         notebook_objects.note_pulled(name, value, source)
         definitions.main_namespace()[name] = value
+    if values:
+        first_run = min([request.time, *request.earlier_runs])
+        history.gifts.append(history.Gift(request.label, first_run, tuple(name for name, _, _ in values)))
 
 
 def _save_trace(ended: FinishedRun) -> str:

@@ -33,13 +33,14 @@ def _choose(session: Session, numbers: tuple[int, ...] | None) -> tuple[list[Cel
         number = re.search(r"\[(\d+)\]", request.label)
         return numbers is None or (number is not None and int(number[1]) in numbers)
 
-    chosen = list(filter(is_chosen, session.history.requests))
+    cells = session.history.cells()
+    chosen = list(filter(is_chosen, cells))
     if numbers and not chosen:
-        known = ", ".join(request.label for request in session.history.requests[-20:]) or "none"
+        known = ", ".join(request.label for request in cells[-20:]) or "none"
         raise BadOption(f"--cells names no cell that succeeded on these ranks. Those are: {known}")
-    others = [request for request in session.history.requests if not is_chosen(request)]
+    others = [request for request in cells if not is_chosen(request)]
     left_out = [LeftOut(request.label, request.time, "is not among --cells") for request in others]
-    return chosen, sorted([*left_out, *session.history.left_out], key=lambda item: item.time)
+    return chosen, sorted([*left_out, *session.history.omissions()], key=lambda item: item.time)
 
 
 def _cells_on_ranks(chosen: list[CellRequest], size: int) -> list[export.CellOnRanks]:

@@ -11,15 +11,16 @@ from .._base import text
 from .._base.errors import BadOption, Explained
 from .._environment import option_checks
 from .._environment.option_checks import rank_list
+from .._launch.named import registry
 from .._output import tables, views
-from .._session import background, doctor, looks, requests, resize, shared, status
+from .._session import attaching, background, doctor, looks, requests, resize, saved_state, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
 from .._tools.spread_pictures import picture
 from .._tools.tables import comparison
 from .._variables import parts
 from .._variables.ordinary_cells import Tracker
-from . import arguments, history
+from . import arguments, cells, history
 from .routing import Router
 
 _LARGEST_STREAM = 200_000  # A notebook server drops more than 1 MB/s of printed text, but not of displays.
@@ -37,6 +38,7 @@ def perform(given: argparse.Namespace, router: Router, tracker: Tracker) -> None
 def _current() -> Session:
     session = shared.current()
     if session is None:
+        shared.refuse_if_left({})
         raise BadOption("no ranks are running; start some with %distributed start")
     return session
 
@@ -46,6 +48,7 @@ def _say(*messages: str) -> None:
 
 
 def _start(given: argparse.Namespace) -> None:
+    shared.forget_left()
     session, notes = shared.obtain(shared.choose(arguments.world_options(given)), make_current=True)
     session.start(notes)
     _say(f"Ready: {session.describe()}.")
@@ -54,13 +57,18 @@ def _start(given: argparse.Namespace) -> None:
 def _status(_: argparse.Namespace) -> None:
     session = shared.current()
     if session is None:
-        headline = "There is no current world."
+        headline = shared.why_none()
         has_table = False
     else:
         headline = f"{session.describe()}."
         has_table = session.running or session.options.launcher == "local"  # Otherwise it waits for its nodes.
         headline = f"{headline} {session.describe_nodes()}".strip()
     others = [f"Also running: {other.describe()}." for other in shared.all_open() if other is not session]
+    for name in registry.running():
+        if shared.named(name) is None:
+            others.append(
+                f"The world {name} runs without this notebook. To take it up, run `%distributed attach {name}`."
+            )
     table = status.table(session.status()) if session and has_table else ()
     display(tables.bundle([headline, *others], *table), raw=True)
 
@@ -73,8 +81,10 @@ def _stop(given: argparse.Namespace) -> None:
         chosen = [current] if current else []
     for session in chosen:
         session.close()
+    absence = shared.why_none()
+    shared.forget_left()
     count = sum(session.size for session in chosen)
-    message = f"Stopped {text.count(count, 'rank')}." if chosen else "There is no current world."
+    message = f"Stopped {text.count(count, 'rank')}." if chosen else absence
     if shared.all_open():
         message += " Other worlds still run; `%distributed stop --all` ends them."
     _say(message)
@@ -96,7 +106,7 @@ def _load(given: argparse.Namespace) -> None:
     into = () if given.into is None else parts.listed(given.into)
     choice = shared.choose({} if shared.current() else {"n": len(saved.ranks)})
     session, notes = shared.obtain(choice, make_current=True)
-    _say(*session.load(path, saved, into, notes))
+    _say(*saved_state.load(session, path, saved, into, notes))
 
 
 def _undo(given: argparse.Namespace) -> None:
@@ -108,7 +118,22 @@ def _redo(_: argparse.Namespace) -> None:
 
 
 def _save(given: argparse.Namespace) -> None:
-    _say(*_current().save(given.folder, given.force))
+    _say(*saved_state.save(_current(), given.folder, given.force))
+
+
+def _resume(given: argparse.Namespace) -> None:
+    cells.resume(_current(), in_background=given.background)
+
+
+def _attach(given: argparse.Namespace) -> None:
+    attaching.attach_notebook(given.world, cells.keep)
+
+
+def _detach(_: argparse.Namespace) -> None:
+    session = _current()
+    session.detach()
+    name = session.options.name
+    _say(f"The world {name} goes on without this notebook. To take it up again, run `%distributed attach {name}`.")
 
 
 def _resize(given: argparse.Namespace) -> None:
@@ -172,6 +197,9 @@ VERBS: dict[str, Callable[[argparse.Namespace], None]] = {
     "restart": _restart,
     "undo": _undo,
     "redo": _redo,
+    "resume": _resume,
+    "attach": _attach,
+    "detach": _detach,
     "save": _save,
     "load": _load,
     "resize": _resize,

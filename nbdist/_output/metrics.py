@@ -74,6 +74,11 @@ class Metrics:
                 gone_bad.append((name, series.by_step or series.by_count))
         return gone_bad
 
+    def forget(self, rank: int, *, automatic_too: bool) -> None:
+        for (_, automatic), by_rank in self._series.items():
+            if automatic_too or not automatic:
+                by_rank.pop(rank, None)
+
     def of(self, ranks: Collection[int]) -> dict[str, Metric]:
         """Return these ranks' metrics. What the user reports under a name hides what a framework logs under it."""
         found = {}

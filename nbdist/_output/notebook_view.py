@@ -31,6 +31,7 @@ _QUIET = 1.0  # the seconds before a silent cell is shown
 _BUSY_RATE = 2e6
 _IDLE_RATE = 3e4
 _FEED_PERIOD = 2.0
+_UNFINISHED = "Running in the background, and not finished yet."
 _SYNC = "<script>window.nbdistView2?.()</script>"
 _feeds: deque["_Feed"] = deque()
 
@@ -64,6 +65,7 @@ class NotebookView:
     def __init__(self, transcript: Transcript, plain: bool, at_once: bool) -> None:
         self._transcript = transcript
         self._plain = plain
+        self._is_background = at_once
         self._page = Page(transcript)
         self._outputs = CellOutputs()  # These are the stage and its page.
         self._others = CellOutputs()  # These are the displays that only the front end can draw.
@@ -81,7 +83,7 @@ class NotebookView:
         self._foreign = 0  # how many of `_others` are in use
         if at_once:
             self._make_stage()
-            self._outputs.put("page", {"text/plain": "Running in the background."})
+            self._outputs.put("page", {"text/plain": _UNFINISHED})
         if at_once and not plain and not self._outputs.are_captured:
             self._feed = _Feed()
             self._outputs.put("feed", html_displays.widget_bundle(self._feed.box.model_id))
@@ -164,6 +166,8 @@ class NotebookView:
         bundle = {}
         if body or plain or not ended:
             bundle["text/plain"] = plain or "The ranks are running."
+        if plain and self._is_background and not ended:  # The notebook may be saved for good before the cell ends.
+            bundle["text/plain"] += f"\n{_UNFINISHED}"
         if "stage" in self._outputs:
             size += self._carry(bundle, html, body, 0 if ended else beat)
         else:

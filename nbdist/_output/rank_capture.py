@@ -11,13 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from .._protocol import output
-from .._protocol.output import Clear, Display, Event, Writer
+from .._protocol.output import Clear, Display, Event, Report, Rewind, Writer
 
 _libc = ctypes.CDLL(None)
 _writer: Writer | None = None
 _streams: list[io.TextIOWrapper] = []
 _flushing = threading.Lock()
 diversions: list[Callable[[Event], None]] = []  # the innermost takes displays, for an Output widget
+reports = 0  # how many the cell has made
 running = threading.Event()  # while set, unfinished lines are flushed now and then
 
 
@@ -66,11 +67,27 @@ def flush() -> None:
 
 
 def emit(event: Event) -> None:
+    global reports
+    if isinstance(event, Report) and not event.automatic:
+        reports += 1
     if diversions and isinstance(event, Display | Clear):
         diversions[-1](event)
     elif _writer is not None:
         _flush_all()
         _writer.event(event)
+
+
+def begin() -> None:
+    global reports
+    reports = 0
+    running.set()
+
+
+def rewind(earlier_reports: int) -> None:
+    """Have the notebook drop the reports that a resumed cell is about to make again."""
+    global reports
+    reports = earlier_reports
+    emit(Rewind(earlier_reports))
 
 
 def end(serial: int) -> None:

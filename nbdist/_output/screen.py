@@ -139,6 +139,9 @@ class Screen:
             entries.append(Gap(self._cut))
         return entries + _remaining([*self._middle, *self._tail], sections)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"finished": None}
+
     def unfinished(self) -> list[Line]:
         return [cursor.line for cursor in self._cursors.values() if cursor.line.text]
 

@@ -1,5 +1,6 @@
 """All that a run has shown so far, by rank. The world's thread feeds it, and a view reads it under `lock`."""
 
+import pickle
 import threading
 import time
 from collections import deque
@@ -21,6 +22,7 @@ DISPLAY_BYTES = 32 << 20
 REPORTS = 1_000_000
 # This cap holds for each rank.
 DISPLAYS = 200
+_LINES_REPEATED = 1000  # of each stream, for a text view that begins late
 
 
 class Kept:
@@ -66,9 +68,19 @@ class Pane:
     left_out: int = 0  # the displays beyond the cap
     clear_due: bool = False  # `clear_output(wait=True)` was called, and takes effect with the next output.
     reports: list[dict[str, Any]] = field(default_factory=list)
+    missed_reports: int = 0  # those that the cell made before this transcript began
 
     def has_widgets(self) -> bool:
         return any(WIDGET in shown.data for shown in self.displays)
+
+
+@dataclass
+class _Backlog:
+    panes: dict[int, Pane]
+    notes: list[str]
+    metrics: Metrics
+    seconds: float
+    section: int
 
 
 class Transcript:
@@ -100,6 +112,33 @@ class Transcript:
         if self._show is None:
             return dict(self.panes)
         return {rank: pane for rank, pane in self.panes.items() if rank in self._show}
+
+    def backlog(self) -> bytes:
+        """Return all that has been shown so far, for `carry_on` in this process or another."""
+        with self.lock:
+            return pickle.dumps(_Backlog(self.panes, self.notes, self.metrics, self.seconds, self.section), 5)
+
+    def carry_on(self, backlog: bytes, *, is_known: bool) -> None:
+        """Begin with what another transcript had. If that `is_known` to the reader, its notes are not repeated."""
+        earlier: _Backlog = pickle.loads(backlog)
+        with self.lock:
+            self.panes = earlier.panes
+            self.metrics = earlier.metrics
+            self.section = earlier.section
+            self._began = time.monotonic() - earlier.seconds
+            self.revision += 1
+            self._connect_listener()
+            if not is_known:
+                self.notes = [*earlier.notes, *self.notes]
+                self._repeat_for_listener()
+
+    def _repeat_for_listener(self) -> None:
+        if self.listener is None:
+            return
+        for rank, pane in self.shown().items():
+            for name, stream in pane.streams.items():
+                lines = str(stream).split("\n")[-_LINES_REPEATED - 1 : -1]
+                self.listener.add(rank, [line.rstrip("\r").rpartition("\r")[2] for line in lines], name)
 
     def begin_section(self) -> None:
         with self.lock:
@@ -135,13 +174,16 @@ class Transcript:
                 self._apply(rank, self.panes[rank], event)
 
     def _begin(self, devices: dict[int, str]) -> None:
-        if self.panes:  # A map that goes on after a crash begins a second time.
+        if self.panes:  # A cell or a map that goes on after a crash begins a second time.
             return
         self._began = time.monotonic()
         for rank, device in devices.items():
             streams = {name: Kept(KEPT_CHARACTERS // len(devices) // 2) for name in ("stdout", "stderr")}
             line_limit = min(1000, max(60, LINES // len(devices)))
             self.panes[rank] = Pane(device, Screen(line_limit), streams)
+        self._connect_listener()
+
+    def _connect_listener(self) -> None:
         if self.listener:
             for rank, pane in self.shown().items():
                 pane.screen.finished = partial(self.listener.add, rank)
@@ -154,6 +196,8 @@ class Transcript:
             pane.raised = text.encodable(event.report)
         elif isinstance(event, output.Report):
             self._report(rank, pane, event)
+        elif isinstance(event, output.Rewind):
+            self._rewind(rank, pane, event.reports)
         elif isinstance(event, output.Display) and event.update:
             for shown in pane.by_id.get(event.display_id or "", ()):
                 fresh = self._fit(pane, event, shown.size)
@@ -212,6 +256,18 @@ class Transcript:
             pane.reports.append(report.values)
         else:
             self(None, progress.Note(f"Only the first {len(pane.reports):,} reports of a rank are kept as metrics."))
+
+    def _rewind(self, rank: int, pane: Pane, count: int) -> None:
+        """Keep the first `count` reports of the cell, so that the chart and the metrics have each step once."""
+        pane.raised = None
+        if count >= pane.missed_reports + len(pane.reports) and count:
+            pane.missed_reports = count - len(pane.reports)
+            return
+        pane.missed_reports = min(pane.missed_reports, count)
+        pane.reports = pane.reports[: count - pane.missed_reports]
+        self.metrics.forget(rank, automatic_too=not count)
+        for values in pane.reports:
+            self.metrics.add(rank, values, automatic=False)
 
     def _warn_of_hidden(self, rank: int, name: str, curve: Curve) -> None:
         if name in self._bad_and_hidden or curve.first_bad is None:

@@ -63,6 +63,14 @@ class WidgetMirror:
         self._telling = threading.Lock()
         self.revision = 0
 
+    def models(self) -> dict[str, _Model]:
+        """Return the widgets for `adopt` in another process. None of them may be open in a front end."""
+        return self._models
+
+    def adopt(self, models: dict[str, _Model]) -> None:
+        with self._lock:
+            self._models |= models
+
     def follow(self, refresh: Callable[[], object]) -> None:
         """Have `refresh` called soon after any change, on another thread."""
         self._followers.append(refresh)

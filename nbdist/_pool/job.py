@@ -1,6 +1,7 @@
 """One thing for a world to do, shared between the thread that asked for it and the one that does it."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._base.errors import interruption
@@ -12,6 +13,7 @@ from .._protocol.messages import Prompt
 class Job:
     sink: progress.Sink = lambda rank, event: None
     label: str = "other work"
+    backlog: Callable[[], bytes] = bytes  # It gives all that the job's view has shown so far.
     started: bool = False  # Its turn has come.
     interrupts: int = 0
     begun: threading.Event = field(default_factory=threading.Event)  # set once the ranks have all that they need

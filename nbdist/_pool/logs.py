@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import IO
 
 from .._protocol import spill
 
@@ -19,11 +20,8 @@ class Logs:
         self._lost: set[int] = set()  # the ranks whose oldest output has been dropped
         self._gaps: dict[int, str] = {}  # notes about output that could not be written, until they can be themselves
 
-    def _path(self, rank: int) -> str:
-        return os.path.join(self._folder, f"log-{rank}")
-
     def add(self, rank: int, text: str) -> None:
-        path = self._path(rank)
+        path = _path(self._folder, rank)
         try:
             if self._written.get(rank, 0) >= self._file_limit:
                 if os.path.exists(f"{path}.old"):
@@ -40,7 +38,44 @@ class Logs:
         parts = []
         if rank in self._lost:
             parts.append("[... some earlier output is no longer kept ...]\n")
-        for path in (f"{self._path(rank)}.old", self._path(rank)):
-            with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace", newline="") as file:
+        newer = _path(self._folder, rank)
+        for file in filter(None, map(_open, (f"{newer}.old", newer))):
+            with file:
                 parts.append(file.read())
         return "".join(parts) + self._gaps.get(rank, "")
+
+
+class LogReader:
+    """Follows one rank's log from another process."""
+
+    def __init__(self, folder: str, rank: int) -> None:
+        self._path = _path(folder, rank)
+        self._file = _open(f"{self._path}.old")
+        self._unfinished = ""
+
+    def new_lines(self, *, is_last: bool) -> list[str]:
+        """Return the lines that have ended since the last call. With `is_last`, an unfinished one counts too."""
+        newest = _open(self._path)  # It is opened first, since the writer may move on while the older one is read.
+        more = "" if self._file is None else self._file.read()
+        if newest is not None and self._file is not None and os.path.sameopenfile(newest.fileno(), self._file.fileno()):
+            newest.close()
+        elif newest is not None:
+            if self._file is not None:
+                self._file.close()
+            self._file = newest
+            more += newest.read()
+        *lines, self._unfinished = (self._unfinished + more).split("\n")
+        if is_last and self._unfinished:
+            lines.append(self._unfinished)
+        # A bar has drawn itself over and over, and only its last frame is wanted.
+        return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+
+
+def _path(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"log-{rank}")
+
+
+def _open(path: str) -> IO[str] | None:
+    with suppress(FileNotFoundError):
+        return open(path, encoding="utf-8", errors="replace", newline="")
+    return None

@@ -81,11 +81,23 @@ class Pool:
         return self._owner.job
 
     def start(self, boot: m.Boot) -> None:
-        readers = {stream: output.Reader(self.marker, stream) for stream in ("stdout", "stderr")}
-        self._processes[boot.rank] = RankProcess(boot.life, readers)
+        self._processes[boot.rank] = RankProcess.new(boot)
         self._pending = {number: pending for number, pending in self._pending.items() if pending.rank != boot.rank}
         self.down -= {boot.rank}
         self.launcher.start(boot)
+
+    def adopt(self, marker: bytes, processes: Mapping[int, RankProcess], last_number: int) -> None:
+        """Carry on with ranks that another process has started, and has sent requests up to `last_number`."""
+        self.marker = marker
+        self._processes.update(sorted(processes.items()))
+        self._numbers = count(last_number + 1)
+
+    def expect(self, rank: int, number: int, reply: object) -> Pending[Any]:
+        """Await the main thread's reply to another process's request. `reply` is None unless it has come already."""
+        pending = self._pending[number] = Pending[Any](rank, number, m.MAIN)
+        if reply is not None:
+            self._receive(Peer(rank, self._processes[rank].life, m.MAIN), number, reply)
+        return pending
 
     def dead(self, ranks: Iterable[int] | None = None) -> list[int]:
         """Return the dead among these ranks or, by default, those whose death has not been dealt with yet."""
@@ -168,7 +180,7 @@ class Pool:
                 self._owner.widgets.switch_off(news.rank)
 
     def _show(self, rank: int, event: output.Event) -> None:
-        if isinstance(event, output.Text):
+        if isinstance(event, output.Text) and not self.launcher.keeps_logs:
             self.logs.add(rank, event.text)
         if not self._owner.widgets.take(rank, event):
             self.job.sink(rank, event)
@@ -179,12 +191,10 @@ class Pool:
         if process is None or peer.life != process.life:  # The sender has been replaced since.
             return
         if isinstance(message, m.Hello):
-            process.pid = message.pid
-            process.host = message.host
-            process.gpu = message.gpu
-            process.connected.add(peer.role)
+            process.greet(peer.role, message)
         elif isinstance(message, m.Request | m.Listeners | m.Edits):
-            self._listeners[type(message)](peer.rank, number, message)
+            if hear := self._listeners.get(type(message)):  # After a takeover, nobody serves a map's ranks.
+                hear(peer.rank, number, message)
         elif number in self._pending:
             pending = self._pending.pop(number)
             pending.reply = self.failure(peer.rank, message) if isinstance(message, m.Failed) else message

@@ -31,6 +31,19 @@ class RankProcess:
     code: int | None = None
     loss: str | None = None  # what happened, if it went with its node
 
+    @classmethod
+    def new(cls, boot: m.Boot, *, keeps_files: bool = False) -> "RankProcess":
+        """See `output.Reader` for `keeps_files`."""
+        return cls(
+            boot.life, {stream: output.Reader(boot.marker, stream, keeps_files) for stream in ("stdout", "stderr")}
+        )
+
+    def greet(self, role: str, hello: m.Hello) -> None:
+        self.pid = hello.pid
+        self.host = hello.host
+        self.gpu = hello.gpu
+        self.connected.add(role)
+
     @property
     def ready(self) -> bool:
         return self.connected >= {m.MAIN, m.CONTROL}

@@ -6,7 +6,9 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
+from .._base import sources
 from .._environment import network, placement, process_state
 from .._environment.options import Options
 from .._environment.placement import Placement, Seat
@@ -17,7 +19,20 @@ from .._protocol.streaming import WINDOW
 from .._protocol.traffic import GroupSpec
 from .pool import Pool
 
-_lives = count(1)  # one sequence for all pools, since a cluster may still deliver messages from before a restart
+# One sequence serves all pools, since a cluster may still deliver messages from before a restart.
+_lives = count(sources.first_serial())
+
+
+class StartupRecord(NamedTuple):
+    """What another process needs to start a rank as this one would."""
+
+    asked: Placement
+    placement: Placement
+    seats: dict[int, Seat]
+    run_id: str
+    port: int
+    states: dict[int, ProcessState]
+    settings: dict[str, bytes]
 
 
 class Startup:
@@ -29,6 +44,30 @@ class Startup:
         self._run_id = uuid.uuid4().hex
         self._port = _free_port()
         self._states: dict[int, ProcessState] = {}  # what each rank was last told to follow
+        self._asked = where
+        self._settings: dict[str, bytes] = {}  # as they were last sent
+        self.inherited: StartupRecord | None = None  # While it is set, the ranks follow that, and not this process.
+
+    def record(self) -> StartupRecord:
+        return StartupRecord(
+            asked=self._asked,
+            placement=self.placement,
+            seats=self.seats,
+            run_id=self._run_id,
+            port=self._port,
+            states=self._states,
+            settings=self._settings,
+        )
+
+    def take_over(self, earlier: StartupRecord) -> None:
+        """Carry on with ranks that another process has started."""
+        self.inherited = earlier
+        self.placement = earlier.placement
+        self.seats = earlier.seats
+        self._run_id = earlier.run_id
+        self._port = earlier.port
+        self._states = dict(earlier.states)
+        self._settings = earlier.settings
 
     def adjust(self, options: Options) -> None:
         self.options = options
@@ -47,6 +86,8 @@ class Startup:
 
     def _states_of(self, ranks: Iterable[int]) -> dict[int, ProcessState]:
         """Capture the notebook's process state for these ranks, once for each node."""
+        if self.inherited is not None:
+            return {rank: self.inherited.states[rank]._replace(settings={}) for rank in ranks}
         options = self.options
         remote = self._pool.launcher.remote
         first_on_node = {rank: self.seats[rank].node.ranks[0] for rank in ranks}
@@ -104,6 +145,9 @@ class Startup:
 
     def follow(self, ranks: tuple[int, ...], settings: dict[str, bytes]) -> None:
         """Send the notebook's process state and `settings` to those of these ranks that do not have them yet."""
+        if self.inherited is not None:
+            settings = self.inherited.settings
+        self._settings = settings
         wanted = {rank: state._replace(settings=settings) for rank, state in self._states_of(ranks).items()}
         behind = {rank: state for rank, state in wanted.items() if self._states[rank] != state}
         if behind:

@@ -19,6 +19,7 @@ from typing_extensions import Self, dataclass_transform
 
 from .._base.stacks import Stack
 from .._compat.ipython import Autoreload
+from .course import Course, PositionSummary
 from .output import Comm
 from .spill import Parcel, Spill
 from .traffic import Activity, Call, Lane, Route, Traffic
@@ -171,6 +172,10 @@ class Unstage(Request[Done]):
     """No Run will commit the shipment."""
 
 
+class Disown(Request[Done]):
+    """Take no object for a twin any more, since the notebook that sent them has gone."""
+
+
 class Try(Request[Done]):
     """Unpickle and discard."""
 
@@ -282,6 +287,7 @@ class Finished(Message):
     notes: list[str]
     profile: Parcel | None
     plain: bool  # it dealt only in numbers and strings, so nothing else can have changed
+    position: PositionSummary | None  # where it was stopped, if it can go on from there
 
 
 class Broken(Message):
@@ -300,6 +306,7 @@ class Run(Request[Finished | Broken]):
     check: bool  # Announce each collective with an Intent.
     profile: tuple[int, ...]  # the ranks that profile this cell together
     names: tuple[str, ...] | None  # all that a cell's source reads or assigns
+    course: Course
 
 
 class Exit(Request[Done]):

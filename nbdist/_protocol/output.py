@@ -48,6 +48,13 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Rewind:
+    """The cell goes on from an earlier point, at which it had made this many reports."""
+
+    reports: int
+
+
+@dataclass(frozen=True)
 class Comm:
     """A widget's message, in either direction."""
 
@@ -72,7 +79,7 @@ class End:
     serial: int
 
 
-Event = Text | Display | Clear | Report | Comm | Callback | End
+Event = Text | Display | Clear | Report | Rewind | Comm | Callback | End
 
 # A frame is the marker, this header, and a body. The header has 7 bytes: the kind, the thread, and the body's length.
 _HEADER = struct.Struct("<cIH")
@@ -129,7 +136,9 @@ class Writer:
 class Reader:
     """Turns the bytes of one pipe back into events."""
 
-    def __init__(self, marker: bytes, stream: str) -> None:
+    def __init__(self, marker: bytes, stream: str, keeps_files: bool = False) -> None:
+        """With `keeps_files`, a large event's file is left for another reader of the same bytes."""
+        self.keeps_files = keeps_files
         self._marker = marker
         self._stream = stream
         self._held = b""  # the start of a frame whose rest has not come yet
@@ -172,7 +181,7 @@ class Reader:
                 self._partial[thread] = []
             self._partial[thread].append(data[body:done])
             if kind.lower() == _LAST:
-                found.append(_load(b"".join(self._partial.pop(thread))))
+                found.append(_load(b"".join(self._partial.pop(thread)), self.keeps_files))
         else:  # No frame is left unfinished, so the rest is text.
             text_end = len(data) - self._length_of_unfinished_marker(data, done)
             if done < text_end:
@@ -211,13 +220,14 @@ class Reader:
         return Text(stream, self._decoders[stream].decode(b"".join(pieces)))
 
 
-def _load(data: bytes) -> Event:
+def _load(data: bytes, keeps_file: bool) -> Event:
     try:
         event: Event | Parcel = pickle.loads(data)
         if isinstance(event, Parcel):  # The event was large, and is in a file.
             parcel = event
             event = pickle.loads(parcel.open()[0])
-            parcel.discard()
+            if not keeps_file:
+                parcel.discard()
     except Exception as error:
         _log.debug("An output could not be read.", exc_info=True)
         return Text("stderr", f"[an output could not be read: {error}]\n")

@@ -7,6 +7,7 @@ import sys
 import traceback
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from .._faults import rank_failures
 from .._output import rank_capture
 from .._protocol import messages as m
 from .._protocol import snapshots as s
+from .._protocol.course import Course
 from .._protocol.spill import Parcel
 from .._serialize import pickling
 from .._tools import rank_profiler
@@ -25,6 +27,9 @@ from .._tools.profiles import Profile
 from .._variables import rank_fetch
 from . import mapping
 from .parts import RankParts
+
+_RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+_MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
 
 
 class Cells:
@@ -67,6 +72,7 @@ class Cells:
             rank_capture.end(run.serial)
             return m.Broken(failure)
 
+        position = parts.loops.end_cell(has_failed=failure is not None)
         parts.replicas.steps.end_cell(reversed(error_frames))
         parts.groups.end_cell()
         parts.snapshots.follow_redefinitions()
@@ -87,7 +93,8 @@ class Cells:
             memory=memory,
             notes=notes,
             profile=profile,
-            plain=may_be_plain and parts.variables.are_atoms(run.names),
+            plain=may_be_plain and parts.variables.are_atoms(run.names) and position is None,
+            position=position,
         )
 
     def restore(self, request: s.Restore) -> s.Restored:
@@ -99,8 +106,18 @@ class Cells:
         parts = self._parts
         parts.replicas.begin_cell(run.serial)
         parts.writer.spill = replace(parts.writer.spill, threshold=run.spill_threshold)
-        rank_capture.running.set()
+        rank_capture.begin()
         parts.groups.begin_cell(run.tally)
+        parts.pausing.begin_cell(run)
+        self._count_restarts(run.course)
+
+    def _count_restarts(self, course: Course) -> None:
+        """Tell a retried cell so in the way that torchrun does. Code that has its own checkpoints may look at that."""
+        if course.restarts and not course.resumes:
+            rank_capture.rewind(0)
+        added = {_RESTART_COUNT: course.restarts, _MAX_RESTARTS: course.restarts + course.retries}
+        for name, more in added.items():
+            os.environ[name] = str(int(self._parts.boot.environ.get(name, 0)) + more)
 
     def _perform_and_pack(self, run: m.Run, notes: list[str]) -> tuple[m.Value | None, Parcel | None]:
         """Return the task's result and its profile, each if it was asked for."""
@@ -131,7 +148,9 @@ class Cells:
         parts = self._parts
         task = run.task
         if isinstance(task, m.Source):
-            return parts.shell.run_source(task.python, sources.cell_filename(run.serial), task.label, task.display)
+            rewrite = partial(parts.loops.prepare, run) if run.course.has_safe_points else None
+            filename = sources.cell_filename(run.serial)
+            return parts.shell.run_source(task.python, filename, task.label, task.display, rewrite)
         if isinstance(task, m.Assign):
             parts.models.assign(self._load(task))
             return None

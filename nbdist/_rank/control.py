@@ -14,7 +14,7 @@ import torch
 
 from .._collectives import rank_sockets
 from .._output import rank_capture
-from .._protocol import inspections
+from .._protocol import inspections, safe_points
 from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.traffic import Activity
@@ -58,6 +58,7 @@ class ControlThread:
             m.Brace.answered_by(self._parts.groups.brace),
             m.Cut.answered_by(self._cut),
             inspections.Expect.answered_by(self._parts.pauses.expect),
+            safe_points.WantPause.answered_by(self._parts.pausing.want),
         ]
 
     def _pulse(self, _: m.Pulse) -> m.Vitals:

@@ -25,7 +25,7 @@ from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
 from .._faults import rank_failures
 from .._output import rank_widgets
-from .._protocol import inspections, saved_files
+from .._protocol import inspections, safe_points, saved_files
 from .._protocol import messages as m
 from .._protocol import regrouping as r
 from .._protocol import snapshots as s
@@ -162,14 +162,7 @@ def _interruptible_handlers(parts: RankParts) -> list[m.Handler]:
         m.Digest.answered_by(parts.models.digest),
         m.Try.answered_by(parts.variables.attempt),
         m.ToWidget.answered_by(rank_widgets.deliver),
-        s.Survey.answered_by(parts.snapshots.survey),
-        s.Weigh.answered_by(parts.snapshots.weigh),
-        s.FinishSurvey.answered_by(parts.snapshots.finish_survey),
-        s.Write.answered_by(parts.snapshots.write),
-        s.ListTensors.answered_by(parts.snapshots.list_tensors),
-        s.Export.answered_by(parts.snapshots.export),
-        saved_files.SignFile.answered_by(rank_folder.sign),
-        saved_files.WritePieces.answered_by(lambda request: rank_folder.write(request, parts.snapshots.surveyed())),
+        *parts.snapshots.storing_handlers(),
     ]
 
 
@@ -181,7 +174,9 @@ def _uninterrupted_handlers(parts: RankParts) -> list[m.Handler]:
     return [
         m.Follow.answered_by(lambda request: parts.follower.follow(request.state)),
         m.Unstage.answered_by(parts.variables.unstage),
+        m.Disown.answered_by(parts.variables.disown),
         m.Run.answered_by(cells.run),
+        safe_points.FindPosition.answered_by(parts.loops.find_position),
         r.HostStore.answered_by(groups.host_store),
         r.Listen.answered_by(groups.listen),
         r.TryConnect.answered_by(rank_sockets.can_reach),

@@ -19,6 +19,8 @@ from .._protocol import messages as m
 from .._protocol import snapshots as s
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Writer
+from .._resuming.rank_loops import Loops
+from .._resuming.rank_pausing import Pausing
 from .._snapshots.rank_process import Process
 from .._snapshots.rank_snapshots import Snapshots
 from .._variables.rank_parallel import ParallelModels
@@ -64,6 +66,9 @@ class RankParts:
             namespace, self.variables, self.groups, self.replicas.families, self.process, boot.spill.folder
         )
         self.pauses = Pauses(self.caller)
+        self.loops = Loops(namespace, self.replicas.steps, device.torch)
+        serving = partial(self.snapshots.serving, writer)
+        self.pausing = Pausing(namespace, self.loops, self.replicas, self.groups, self.caller, serving)
 
         self.shell.after_reloads = self.variables.patches.follow_reloads
         self.snapshots.announce = partial(self.link.send, 0)

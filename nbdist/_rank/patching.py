@@ -8,17 +8,27 @@ Some changes are not listed, since they do not last: `--check` adds a dispatch l
 of `_compat` swap one of torch's for the length of a call. What `main.warm` does before the fork is explained there.
 """
 
+import builtins
 import faulthandler
 import os
 import signal
 
 from .._base import after_import
 from .._collectives import rank_sockets, rank_staging, rank_waking
-from .._compat import rank_frameworks, rank_functional, rank_loaders, rank_logged, rank_models, rank_partitions
+from .._compat import (
+    rank_bars,
+    rank_frameworks,
+    rank_functional,
+    rank_loaders,
+    rank_logged,
+    rank_models,
+    rank_partitions,
+)
 from .._environment.rank_device import Device
 from .._faults.rank_gate import Gate
 from .._output import rank_capture, rank_widgets
 from .._protocol.output import Report, Writer
+from .._resuming import loops
 from .._serialize import pickling, rank_workers
 from .._tools.rank_debugger import Console
 from .._variables import import_watch
@@ -74,6 +84,8 @@ def _patch_python(parts: RankParts) -> None:
     # IPython's `%reset` and `%reset_selective`: they would delete `rank`, `device` and the other preloaded names.
     parts.shell.protect_preloaded_names()
 
+    # One more built-in name: a cell's loops report to it, so that they have safe points.
+    setattr(builtins, loops.LOOPS, parts.loops)
     # `os.fork`'s hooks: a DataLoader's worker would hang if it collected one of the rank's old process groups.
     reserves.keep_garbage_from_forks()
 
@@ -121,6 +133,9 @@ def _patch_training(parts: RankParts) -> None:
 
     # DataLoader's iterators: they cannot be pickled, so a snapshot must know how each began and how far it has got.
     rank_loaders.track(pickling.digest)
+    # tqdm's `__iter__`, in the header of a cell's loop: it is a generator, which a snapshot could not store.
+    for module in rank_bars.MODULES:
+        after_import.call(module, "tracking", rank_bars.track)
 
 
 def _patch_frameworks(parts: RankParts) -> None:

@@ -99,11 +99,20 @@ class RankShell(InteractiveShell):
     def summarise_expression(self, request: inspections.Summarise) -> object:
         return self.summarise(request.verb, eval(request.expression, self.user_ns, {}), request.expression)
 
-    def run_source(self, python: str, filename: str, label: str = "", display: bool = False) -> Any:
+    def run_source(
+        self,
+        python: str,
+        filename: str,
+        label: str = "",
+        display: bool = False,
+        rewrite: Callable[[ast.Module, str], None] | None = None,
+    ) -> Any:
         """Run a cell whose magics are already rewritten. Return its last expression, or raise its error."""
         sources.remember(filename, label, python)
         with self.cell(python):
             tree = self.transform_ast(self.compile.ast_parse(python, filename))  # type: ignore[no-untyped-call]
+            if rewrite is not None:
+                rewrite(tree, filename)
             result = self._evaluate(tree, filename)
             if display and result is not None and not ipython.ends_with_semicolon(python):
                 self._show(result)

@@ -10,10 +10,11 @@ from .._base.errors import Explained, interruption
 from .._output import views
 from .._output.notice import Notice
 from .._protocol.spill import IN_MEMORY
-from . import tasks
+from . import retrying, tasks
 from .cell_runner import CellRunner
 from .requests import CellRequest, Outcome
-from .session import FinishedRun, Session
+from .session import FinishedRun, Run, Session
+from .waiting import Backlog
 
 T = TypeVar("T")
 _cells: dict[Future[Any], Session] = {}  # the background cells that are queued or running
@@ -32,6 +33,8 @@ def submit(
     notes: Iterable[str] = (),
     *,
     cell: bool = False,
+    backlog: Backlog | None = None,
+    run: Run = retrying.run,
 ) -> Future[T]:
     """Queue a request, and return once the ranks have the notebook's values, or at once if other work comes first.
 
@@ -43,7 +46,7 @@ def submit(
     request = replace(request, namespace=replace(request.namespace, quiet=0))
     if queued:  # the caller may change the arguments while this waits
         request = replace(request, packed=tasks.pack(request, IN_MEMORY))
-    work = session.work_for(request)
+    work = session.work_for(request, run)
 
     def begin(runner: CellRunner) -> Outcome:
         """This runs on the world's thread, so that no queued cell can start before a failure is noted."""
@@ -65,7 +68,7 @@ def submit(
             if not result.cancelled():
                 result.set_exception(error)
 
-    watched = session.watch(begin, settings, notes, attended=False, label=request.label)
+    watched = session.watch(begin, settings, notes, attended=False, label=request.label, backlog=backlog)
     watched.detach(settle, until_begun=not queued)
     if cell:
         _cells[result] = session

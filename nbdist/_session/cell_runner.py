@@ -8,40 +8,44 @@ import gc
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from .._base import sources, text
-from .._base.errors import RankError, RankTimeout, TransferError
+from .._base.errors import RankError, RankTimeout
 from .._collectives.groups import Groups
 from .._environment.options import Options
 from .._environment.placement import Placement
 from .._faults import unmatched
 from .._faults.cell_record import CellRecord
 from .._faults.repair import Repairer
+from .._faults.running_cell import SentRuns
 from .._faults.watch import Watch
+from .._launch.named.link import NotInCharge
 from .._pool.pool import Died, Pool
-from .._pool.startup import Startup
+from .._pool.startup import Startup, StartupRecord
 from .._protocol import messages as m
 from .._protocol import progress
-from .._protocol.spill import Parcel, Spill
-from .._serialize import definitions, global_names, pickling
-from .._snapshots.points import Step
+from .._protocol.course import PositionSummary
+from .._serialize import definitions, global_names
+from .._snapshots.points import Step, steps_of
 from .._snapshots.saving import Saving
 from .._snapshots.snapshotter import Snapshotter
-from .._tools.profiles import Profile
-from .._variables import fetch, parallel
+from .._variables import parallel
 from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from .._variables.sync import Sync
-from . import cell_variables, everywhere, tasks
+from . import cell_variables, collecting, everywhere, tasks
+from .autosave import Autosaver
 from .cell_variables import CellVariables
+from .handover import Handover, Journal, RunUnderWay
 from .notes import Notes
 from .pause_coordinator import Inspection, PauseCoordinator
+from .protection import PauseWork, Protection
 from .recovery import Recovery
-from .requests import NO_CODE, CellRequest, Code, Outcome, RunFlags, Transfers, Values
+from .requests import NO_CODE, CellRequest, Code, Function, Outcome, RunFlags, Transfers, Values
 from .rescue import Rescue
 
 _log = logging.getLogger(__name__)
@@ -51,51 +55,99 @@ serials = count(sources.first_serial())  # one sequence for all worlds, since a 
 _EXIT_GRACE = 2.0  # seconds for the ranks' atexit handlers
 
 
-class CellRunner:
-    """Making one starts the ranks. Its methods are for the world's thread only."""
+class RunnerOwner(Protocol):
+    """The world's thread."""
 
-    def __init__(self, pool: Pool, where: Placement, options: Options) -> None:
+    pause_work: deque[PauseWork]
+
+    def start_over(self) -> "CellRunner":
+        """End the ranks without saving them, and return the runner of new ones."""
+
+
+class CellRunner:
+    """Its methods are for the world's thread only."""
+
+    def __init__(
+        self, pool: Pool, where: Placement, options: Options, owner: RunnerOwner, earlier: Handover | None = None
+    ) -> None:
+        """With `earlier`, the ranks are running already, and it is what the process before this one knew of them."""
         self.pool = pool
+        self.start_over = owner.start_over
         self.startup = Startup(pool, where, options)
         self._between_cells: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self.ledger = Ledger(where.size)
-        self.groups = Groups(pool, where.size)
-        _free_cached_gpu_memory()
+        self.groups = Groups(pool, where.size, earlier.groups if earlier else None)
         self._notes = Notes(pool, self.startup, self.ledger)
         self._variables = CellVariables(pool, self.ledger, self._notes)
         pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
-        pool.wait_for_nodes()
         self.repairer = Repairer(pool, self.groups, self.ledger, self.startup)
-        self.repairer.start()
-        self.snapshotter = Snapshotter(pool, self.ledger, self.startup)
+        self.snapshotter = Snapshotter(pool, self.ledger, self.startup, earlier.stored if earlier else None)
+        self.snapshotter.on_change = self._note_stored
+        self.autosaver = Autosaver(pool, self.startup, self.snapshotter, self._begin_autosave)
+        self._protection = Protection(pool, self.groups, self.snapshotter, self.autosaver, owner.pause_work)
         self.pauses = PauseCoordinator(pool)
-        self.rescue = Rescue(pool, self._save_at_once)
+        self.rescue = Rescue(pool, self.autosaver)
+        self.journal = Journal(self)
         self.recovery = Recovery(self)
+        self.inherited_setups: list[everywhere.Setup] = []  # the `--everywhere` cells of earlier notebooks
+        self.cut_short: CellRequest | None = None  # the cell that `resume` would go on with
         self.had_effect = False  # whether the last cell may have changed something, even if it failed
+        self.stopped_at: PositionSummary | None = None  # the safe point at which all ranks ended the last cell
+
+    def start(self, inherited: StartupRecord | None = None) -> None:
+        """Start the ranks. With `inherited`, they follow the process that made it."""
+        self.startup.inherited = inherited
+        _free_cached_gpu_memory()
+        self.pool.wait_for_nodes()
+        self.repairer.start()
 
     # The course of a cell
 
     def run(self, request: CellRequest) -> Outcome:
         """Carry out a user's request. If it fails, the world has been repaired by the time that this raises."""
         self.had_effect = False
+        self.stopped_at = None
         self._open_view(request)
 
         def work() -> CellRecord:
             remaining = self._push_into_parallel_models(request)
             return self.execute(remaining, on_sent=self.pool.job.begun.set)
 
+        return self._see_through(request, lambda: self.with_ready_ranks(request, work))
+
+    def take_over(self, request: CellRequest, running: RunUnderWay, sent: SentRuns) -> Outcome:
+        """Like `run`, for a cell that another process has begun."""
+
+        def work() -> CellRecord:
+            sync = self._variables.without_staging(request, self.startup.spill())
+            self._protection.begin_cell(request, is_under_way=True)
+            record = self._watch(request, running.step, running.runs, sent)
+            return self._conclude(request, running.step.serial, sync, record)
+
+        return self._see_through(request, work)
+
+    def _see_through(self, request: CellRequest, work: Callable[[], CellRecord]) -> Outcome:
         try:
-            record = self.with_ready_ranks(request, work)
+            record = work()
         except (KeyboardInterrupt, RankError):
             self._save_if_nodes_are_ending()
             raise
         finally:
             self.rescue.stopped_for = ""
-        return self._collect(request, record)
+        try:
+            return collecting.collect(self.pool, self.ledger, self._notes, request, record)
+        except Died:
+            pass  # The error is raised below, so that its traceback does not show this one.
+        finally:
+            record.discard()
+        raise self.recovery.after_death_outside_cell(request, "That happened after the cell ran.")
 
-    def with_ready_ranks(self, request: CellRequest, work: Callable[[], T]) -> T:
+    def with_ready_ranks(self, request: CellRequest, work: Callable[[], T], *, takes_snapshot: bool = True) -> T:
         """Get the ranks ready for a request, and call `work`. If a rank has died or dies, recover and raise."""
-        self.snapshotter.settle()
+        if takes_snapshot:
+            self.snapshotter.settle()
+        else:
+            self.snapshotter.give_up()
         self.pool.poll(0)
         self.pool.job.note(*self.snapshotter.take_notes())
         try:
@@ -124,10 +176,16 @@ class CellRunner:
             _remember_source(request, serial)
             self._variables.begin_cell(request, sync)
             on_sent()
-            record = self._run_and_watch(request, serial, packed, preambles, spill)
+            record = self._run_and_watch(request, serial, packed, preambles, frozenset(sync.needs.names))
+        except NotInCharge:
+            packed = tasks.Tasks()  # The ranks go on, and may not have read their files yet.
+            raise
         finally:
             self._variables.end_cell()
             packed.discard()
+        return self._conclude(request, serial, sync, record)
+
+    def _conclude(self, request: CellRequest, serial: int, sync: Sync, record: CellRecord) -> CellRecord:
         self._variables.enter_writes(request, sync, record)
         self._note_effects(request, sync, record)
         if self._has_failed(record):
@@ -148,9 +206,13 @@ class CellRunner:
             self.pool.job.sink(*self._between_cells.popleft())
         self.rescue.warn()
 
+    def setups(self) -> list[everywhere.Setup]:
+        own = {setup.code.python for setup in everywhere.cells}
+        return [*(setup for setup in self.inherited_setups if setup.code.python not in own), *everywhere.cells]
+
     def catch_up(self, request: CellRequest) -> None:
         """Run each `--everywhere` cell on those of the request's ranks that have started since it ran."""
-        for setup in list(everywhere.cells):
+        for setup in self.setups():
             behind = tuple(rank for rank in request.ranks if setup.number not in self.ledger.ranks[rank].setups)
             if behind:
                 self._run_setup(setup, behind, request)
@@ -189,6 +251,27 @@ class CellRunner:
         code = replace(NO_CODE, cell=global_names.Cell(reads))
         self.execute(CellRequest(code, ranks, namespace, is_internal=True))
 
+    def send_for(self, request: CellRequest) -> None:
+        """Give the ranks the notebook's values for a request ahead of it, so that a snapshot can hold them."""
+        remaining = self._push_into_parallel_models(request)
+        task = request.task
+        if isinstance(task, Code):
+            task = replace(task, python="", cell=global_names.Cell(task.cell.reads, attributes=task.cell.attributes))
+        elif isinstance(task, Function):
+            task = Function(id, (task.function,), {})
+        transfers = Transfers(push=remaining.push, leave=request.transfers.leave)
+        # A push may overwrite the ranks' work, so it must be possible to undo it.
+        self.execute(
+            CellRequest(
+                task,
+                request.ranks,
+                request.namespace,
+                transfers=transfers,
+                is_internal=not remaining.push,
+                remember=False,
+            )
+        )
+
     def _push_into_parallel_models(self, request: CellRequest) -> CellRequest:
         """A plain push would replace a DDP or FSDP model with the notebook's bare one, so load its values into it.
 
@@ -217,13 +300,19 @@ class CellRunner:
     # During a cell
 
     def _run_and_watch(
-        self, request: CellRequest, serial: int, packed: tasks.Tasks, preambles: dict[int, m.Preamble], spill: Spill
+        self,
+        request: CellRequest,
+        serial: int,
+        packed: tasks.Tasks,
+        preambles: dict[int, m.Preamble],
+        read: frozenset[str],
     ) -> CellRecord:
         """Have the ranks run the cell, and return once each has finished, died or been stopped."""
         for rank in request.ranks:
             self.pool.job.set_state(rank, "running")
         self._variables.note_setup_begun(request)
         tally = self.groups.begin_cell()
+        course = self._protection.begin_cell(request)._replace(world_size=len(self.ledger.ranks))
         python = ""
         names = None
         if isinstance(request.task, Code):
@@ -236,21 +325,36 @@ class CellRunner:
                 tally=tally,
                 task=packed.by_rank[rank],
                 preamble=preambles[rank],
-                spill_threshold=spill.threshold,
+                spill_threshold=self.startup.spill().threshold,
                 keep=request.flags.keep,
                 check=request.flags.check,
                 profile=request.ranks if request.flags.profile else (),
                 names=names,
+                course=course,
             )
-        step = Step(serial=serial, label=request.label, python=python, time=request.time, ranks=request.ranks)
+        step = Step(
+            serial=serial,
+            label=request.label,
+            python=python,
+            time=request.time,
+            ranks=request.ranks,
+            read=read,
+            cell=course.cell,
+            is_resumed=course.resumes,
+        )
+        self.journal.note_run(request, step, runs)
+        _log.debug("The variables of cell %s are staged, and its code is being sent.", serial)
+        return self._watch(request, step, runs, sent={})
+
+    def _watch(self, request: CellRequest, step: Step, runs: Mapping[int, m.Run], sent: SentRuns) -> CellRecord:
         self.snapshotter.begin_cell(step)
         self.rescue.unsaved = True
         self.pauses.running = request.ranks
-        _log.debug("The variables of cell %s are staged, and its code is being sent.", serial)
         try:
-            return Watch(self.pool, self.groups, runs, request.flags.timeout, self.startup.options).run()
+            return Watch(self.pool, self.groups, runs, request.flags.timeout, self.startup.options, sent).run()
         finally:
             self.pauses.running = ()
+            self._protection.end_cell()
 
     # After a cell
 
@@ -266,6 +370,10 @@ class CellRunner:
         self.snapshotter.end_cell(frozenset(bound), read, is_plain=is_plain, is_undoable=request.is_undoable)
         for finished in record.finished.values():
             self.pool.job.note(*finished.notes)
+        positions = [finished.position for finished in record.finished.values() if finished.position]
+        if len(positions) == len(request.ranks) and len({position.stamp for position in positions}) == 1:
+            self.stopped_at = positions[0]
+            self.snapshotter.stopped_at_safe_point = request.course.cell
 
     def _has_failed(self, record: CellRecord) -> bool:
         """A cell that every rank finished has still failed if it left a collective unmatched. That is recorded here."""
@@ -282,40 +390,15 @@ class CellRunner:
             self.rescue.save()
             raise RankTimeout(f"{reason}, so the cell was stopped. {self.rescue.advice}") from None
 
-    def _collect(self, request: CellRequest, record: CellRecord) -> Outcome:
-        """Fetch what the caller asked for from a cell that succeeded, and explain it if that fails."""
-        try:
-            return self._fetch(request, record)
-        except Died:
-            pass  # The error is raised below, so that its traceback does not show this one.
-        except fetch.Missing as missing:
-            hint = self.ledger.explain_missing(missing.rank, missing.name, request.namespace)
-            raise TransferError(f"rank {missing.rank} has no variable `{missing.name}`. {hint or ''}".strip()) from None
-        finally:
-            record.discard()
-        raise self.recovery.after_death_outside_cell(request, "That happened after the cell ran.")
+    def note_cut_short(self, request: CellRequest | None) -> None:
+        """Remember the cell that `resume` is to go on with, or that there is none."""
+        self.cut_short = None if request is None else replace(request, namespace=Namespace())
+        self.snapshotter.cut_short = 0 if request is None else request.course.cell
 
-    def _fetch(self, request: CellRequest, record: CellRecord) -> Outcome:
-        values = {rank: finished.value for rank, finished in record.finished.items() if finished.value}
-        outcome = Outcome(self.ledger.source, fetch.results(values))
-        for rank, finished in record.finished.items():
-            if finished.profile:
-                outcome.profiles[rank] = self._profile(rank, finished.profile)
-        pull = request.transfers.pull
-        if pull:
-            _log.debug("Pulling %s values from ranks %s.", len(pull), request.transfers.pull_from)
-            outcome.pulled = fetch.variables(self.pool, pull, request.transfers.pull_from)
-            self._notes.on_pulled(request)
-        for name in set(pull) & set(request.gives):
-            self.ledger.disown(name)
-            self.ledger.stale.note_pull(name)
-        return outcome
-
-    def _profile(self, rank: int, parcel: Parcel) -> Profile:
-        """Open a rank's profile, and shift its times from its node's clock to the notebook's."""
-        profile: Profile = pickling.take(parcel)
-        skew_in_ns = round(self.pool.launcher.skew(rank) * 1e9)
-        return profile._replace(origin=profile.origin - skew_in_ns)
+    def _note_stored(self) -> None:
+        """Tell those who outlive this process that the snapshots have changed."""
+        self.autosaver.announce_last_snapshot()
+        self.journal.write()
 
     # Between cells
 
@@ -323,13 +406,14 @@ class CellRunner:
         """Move on whatever waits for the ranks. Call this after any news from them, also while a cell runs."""
         self.snapshotter.advance()
         self.pauses.advance(inspections)
+        self._protection.advance()
         if self.pauses.running:
             self.rescue.stop_cell()
 
     def idle(self) -> None:
         """With no work queued, start the snapshot if it is time, and wait for news."""
-        seconds = self.snapshotter.begin_when_idle()
-        self.pool.poll(seconds)
+        waits = [self.snapshotter.begin_when_idle(), self.autosaver.when_idle()]
+        self.pool.poll(min(filter(None, waits), default=None))
         self.rescue.save()
 
     def settle_snapshot(self) -> None:
@@ -338,7 +422,8 @@ class CellRunner:
 
     def adjust(self, options: Options) -> None:
         """Apply the options that can change while the ranks run."""
-        if options.snapshots != self.startup.options.snapshots:
+        old = self.startup.options
+        if (options.snapshots, options.autosave) != (old.snapshots, old.autosave):
             self.snapshotter.give_up()
             self.snapshotter.note_change()
         self.startup.adjust(options)
@@ -350,11 +435,13 @@ class CellRunner:
     def begin_saving(self, cells: Sequence[tuple[str, str]], *, for_resize: bool = False) -> Saving:
         default = self.startup.default_group()
         changed = self.snapshotter.evidence.changed_in_place
-        return Saving(self.pool, self.ledger, default, cells, changed, for_resize=for_resize)
+        return Saving(
+            self.pool, self.ledger, default, cells, changed, for_resize=for_resize, in_cell=self.pauses.running
+        )
 
-    def _save_at_once(self, folder: str) -> list[str]:
-        self.snapshotter.give_up()
-        return self.begin_saving(()).write(folder)
+    def _begin_autosave(self) -> Saving:
+        steps = steps_of(self.snapshotter.timeline.points)
+        return self.begin_saving([(step.label, step.python) for step in steps])
 
     def close(self) -> None:
         """End the ranks. Those that are idle get a moment to exit by themselves."""

@@ -54,6 +54,11 @@ class CellVariables:
             self._notes.on_what_stays_behind(request, needs.names.keys() & RANK_NAMES)
             return sync, sync.prepare(definitions, _stores(request), pulled)
 
+    def without_staging(self, request: CellRequest, spill: Spill) -> Sync:
+        """Return a Sync for a cell whose values another process has sent."""
+        needs = Needs(self._ledger, self._pool, request.ranks, request.namespace, ())
+        return Sync(self._ledger, self._pool, needs, spill)
+
     def begin_cell(self, request: CellRequest, sync: Sync) -> None:
         """Note what the cell is likely to change, since the notebook may use its own copy while the cell runs."""
         if isinstance(request.task, Code):

@@ -76,7 +76,7 @@ class _Trials:
         return list(self.session.perform(request, views.Settings(views.HIDDEN)).outcome.values.values())
 
     def start(self) -> tuple[str, str]:
-        options = replace(self._options, n=max(2, place(self._options).size))
+        options = replace(self._options.for_passing_world(), n=max(2, place(self._options).size))
         self.session = Session(options, place(options))
         self.run("")
         return OK, self.session.describe()

@@ -3,10 +3,11 @@
 from itertools import count
 from typing import NamedTuple
 
+from .._base import sources
 from .._variables import notebook_objects
 from .requests import Code
 
-_numbers = count(1)
+_numbers = count(sources.first_serial())  # A named world has the cells of one notebook after another.
 
 
 class Setup(NamedTuple):

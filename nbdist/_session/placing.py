@@ -13,6 +13,10 @@ from .._launch import warm_supervisors
 
 
 def place(options: Options) -> placement.Placement:
+    return replace(_place(options), name=options.name)
+
+
+def _place(options: Options) -> placement.Placement:
     if options.launcher != "local":
         return _ask_of_cluster(options)
     hardware = warm_supervisors.get(options.env).ready()

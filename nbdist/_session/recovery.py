@@ -27,6 +27,7 @@ from .._variables import shipment
 from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import tasks
+from .handover import Journal
 from .requests import CellRequest
 from .rescue import Rescue
 
@@ -45,6 +46,7 @@ class RecoveringWorld(Protocol):
     repairer: Repairer
     snapshotter: Snapshotter
     rescue: Rescue
+    journal: Journal
 
     def catch_up(self, request: CellRequest) -> None: ...
 
@@ -60,12 +62,13 @@ class Recovery:
         self._snapshotter = world.snapshotter
         self.is_usable = True  # once it is False, the ranks are ended, and the next cell starts new ones
         self.is_healing = False  # a fault in one of healing's own cells is repaired, but starts no second healing
-        self._undone: list[Step] = []
+        self.has_set_up_ranks = True  # The latest new ranks got through their `--everywhere` cells.
+        self.undone: list[Step] = []  # the cells that a crash has undone, and that the history has yet to drop
 
     def take_undone(self) -> list[Step]:
         """Return the cells that a crash has undone since the last call, so that the history can drop them."""
-        undone = self._undone
-        self._undone = []
+        undone = self.undone
+        self.undone = []
         return undone
 
     def after_failed_cell(self, record: CellRecord, request: CellRequest, serial: int) -> BaseException:
@@ -160,6 +163,8 @@ class Recovery:
         """Take all three steps. If no working ranks can be had, mark the world as unusable."""
         _log.debug("Recovering from %s.", fault)
         last = self._snapshotter.timeline.last
+        if fault.rebuild or self._pool.dead(self._pool.processes):
+            self._world.journal.unsettle()
         try:
             if self._pool.dead(self._pool.processes):
                 # There may be no survivor to say which groups there were, but the last snapshot knows.
@@ -210,12 +215,14 @@ class Recovery:
     def _heal(self, new: tuple[int, ...], fault: Fault, request: CellRequest) -> list[str]:
         """Prepare the new ranks as the dead ones were prepared, and then give them their variables."""
         namespace = request.namespace
+        self.has_set_up_ranks = False
         self._world.startup.follow(new, namespace.settings)
         self._world.catch_up(replace(request, ranks=new))
+        self.has_set_up_ranks = True
         if names := self._read_while_restoring(new, namespace):
             self._world.send(names, new, namespace)
         healed = Healing(self._pool, self._ledger, self._snapshotter, namespace).heal(new, fault.serial)
-        self._undone += healed.steps
+        self.undone += healed.steps
         return healed.lines
 
     def _read_while_restoring(self, ranks: tuple[int, ...], namespace: Namespace) -> set[str]:

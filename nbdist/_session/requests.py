@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from .._base.errors import BadOption
+from .._protocol.course import Course
 from .._serialize import global_names
 from .._tools.profiles import Profile
 from .._variables.ledger import RANK_NAMES
@@ -73,6 +74,10 @@ class CellRequest:
     remember: bool = True  # it goes into the history, for export and replay
     packed: Any = None  # the pickled task, if that had to be made before its turn
     time: float = field(default_factory=monotonic)
+    course: Course = field(default_factory=Course)
+    # For a cell that is resumed:
+    earlier_runs: tuple[float, ...] = ()  # the times of those whose place it takes in the history
+    is_remainder: bool = False  # the history does not have its start, or has other cells since that
 
     @classmethod
     def from_keywords(cls, task: Code | Function | Values, ranks: tuple[int, ...], **keywords: Any) -> "CellRequest":
@@ -109,12 +114,14 @@ class CellRequest:
     def for_history(self) -> "CellRequest":
         """Return a copy that holds none of the notebook's values, and that fetches nothing when it is run again."""
         flags = RunFlags(check=self.flags.check)
-        return replace(self, namespace=Namespace(), flags=flags, transfers=replace(self.transfers, pull=()))
+        transfers = replace(self.transfers, pull=(), leave=() if self.earlier_runs else self.transfers.leave)
+        course = Course(retries=self.course.retries)
+        return replace(self, namespace=Namespace(), flags=flags, transfers=transfers, course=course)
 
     def for_replay(self) -> "CellRequest":
         """Return a copy of a request from the history that runs now, with the notebook's present values."""
         transfers = replace(self.transfers, gives=())
-        return replace(self, namespace=Namespace.capture(), transfers=transfers, time=monotonic())
+        return replace(self, namespace=Namespace.capture(), transfers=transfers, time=monotonic(), earlier_runs=())
 
 
 def _pop_fields(group: type[RunFlags | Transfers], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,29 @@
-"""Saves the ranks' state when their nodes are about to be taken away."""
+"""Brings the autosave forward when the ranks' nodes are about to be taken away."""
 
 import logging
 import os
 import shlex
 import time
-from collections.abc import Callable
 
 from .._base import text
 from .._base.errors import BadOption, Explained
 from .._pool.pool import Died, Pool
+from .._snapshots import folder as folders
+from .autosave import Autosaver
 
 _log = logging.getLogger(__name__)
 
 
+def spare_folder(name: str) -> str:
+    """Return a path for a save that the user has named no folder for."""
+    parent = "." if os.access(".", os.W_OK) else os.path.expanduser("~")
+    return folders.free_name(os.path.abspath(os.path.join(parent, name)))
+
+
 class Rescue:
-    def __init__(self, pool: Pool, save: Callable[[str], list[str]]) -> None:
-        """`save` writes the state to a folder, and returns notes on what it left out."""
+    def __init__(self, pool: Pool, autosaver: Autosaver) -> None:
         self._pool = pool
-        self._save = save
+        self._autosaver = autosaver
         self.unsaved = False  # the ranks have run something since the last save
         self.stopped_for = ""  # why the nodes go, if that is why the running cell was interrupted
         self.advice = ""  # how to go on from the saved state, or why there is none
@@ -50,16 +56,15 @@ class Rescue:
             return
         self._has_stepped_in = True
         self.unsaved = False
-        if not self._folder:
-            parent = "." if os.access(".", os.W_OK) else os.path.expanduser("~")
-            self._folder = os.path.abspath(os.path.join(parent, f"saved-from-{ending.name}"))
+        self._folder = self._folder or spare_folder(f"saved-from-{ending.name}")
+        folder = self._autosaver.folder_for_present() or self._folder
         pool.job.forget_interrupts()
         try:
-            notes = self._save(self._folder)
+            notes = self._autosaver.write(folder)
         except (Died, RuntimeError, Explained, BadOption, KeyboardInterrupt) as error:
             _log.debug("The state could not be saved before the nodes went.", exc_info=True)
             cause = "the nodes went too soon" if isinstance(error, Died) else text.summary(error)
             self.advice = self.advice or f"The ranks' state could not be saved ({cause})."
         else:
-            line = f"To go on from there, run `%distributed load {shlex.quote(self._folder)}`."
+            line = f"To go on from there, run `%distributed load {shlex.quote(folder)}`."
             self.advice = " ".join([f"The ranks' state was saved at {time.strftime('%H:%M:%S')}.", *notes, line])

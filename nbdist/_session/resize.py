@@ -25,6 +25,7 @@ from .._snapshots.saving import Saving
 from .._variables.ledger import Ledger
 from .._variables.notebook_objects import Namespace
 from . import state
+from .autosave import SaveHistory
 from .cell_runner import CellRunner
 from .placing import place
 from .requests import CellRequest
@@ -42,13 +43,14 @@ class _Packed(NamedTuple):
     saving: Saving
     ledger: Ledger
     evidence: Evidence
+    saves: SaveHistory
 
 
 def resize(session: Session, size: int) -> list[str]:
     """Move the session to `size` ranks. Return the lines to show the user."""
     old_options = session.options
     old_placement = session.asked
-    options = old_options.updated({"n": size})
+    options = old_options.for_same_world({"n": size})
     placement = place(options)
     if size == session.size:
         return [f"The world has {text.count(size, 'rank')} already."]
@@ -86,7 +88,7 @@ def _pack(session: Session, size: int) -> _Packed:
     def work(runner: CellRunner, namespace: Namespace) -> _Packed:
         check = partial(_check, size=size, saved_folders=session.saved_folders)
         saving = state.save_for_resize(runner, namespace, folder, session.history.sources(), check)
-        return _Packed(folder, saving, runner.ledger, runner.snapshotter.evidence)
+        return _Packed(folder, saving, runner.ledger, runner.snapshotter.evidence, runner.autosaver.history)
 
     try:
         return session.with_state(work)
@@ -104,6 +106,7 @@ def _unpack(session: Session, packed: _Packed) -> list[str]:
         lines = state.load(runner, namespace, chosen, None)
         runner.pool.job.check()
         runner.snapshotter.evidence = packed.evidence
+        runner.autosaver.history = packed.saves
         return lines
 
     return session.with_state(work)

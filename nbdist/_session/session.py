@@ -1,15 +1,13 @@
 """The engine under `World` and the magics: one world's ranks, from their start to their end."""
 
-import os
-import shlex
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from .._base import text
 from .._base.errors import BadOption, RankCrashed, RankError
-from .._environment import option_checks
 from .._environment.option_checks import rank_list, seconds, whole_number
 from .._environment.options import Options
 from .._environment.placement import Placement
@@ -18,23 +16,23 @@ from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
 from .._pool.job import Job
 from .._protocol import messages as m
-from .._protocol import snapshots
-from .._snapshots import folder as folders
-from .._snapshots import loading, restoring, version_1
-from .._snapshots.loading_version_1 import Version1
+from .._protocol.course import Course
+from .._snapshots import leftovers
 from .._variables import notebook_objects
 from .._variables.notebook_objects import Namespace
 from .._variables.trail import Trail
-from . import state, status
+from . import resuming, retrying, state, status
 from .cell_history import CellHistory
 from .cell_runner import CellRunner
+from .handover import Takeover
 from .pause_coordinator import Inspection
 from .requests import CellRequest, Code, Function, Outcome, Values
-from .waiting import Watched
+from .waiting import Backlog, Watched
 from .world_thread import WorldThread
 
 T = TypeVar("T")
 Ranks = int | Iterable[int] | None
+Run = Callable[[CellRunner, CellRequest], Outcome]
 _CONSULTED = 8  # ranks that the editor asks
 
 
@@ -48,20 +46,24 @@ class FinishedRun(NamedTuple):
 class Session:
     """Its ranks start with the first work that needs them, and end when it is closed or dropped."""
 
-    def __init__(self, options: Options, asked: Placement) -> None:
+    def __init__(self, options: Options, asked: Placement, takeover: Takeover | None = None) -> None:
         self.failed_to_start = False
         self.failed_rank: int | None = None
         self.history = CellHistory()
         self.saved_folders: set[str] = set()  # that these ranks were saved to, or loaded from
-        self._open(options, asked)
+        self.has_reviewed_leftovers = takeover is not None
+        self._cut_short_view: tuple[int, Callable[[], bytes]] | None = None  # a cell, and its job's `backlog`
+        self._open(options, asked, takeover)
 
-    def _open(self, options: Options, asked: Placement) -> None:
+    def _open(self, options: Options, asked: Placement, takeover: Takeover | None = None) -> None:
         self.asked = asked
         self.size = asked.size
         # The callbacks hold the thread and not the session, so that dropping the session ends its ranks.
         self._widgets = WidgetMirror(lambda rank, comm: thread.tell(rank, m.ToWidget(comm)))
-        self._thread = thread = WorldThread(asked, options, self._widgets)
-        weakref.finalize(self, thread.close_soon).atexit = False
+        if takeover is not None and takeover.attachment.view is not None:
+            self._widgets.adopt(takeover.attachment.view.widgets)
+        self._thread = thread = WorldThread(asked, options, self._widgets, takeover)
+        weakref.finalize(self, thread.let_go).atexit = False
 
     @property
     def options(self) -> Options:
@@ -84,6 +86,11 @@ class Session:
     def busy(self) -> bool:
         return self._thread.busy
 
+    @property
+    def left_because(self) -> str:
+        """Once this process is no longer in charge of a named world, this completes "The world NAME ..."."""
+        return self._thread.left_because
+
     def adjust(self, options: Options) -> None:
         self._thread.adjust(options)
 
@@ -97,27 +104,49 @@ class Session:
             self.close()
             raise
 
-    def request(self, task: Code | Function | Values, ranks: Ranks, timeout: float | None, **more: Any) -> CellRequest:
-        """Check the ranks and the timeout. `more` are fields of `CellRequest`, `RunFlags` or `Transfers`."""
+    def request(
+        self,
+        task: Code | Function | Values,
+        ranks: Ranks,
+        timeout: float | None,
+        *,
+        retry: int = 0,
+        wishes: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> CellRequest:
+        """Check the ranks, the timeout and the retries. `more` are fields of `CellRequest`, `RunFlags` or `Transfers`.
+
+        `wishes` are kept with the cell for whoever resumes it or attaches to it.
+        """
         limit = None if timeout is None else seconds("the timeout", timeout)
-        return CellRequest.from_keywords(task, rank_list(ranks, self.size), timeout=limit, **more)
+        course = Course(retries=whole_number("the number of retries", retry, 0), wishes=tuple((wishes or {}).items()))
+        return CellRequest.from_keywords(task, rank_list(ranks, self.size), timeout=limit, course=course, **more)
 
     def perform(
-        self, request: CellRequest, settings: views.Settings | None = None, notes: Iterable[str] = ()
+        self,
+        request: CellRequest,
+        settings: views.Settings | None = None,
+        notes: Iterable[str] = (),
+        backlog: Backlog | None = None,
     ) -> FinishedRun:
-        watched = self.watch(self.work_for(request), settings, notes, label=request.label)
+        watched = self.watch(self.work_for(request), settings, notes, label=request.label, backlog=backlog)
         return FinishedRun(self.attend(watched), watched.transcript)
 
-    def work_for(self, request: CellRequest) -> Callable[[CellRunner], Outcome]:
+    def work_for(self, request: CellRequest, run: Run = retrying.run) -> Callable[[CellRunner], Outcome]:
         """Return the function for the world's thread that runs the request, and keeps the history up to date."""
         notebook_objects.count_run()
 
         def work(runner: CellRunner) -> Outcome:
             try:
-                outcome = runner.run(request)
+                outcome = run(runner, request)
             except BaseException as error:
+                runner = self._thread.runner or runner  # A retry may have started over on new ranks.
                 self._note_failure(request, error)
-                if request.remember and runner.had_effect:
+                if runner.cut_short is not None and runner.cut_short.time == request.time:
+                    self.keep_view(runner)
+                if request.remember and runner.stopped_at is not None:
+                    self.history.note_stop(request, runner.stopped_at)
+                elif request.remember and runner.had_effect:
                     self.history.note_partial_run(request, error)
                 raise
             finally:
@@ -158,7 +187,7 @@ class Session:
         return self.attend(self.watch(attended, None, notes))
 
     def _refuse_if_busy(self, verb: str) -> None:
-        """Refuse an undo or a redo while a cell runs, since the user cannot know yet what it would take back."""
+        """Refuse an undo or the like while a cell runs, since the user cannot know yet what it would act on."""
         if self.busy:
             raise BadOption(
                 f"{self.ahead() or 'a cell'} is still running, so there was no {verb}. "
@@ -188,50 +217,22 @@ class Session:
 
         return self.with_state(work)
 
-    def save(self, folder: str | os.PathLike[str], force: bool) -> list[str]:
-        """Return the lines to show the user."""
-        path = option_checks.path("the folder", folder)
-        if snapshots.mark is not None:
-            raise BadOption("a rank cannot save a world; between cells, run %distributed save DIR in the notebook")
-        folders.check_target(path, force)
-        saving, notes = self.with_state(
-            lambda runner, namespace: state.save(runner, namespace, path, self.history.sources())
-        )
-        self.saved_folders.add(path)
-        names = restoring.public(saving.saved.spreads)
-        size = text.size(sum(os.path.getsize(os.path.join(path, name)) for name in saving.saved.files))
-        heading = f"Saved {text.count(len(names), 'variable')} of {text.count(self.size, 'rank')} to {path} ({size})."
-        return [heading, *notes]
+    def prepare_resume(self) -> tuple[resuming.Resumption, Backlog | None]:
+        """Bring the ranks to where the cell that was cut short goes on. Also return what that cell has shown."""
+        self._refuse_if_busy("resume")
+        resumption = self.with_state(resuming.prepare)
+        if resumption.request is None:
+            return resumption, None
+        request = replace(resumption.request, namespace=Namespace.capture())
+        backlog = None
+        if self._cut_short_view is not None and self._cut_short_view[0] == request.course.cell:
+            backlog = Backlog(self._cut_short_view[1](), is_known=True)
+        return resumption._replace(request=request), backlog
 
-    def load(
-        self,
-        path: str,
-        saved: folders.SavedState | version_1.Saved,
-        into: Sequence[str] = (),
-        notes: Iterable[str] = (),
-    ) -> list[str]:
-        """Return the lines to show the user."""
-        heading = f"Loaded {path} onto {text.count(self.size, 'rank')}."
-        chosen: loading.Loading
-        if isinstance(saved, version_1.Saved) and into:
-            raise BadOption(
-                f"{path} is from an earlier nbdist, and has no state dicts for --into. Save it again once it is "
-                f"loaded: %distributed load {shlex.quote(path)}"
-            )
-        if isinstance(saved, version_1.Saved):
-            chosen = Version1(path, saved, self.size)
-        elif into:
-            chosen = loading.LoadingInto(path, saved, self.size, into)
-            heading = f"Loaded {path} into {text.names(into)}."
-        else:
-            chosen = loading.LoadingVariables(path, saved, self.size)
-        lines = self.with_state(state.load, chosen, f"the load of {path}", notes=notes)
-        self.saved_folders.add(path)
-        if isinstance(saved, folders.SavedState) and not into:
-            self.history.note_load(path, saved.lines.values())
-        else:
-            self.history.note_load(path, None)
-        return [heading, *lines]
+    def keep_view(self, runner: CellRunner) -> None:
+        """The present job's view is that of the cell that was cut short, and a resume carries on from it."""
+        assert runner.cut_short is not None
+        self._cut_short_view = (runner.cut_short.course.cell, runner.pool.job.backlog)
 
     def reopen(self, options: Options, asked: Placement) -> None:
         """End the ranks. The next work starts others."""
@@ -250,9 +251,13 @@ class Session:
         notes: Iterable[str],
         attended: bool = True,
         label: str = "other work",
+        backlog: Backlog | None = None,
     ) -> Watched[T]:
         """Prepare work for the world's thread, with a view. It is queued once it is attended or detached."""
-        return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended, label)
+        if not self.has_reviewed_leftovers:
+            self.has_reviewed_leftovers = True
+            notes = [*notes, *leftovers.review()]
+        return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended, label, backlog)
 
     def attend(self, watched: Watched[T]) -> T:
         """Queue the work, and paint its view until it is done. Return its result."""
@@ -277,6 +282,10 @@ class Session:
         future = Future[T]()
         self._thread.inspection(Inspection(with_runner, future))
         return future
+
+    def in_pause(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
+        """Like `inspection`, at a place where the cell's state can be saved."""
+        return self._thread.in_pause(work)
 
     def describe_nodes(self) -> str:
         return self._thread.describe_nodes()
@@ -304,8 +313,23 @@ class Session:
             self.history = history
             raise
 
-    def close(self) -> None:
-        self._thread.close()
+    def close(self, last_words: str = "") -> None:
+        self._thread.close(last_words)
+
+    def detach(self) -> None:
+        """Leave a named world running."""
+        if self.options.name is None:
+            raise BadOption(
+                "only a world with a name goes on alone. To give this one's state to such a world, first run "
+                "%distributed save DIR"
+            )
+        if self._thread.queued:
+            raise BadOption("some cells wait for their turn, and would be lost. To let them run, run %distributed wait")
+        self._thread.let_go()
+        self._thread.wait_until_closed()
+
+    def wait_until_closed(self, seconds: float) -> bool:
+        return self._thread.wait_until_closed(seconds)
 
     def status(self) -> tuple[status.RankStatus, ...]:
         return self._ask(status.of)
@@ -371,6 +395,10 @@ class Session:
             if where.nodes:
                 parts.append(f"on {text.count(where.nodes, 'node')}")
         description = " ".join(parts)
-        if self.closed:
+        if where.name is not None:
+            description = f"{where.name}, with {description}"
+        if self.left_because:
+            description += ", detached"
+        elif self.closed:
             description += ", closed"
         return description

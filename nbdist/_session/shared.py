@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._base import text
+from .._base.errors import BadOption
 from .._environment import process_state
 from .._environment.options import Effect, Options
 from .._environment.placement import Placement
 from .placing import check_fit, place
 from .session import Session
+from .world_thread import way_back
 
 _sessions: list[Session] = []
 _current: Session | None = None
@@ -37,9 +39,51 @@ def current() -> Session | None:
     return session if session in all_open() else None
 
 
+def named(name: str | None) -> Session | None:
+    if name is None:
+        return None
+    return next((session for session in all_open() if session.options.name == name), None)
+
+
+def refuse_if_left(given: Mapping[str, Any]) -> None:
+    """A cell that was meant for a named world must not run, unnoticed, on new ranks with the notebook's values."""
+    left = _current
+    if left is None or not left.left_because:
+        return
+    name = left.options.name
+    options = left.options.updated(given)
+    if options.those_that(Effect.CHOOSES) == left.options.those_that(Effect.CHOOSES):
+        raise BadOption(
+            f"the world {name} {left.left_because}. For new ranks, run %distributed start. {way_back(name)}"
+        )
+
+
+def why_none() -> str:
+    if _current is not None and _current.left_because:
+        return f"The world {_current.options.name} {_current.left_because}."
+    return "There is no current world."
+
+
+def forget_left() -> None:
+    """The user has asked for other ranks than those of a world that this process has left."""
+    global _current
+    if _current is not None and _current.left_because:
+        _current = None
+
+
+def switch_to(session: Session) -> None:
+    global _current, _previous
+    if session not in _sessions:
+        _sessions.append(session)
+    if session is not _current:
+        _previous = current()
+        _current = session
+
+
 def choose(given: Mapping[str, Any]) -> Choice:
     """Find the world that these options mean. Those that are not given are the current world's."""
-    base = current()
+    refuse_if_left(given)
+    base = named(given.get("name")) or current()
     options = (base.options if base else Options()).updated(given)
     found = _with_shape(options, preferred=base)
     if found is not None:
@@ -49,7 +93,7 @@ def choose(given: Mapping[str, Any]) -> Choice:
         where = place(options)
         found = next((session for session in all_open() if session.asked == where), None)
     if found is not None:
-        options = found.options.updated(given)
+        options = found.options.for_same_world(given)
     else:
         options = replace(options, n=where.size)
     check_fit(options, where)
@@ -66,7 +110,6 @@ def _with_shape(options: Options, preferred: Session | None) -> Session | None:
 
 def obtain(choice: Choice, *, make_current: bool) -> tuple[Session, list[str]]:
     """Return the chosen session, whose ranks start with its first run, and what to tell the user."""
-    global _current, _previous
     session = choice.session
     if session is None:
         notes = _notes_on_other_worlds()
@@ -75,9 +118,8 @@ def obtain(choice: Choice, *, make_current: bool) -> tuple[Session, list[str]]:
     else:
         notes = _notes_on_late_options(session, choice.options)
         session.adjust(choice.options)
-    if make_current and session is not _current:
-        _previous = current()
-        _current = session
+    if make_current:
+        switch_to(session)
     return session, notes
 
 

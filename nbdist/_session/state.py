@@ -22,7 +22,7 @@ T = TypeVar("T")
 Cells = Sequence[tuple[str, str]]  # those that have run on the ranks, each with its label
 
 
-def _on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T]) -> T:
+def on_all_ranks(runner: CellRunner, namespace: Namespace, work: Callable[[], T]) -> T:
     request = CellRequest(requests.NO_CODE, tuple(runner.pool.processes), namespace)
     return runner.with_ready_ranks(request, work)
 
@@ -33,23 +33,24 @@ def take_back(runner: CellRunner, namespace: Namespace, count: int) -> undo.Time
         return runner.recovery.undo_on_new_ranks(request, count)
 
     def work() -> undo.TimelineMove:
-        with _models_reset(runner):
+        with restoring(runner):
             return undo.undo(runner.pool, runner.ledger, runner.snapshotter, count, namespace)
 
-    return _on_all_ranks(runner, namespace, work)
+    return on_all_ranks(runner, namespace, work)
 
 
 def redo(runner: CellRunner, namespace: Namespace) -> undo.TimelineMove:
     def work() -> undo.TimelineMove:
-        with _models_reset(runner):
+        with restoring(runner):
             return undo.redo(runner.pool, runner.ledger, runner.snapshotter, namespace)
 
-    return _on_all_ranks(runner, namespace, work)
+    return on_all_ranks(runner, namespace, work)
 
 
 @contextmanager
-def _models_reset(runner: CellRunner) -> Iterator[None]:
+def restoring(runner: CellRunner) -> Iterator[None]:
     """Reset the DDP models after a restore. It may have reached only some ranks, and all must begin a step alike."""
+    runner.journal.unsettle()
     try:
         yield
     except TransferError:
@@ -58,13 +59,13 @@ def _models_reset(runner: CellRunner) -> Iterator[None]:
     runner.repairer.reset_models()
 
 
-def save(runner: CellRunner, namespace: Namespace, folder: str, cells: Cells) -> tuple[Saving, list[str]]:
-    def work() -> tuple[Saving, list[str]]:
-        saving = runner.begin_saving(cells)
-        saving.check_replacing(folder)
-        return saving, saving.write(folder)
-
-    return _on_all_ranks(runner, namespace, work)
+def save(runner: CellRunner, folder: str, cells: Cells) -> tuple[Saving, list[str]]:
+    """The ranks must be idle, or wait in a pause."""
+    saving = runner.begin_saving(cells)
+    saving.check_replacing(folder)
+    notes = saving.write(folder)
+    runner.autosaver.note_saved(folder)
+    return saving, notes
 
 
 def save_for_resize(
@@ -76,7 +77,7 @@ def save_for_resize(
         saving.write(folder)
         return saving
 
-    return _on_all_ranks(runner, namespace, work)
+    return on_all_ranks(runner, namespace, work)
 
 
 def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str | None) -> list[str]:
@@ -97,7 +98,7 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
         guard = undo.all_or_nothing(
             pool, ledger, snapshotter, namespace, "load", is_secured=is_secured, advice=loading.advice
         )
-        with _models_reset(runner), guard:
+        with restoring(runner), guard:
             lines = loading.restore(pool, ledger, namespace)
         _log.debug("Loaded %s.", loading.folder)
         step = None
@@ -112,7 +113,7 @@ def load(runner: CellRunner, namespace: Namespace, loading: Loading, label: str 
             snapshotter.insist()
         return lines
 
-    return _on_all_ranks(runner, namespace, work)
+    return on_all_ranks(runner, namespace, work)
 
 
 def who(runner: CellRunner, namespace: Namespace) -> tuple[list[str], list[list[object]]]:
@@ -121,4 +122,4 @@ def who(runner: CellRunner, namespace: Namespace) -> tuple[list[str], list[list[
         runner.snapshotter.take_notes()  # these are dropped, since the table says the same
         return inventory.take(runner.pool, runner.ledger, runner.snapshotter)
 
-    return _on_all_ranks(runner, namespace, work)
+    return on_all_ranks(runner, namespace, work)

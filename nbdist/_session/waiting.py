@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from .._base import text
 from .._base.errors import interruption
@@ -29,6 +29,13 @@ _PERIOD = 0.15  # seconds between two paintings of the view
 _PATIENCE = 6  # interrupts, after which the caller gets its thread back whatever the ranks do
 
 
+class Backlog(NamedTuple):
+    """What a view begins with."""
+
+    shown: bytes
+    is_known: bool  # The reader has seen it in an earlier cell.
+
+
 class Watched(Generic[T]):
     """One piece of work for a world's thread, with its view."""
 
@@ -41,16 +48,19 @@ class Watched(Generic[T]):
         notes: Iterable[str],
         attended: bool,
         label: str,
+        backlog: Backlog | None,
     ) -> None:
         self.transcript = Transcript(widgets, settings.show)
-        self._job = Job(self.transcript, label)
+        self._job = Job(self.transcript, label, self.transcript.backlog)
         self._attended = attended
         self._ahead = thread.ahead
         self._job.note(*notes)
-        self.interrupt = partial(thread.interrupt, self._job)
+        self.interrupt = partial(thread.interrupt_by_signal, self._job)
         # This is popped when it is used. A traceback may hold this object, and must not keep the work's values alive.
         self._submit = [partial(thread.submit, self._job, work)]
         self._view = views.create(self.transcript, settings.view, at_once=not attended)
+        if backlog is not None:
+            self.transcript.carry_on(backlog.shown, is_known=backlog.is_known)
         self._prompter = Prompter(self._job, thread.reply, attended=attended)
 
     def attend(self) -> T:
@@ -95,6 +105,9 @@ class Watched(Generic[T]):
             print(_unshown(trouble), file=sys.stderr)
         try:
             return future.result()
+        except KeyboardInterrupt as stop:
+            stop.transcript = self.transcript  # type: ignore[attr-defined]
+            raise
         finally:
             del future, error  # the error's traceback holds this frame, which would make a cycle
 

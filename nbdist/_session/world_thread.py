@@ -15,20 +15,29 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from .._base import errors, text
+from IPython.core.getipython import get_ipython
+
+from .._base import debug_log, errors, text
+from .._base.errors import Detached
 from .._environment.options import Options
 from .._environment.placement import Placement
-from .._launch.launcher import Wakeup
+from .._launch.launcher import Wakeup, readable
+from .._launch.named.link import HostedLauncher, HostLink, NotInCharge
 from .._launch.selection import LauncherSource
 from .._pool.job import Job
 from .._pool.pool import Pool, Widgets
+from .._pool.startup import StartupRecord
 from .._protocol import messages as m
 from .cell_runner import CellRunner
+from .handover import Takeover
 from .pause_coordinator import Inspection
+from .protection import PauseWork
+from .view_relay import ViewRelay
 
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_SHUTDOWN_NOTICE = 0.5  # seconds from an interrupt within which a request to shut down would have come
 _open: weakref.WeakSet[WorldThread] = weakref.WeakSet()
 
 
@@ -48,23 +57,36 @@ class _Aside(NamedTuple):
 
 
 class WorldThread:
-    def __init__(self, placement: Placement, options: Options, widgets: Widgets) -> None:
+    def __init__(
+        self, placement: Placement, options: Options, widgets: Widgets, takeover: Takeover | None = None
+    ) -> None:
+        """With a `takeover`, the ranks are running already, and the first work must be that of `attaching`."""
         self._asked = self.placement = placement
         self.options = options
         self.widgets = widgets
         self.runner: CellRunner | None = None
+        self._given_up: CellRunner | None = None  # the runner before, while a job starts over
         self.job = Job()  # whatever the ranks show goes to this
         self.has_run = False
         self.wakeup = Wakeup()
-        self._launchers = LauncherSource(placement)
+        self._takeover = takeover  # until the first work
+        self._link = takeover.link if takeover else _link_for(options)  # to the host, if the world has a name
+        if self._link is not None:
+            self._link.where = placement
+        self._launchers = self._link or LauncherSource(placement)
+        self._relay: ViewRelay | None = None
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[_Queued] = deque()
         self._asides: deque[_Aside] = deque()
         self.inspections: deque[Inspection] = deque()  # they wait for a pause in a running cell
+        self.pause_work: deque[PauseWork] = deque()  # it waits for a place where a running cell can be saved
         self._current: _Queued | None = None
         self._abandoned: Job | None = None  # the job that was running when a restart was asked for
         self._closing = False
+        self._is_exit = False  # it closes because the process is ending
+        self._is_leaving = False  # it is to go on without this process
         self._end = "was closed"  # completes "The world ..."
+        self.left_because = ""  # completes it too, once this process is no longer in charge of a world that goes on
         self._thread = threading.Thread(target=self._serve, name="nbdist-world", daemon=True)
         self._thread.start()
         _open.add(self)
@@ -76,6 +98,10 @@ class WorldThread:
     @property
     def busy(self) -> bool:
         return self._current is not None or bool(self._queue)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
 
     def describe_nodes(self) -> str:
         return self._launchers.describe()
@@ -92,6 +118,17 @@ class WorldThread:
             self.inspections.append(inspection)
             if not self._closing:
                 self.wakeup.ring()
+
+    def in_pause(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
+        """Call `work` where a running cell can be saved, with words that say where. See `Session.inspection`."""
+
+        def with_runner(where: str) -> T:
+            assert self.runner is not None
+            return work(self.runner, where)
+
+        future = Future[T]()
+        self._enqueue(self.pause_work, (with_runner, future))
+        return future
 
     def adjust(self, options: Options) -> None:
         """Use these options from the next piece of work on."""
@@ -110,7 +147,7 @@ class WorldThread:
         return future
 
     def tell(self, rank: int, request: m.Request[Any]) -> None:
-        with suppress(RuntimeError):  # the world is closed
+        with suppress(RuntimeError, Detached):  # the world is closed
             self.aside(lambda runner: runner.pool.tell(rank, request))
 
     def reply(self, rank: int, number: int, answer: m.Answer) -> None:
@@ -119,9 +156,15 @@ class WorldThread:
     def _enqueue(self, queue: deque[T], entry: T) -> None:
         with self._lock:
             if self._closing:
-                raise RuntimeError("this world is closed")
+                raise self._error("this world is closed")
             queue.append(entry)
             self.wakeup.ring()
+
+    def _error(self, words: str) -> Exception:
+        """Return the error for work that cannot be done, since the world has ended or been left."""
+        if not self.left_because:
+            return RuntimeError(words)
+        return Detached(f"the world {self.options.name} {self.left_because}. {way_back(self.options.name)}")
 
     def _unfinished(self) -> list[_Queued]:
         """Return the running work and all that waits. Call this with the lock held."""
@@ -137,6 +180,23 @@ class WorldThread:
                     entry.job.interrupt()
             self.wakeup.ring()
 
+    def interrupt_by_signal(self, job: Job) -> None:
+        """Jupyter interrupts a kernel just before it shuts it down. That must not stop a named world's training."""
+        shell = get_ipython()
+        if self._link is None or getattr(shell, "kernel", None) is None:
+            self.interrupt(job)
+            return
+
+        def decide() -> None:
+            if getattr(shell, "exit_now", False):
+                self.let_go(is_exit=True)
+            else:
+                self.interrupt(job)
+
+        timer = threading.Timer(_SHUTDOWN_NOTICE, decide)
+        timer.daemon = True
+        timer.start()
+
     def abandon(self) -> None:
         """End the ranks, even in the middle of a cell. The next work starts new ones."""
         with self._lock:
@@ -150,19 +210,43 @@ class WorldThread:
             self._closing = True
             self.wakeup.ring()
 
-    def close(self) -> None:
+    def close(self, last_words: str = "") -> None:
+        """`last_words` are kept for whoever looks for a named world later."""
+        if self._link is not None:
+            self._link.last_words = last_words
         self.close_soon()
-        self._thread.join()
+        self.wait_until_closed()
+
+    def let_go(self, is_exit: bool = False) -> None:
+        """Leave a named world running, and end any other. This returns at once."""
+        with self._lock:
+            if self._closing:
+                return
+            if self._link is None:
+                self._is_exit = is_exit
+                self.close_soon()
+            else:
+                self._is_leaving = True
+                self.wakeup.ring()
+
+    def wait_until_closed(self, seconds: float | None = None) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         """Run the thread's main loop. However that ends, stop the ranks and fail every future, so that nobody hangs."""
         try:
             while self._step():
                 pass
+        except NotInCharge as left:
+            _log.debug("This process is no longer in charge: the world %s.", left)
+            self.left_because = str(left)
+            self.runner = None
         except BaseException as error:
             self._end = f"was closed after an error in nbdist ({text.summary(error)})"
             print(f"The world {self._end}.", traceback.format_exc(), sep="\n", file=sys.stderr)
-        with ExitStack() as steps:  # these run from right to left, and each runs even if another raises
+        # The steps run from right to left, and each runs even if another raises.
+        with suppress(NotInCharge), ExitStack() as steps:
             for step in (self._fail_all, self._launchers.close, self._stop_ranks, self.close_soon):
                 steps.callback(step)
 
@@ -174,6 +258,10 @@ class WorldThread:
             self._current = self._queue.popleft() if self._queue else None
         if self._current is not None:
             self._work(*self._current)
+        elif self._takeover is not None:  # what the ranks have sent must wait for the work that takes them over
+            self._leave_if_asked()
+            readable([self.wakeup.descriptor], None)
+            self.wakeup.clear()
         elif self.runner is None:
             self.between_polls()
             self._launchers.wait(self.wakeup)
@@ -190,9 +278,10 @@ class WorldThread:
         with self._lock:
             futures = [entry.future for entry in self._unfinished()]
             futures += [aside.future for aside in self._asides]
+            futures += [future for _, future in self.pause_work]
             for future in futures:
                 with suppress(InvalidStateError):  # it is done already
-                    future.set_exception(RuntimeError(f"the world {self._end}"))
+                    future.set_exception(self._error(f"the world {self._end}"))
             self._queue.clear()
             self._current = None
             self.wakeup.close()
@@ -205,41 +294,88 @@ class WorldThread:
                 self._stop_ranks()
                 result = None
             else:
-                job.check()
+                if self._takeover is None:
+                    job.check()
                 result = work(self._ready(job))
+        except NotInCharge:
+            raise
         except BaseException as error:
             errors.clear_frames(error)  # or its traceback would keep the notebook's values alive
             _log.debug("The work on %s ended with %s.", job.label, type(error).__name__)
             if self.runner is not None and self.runner.pool.occupied() and not self._is_unwanted():
                 job.note("nbdist lost track of the ranks, and had to end them. The next cell starts new ones.")
                 self._stop_ranks()
-            self._become_idle()
+            self._become_idle(error)
             future.set_exception(error)
         else:
-            self._become_idle()
+            self._become_idle(None)
             future.set_result(result)
 
     def _ready(self, job: Job) -> CellRunner:
         """Return the runner for a job, with the present options. Start the ranks if none run."""
         self.job = job
-        if self.runner is None:
-            pool = Pool(self._launchers.launcher(self.options, job.check), self._asked.size, self)
-            try:
-                self.runner = CellRunner(pool, self._asked, self.options)
-            except BaseException as error:
-                pool.close(grace=0)
-                if not isinstance(error, KeyboardInterrupt):  # after an interrupt, nodes may go on joining
-                    self._launchers.close()
-                raise
-            self.placement = self.runner.startup.placement
+        takeover, self._takeover = self._takeover, None
+        if self._link is not None:
+            is_adopted = takeover is not None and takeover.earlier.running is not None
+            self._relay = ViewRelay(self._link, job, is_open=is_adopted)
+        if takeover is not None:
+            self.runner = self._adopt_ranks(takeover)
+        elif self.runner is None:
+            self.runner = self._start_ranks(None)
+        self.placement = self.runner.startup.placement
         self.has_run = True
         self.runner.adjust(self.options)
         return self.runner
 
-    def _become_idle(self) -> None:
-        self.job = Job(self.runner.keep_for_later) if self.runner else Job()
+    def _start_ranks(self, inherited: StartupRecord | None) -> CellRunner:
+        pool = Pool(self._launchers.launcher(self.options, self.job.check), self._asked.size, self)
+        try:
+            runner = CellRunner(pool, self._asked, self.options, self)
+            runner.start(inherited)
+        except NotInCharge:
+            raise
+        except BaseException as error:
+            pool.close(grace=0)
+            # After an interrupt, and between retries, nodes may go on joining.
+            if not isinstance(error, KeyboardInterrupt) and self._given_up is None:
+                self._launchers.close()
+            raise
+        return runner
+
+    def _adopt_ranks(self, takeover: Takeover) -> CellRunner:
+        link, attachment, earlier = takeover
+        pool = Pool(HostedLauncher(link, attachment.opened), self._asked.size, self)
+        pool.adopt(attachment.marker, attachment.processes, attachment.last_number)
+        pool.down = earlier.down
+        runner = CellRunner(pool, self._asked, self.options, self, earlier)
+        runner.startup.take_over(earlier.startup)
+        return runner
+
+    def start_over(self) -> CellRunner:
+        """End the ranks without saving them, and start others for the same job. If that fails, call it again."""
+        old = self._given_up = self.runner or self._given_up
+        assert old is not None
+        if self.runner is not None:
+            self.runner = None
+            old.autosaver.withdraw()
+            old.close()
+        self.runner = self._start_ranks(old.startup.inherited)
+        self.runner.inherited_setups = old.inherited_setups
+        self.runner.autosaver.history = old.autosaver.history
+        return self.runner
+
+    def _become_idle(self, error: BaseException | None) -> None:
+        if self._relay is not None:
+            self._relay.close(error)
+            self._relay = None
+        self._given_up = None
         if self.runner is not None and not self.runner.recovery.is_usable:
             self._stop_ranks()
+        if self.runner is not None and not self._is_unwanted():
+            self.runner.journal.note_idle()
+            with debug_log.ignoring_errors("the autosave after a cell"):
+                self.runner.autosaver.after_cell()
+        self.job = Job(self.runner.keep_for_later) if self.runner else Job()
         self._current = None
 
     def _is_unwanted(self) -> bool:
@@ -252,12 +388,20 @@ class WorldThread:
         """Do what cannot wait for the running work to end. The pool calls this whenever it waits for the ranks."""
         if self._is_unwanted():
             raise RuntimeError("the ranks were stopped while this was running")
+        self._leave_if_asked()
         if self.runner is not None:
             self.runner.advance(self.inspections)
+            if self.runner.autosaver.gives_way and self._queue and not self.job.interrupts:
+                self.job.interrupt()
         self._drop_interrupted()
         are_ranks_starting = self.runner is None and self._current is not None
         if self._asides and not are_ranks_starting:
             self._answer_aside()
+
+    def _leave_if_asked(self) -> None:
+        """A repair or a restore is seen through first."""
+        if self._is_leaving and self._link is not None and self._link.is_settled:
+            raise self._link.leave("goes on without this notebook")
 
     def _answer_aside(self) -> None:
         work, future = self._asides.popleft()
@@ -281,19 +425,33 @@ class WorldThread:
 
     def _stop_ranks(self) -> None:
         runner = self.runner
-        self.runner = None
-        if runner is not None:
-            _log.debug("Ending the ranks.")
+        if runner is None:
+            return
+        _log.debug("Ending the ranks.")
+        try:
+            runner.autosaver.finish(is_exit=self._is_exit)
+        finally:
+            self.runner = None
             runner.close()
+
+
+def _link_for(options: Options) -> HostLink | None:
+    return None if options.name is None else HostLink(options.name)
+
+
+def way_back(name: str | None) -> str:
+    return f"To take it up again, run %distributed attach {name}"
 
 
 @atexit.register
 def _close_all() -> None:
     threads = list(_open)
     for thread in threads:
-        thread.close_soon()
+        if thread.options.name is None and (label := thread.ahead()):
+            print(f"nbdist: {label} was still running, and ends unfinished with this process.", file=sys.__stderr__)
+        thread.let_go(is_exit=True)
     for thread in threads:
-        thread.close()
+        thread.wait_until_closed()
 
 
 os.register_at_fork(after_in_child=_open.clear)

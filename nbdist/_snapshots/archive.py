@@ -45,6 +45,7 @@ class _Refusal(NamedTuple):
 class Archive:
     def __init__(self, timeline: Timeline) -> None:
         self.stores: dict[str, Store] = {}
+        self.new_bytes = 0  # that the snapshot under way adds to the fullest store, at least
         self._timeline = timeline
         self._store_ranks: dict[str, int] = {}  # for each store, a rank that can delete its files
         self._bulk = _Bulk(0, 0, 0)  # of the snapshot that is under way
@@ -72,9 +73,11 @@ class Archive:
         """
         points = self._indispensable(room)
         least = 0
+        self.new_bytes = 0
         for name, samples in samples_by_store(weights).items():
             known = frozenset[int]().union(*(point.samples.get(name, ()) for point in points))
             new = sum(size for sample, size in samples.items() if sample not in known)
+            self.new_bytes = max(self.new_bytes, new)
             least = max(least, self.stores[name].size(_files_of(points, name)) + new)
         self._bulk = _Bulk(least, sum(weight.size for weight in weights), sum(weight.effort for weight in weights))
         if all(weight.manifest for weight in weights):  # There is no pass left to spare.

@@ -20,6 +20,13 @@ class NotKept(Exception):
         self.trouble = trouble
 
 
+class Postponed(Exception):
+    """Ends a snapshot inside a cell that would cost too much of the time since the last one."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds  # that it is expected to take
+
+
 def require_success(answers: Mapping[int, object], verb: str) -> None:
     for rank, answer in answers.items():
         if isinstance(answer, m.Failure):

@@ -13,6 +13,8 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+import xxhash
+
 from .._pool.pool import Died, Pool
 from .._protocol import messages as m
 from .._protocol import snapshots as s
@@ -26,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 _BATCH = 1 << 30  # bytes that lie in the temp folder at a time, on their way through the notebook
 _SIGNATURE = 16  # bytes
+_ALONE = 1 << 20  # the bytes from which a tensor has a file of its own, in a folder that is kept up to date
 
 Digests = dict[FilePiece, int]
 
@@ -41,6 +44,12 @@ class PlannedFile(NamedTuple):
     def offsets(self) -> list[int]:
         """Return where each tensor begins, and last where the file ends."""
         return list(accumulate((whole.size for whole in self.wholes), initial=len(self.head)))
+
+    @property
+    def content(self) -> str:
+        """A hash that is the same only for files with the same bytes. It is known before they are written."""
+        shards = [list(whole.shards.values()) for whole in self.wholes]
+        return xxhash.xxh3_128_hexdigest(repr((self.stem, self.head, shards)).encode())
 
 
 class _Relayed(NamedTuple):
@@ -78,8 +87,27 @@ class FileWriting:
         os.unlink(path)
         return [rank for rank, request in requests.items() if signatures[rank] == request.signature]
 
+    def divide(self, wholes: Sequence[Whole]) -> list[Sequence[Whole]]:
+        """Say which of these tensors share a file."""
+        divided: list[Sequence[Whole]] = [wholes]
+        if self._writer.known is not None:
+            divided = [[whole] for whole in wholes if whole.size >= _ALONE]
+            divided.append([whole for whole in wholes if whole.size < _ALONE])
+        return list(filter(None, divided))
+
     def write(self, files: Sequence[PlannedFile]) -> list[str]:
-        """Return the files' names. Raises OSError.
+        """Return the files' names. Raises OSError."""
+        if self._writer.known is None:
+            return self._write_all(files)
+        contents = [file.content for file in files]
+        names = {content: self._writer.reuse(content) for content in contents}
+        lacking = {content: file for content, file in zip(contents, files, strict=True) if not names[content]}
+        for content, name in zip(lacking, self._write_all(list(lacking.values())), strict=True):
+            names[content] = self._writer.known[content] = name
+        return [names[content] for content in contents]
+
+    def _write_all(self, files: Sequence[PlannedFile]) -> list[str]:
+        """Write these files, and return their names.
 
         Some shared file systems lose data when several machines write to one file. Then the notebook writes it alone.
         """
@@ -102,7 +130,7 @@ class FileWriting:
     def _write_again(self, files: Sequence[PlannedFile], spoilt: Sequence[str]) -> list[str]:
         for path in spoilt:
             os.unlink(path)
-        return self.write(files)
+        return self._write_all(files)
 
     def _fill(self, files: Sequence[PlannedFile], paths: Sequence[str]) -> Digests:
         """Give each shard to the rank with the least to write, of those that have its bytes and see the folder."""

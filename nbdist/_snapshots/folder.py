@@ -3,13 +3,15 @@
 Files are named after their contents, and the index is replaced last. So the folder is whole at every moment.
 """
 
+import fcntl
 import json
 import os
 import re
+import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any
@@ -28,7 +30,10 @@ from .resizing import Spread
 VERSION = 2
 INDEX = "nbdist.json"
 PYTHON = "{}.{}".format(*sys.version_info)
-_FILE_NAME = re.compile(r"(rank\d+|tensors)-[0-9a-f]{8}\.(safetensors|pickles|objects)")
+_FILE_NAME = re.compile(r"(rank\d+|tensors|chunks)-([0-9a-f]{8}){1,2}\.(safetensors|pickles|objects)")
+# An autosave's files, and those of any save while they are written.
+_UNFINISHED = re.compile(r"\.nbdist-[0-9a-f]{32}|(rank\d+|tensors|chunks)-[0-9a-f]{16}\.(safetensors|objects)")
+KnownFiles = dict[str, str]  # the names of the files that earlier saves wrote, by `PlannedFile.content`
 
 Derivation = list[tuple[str, Cutout]]  # the whole tensors that a region holds parts of
 
@@ -53,6 +58,7 @@ class SavedState:
     renamed: list[dict[str, str]] = field(default_factory=list)  # its tensors that differ from a lower rank's
     dtensors: list[dict[str, str]] = field(default_factory=list)
     state_dicts: list[dict[str, s.Region]] = field(default_factory=list)
+    is_from_snapshot: bool = False  # It was made without the ranks, and so has no tensors by name.
     python: str = PYTHON
     torch: str = field(default_factory=torch_version)
 
@@ -81,10 +87,30 @@ def free_name(folder: str) -> str:
 class FolderWriter:
     """One save into a folder. It removes no file but those that it made, and those that the earlier index listed."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, known: KnownFiles | None = None) -> None:
+        """`known` is given for a folder that is kept up to date."""
         self.folder = folder
+        self.known = known
         self.files: dict[str, str] = {}
+        self._earlier: dict[str, str] = {}
         self._made: list[str] = []
+        self._held = ExitStack()
+
+    def begin(self) -> None:
+        """Make the folder, and keep other readers and writers out of it until `abandon`. Raises OSError."""
+        os.makedirs(self.folder, exist_ok=True)
+        self._held.enter_context(_locked(self.folder, fcntl.LOCK_EX))
+        self._earlier = _listed_files(self.folder)
+        if self.known is not None and self._earlier:  # An autosave that was killed has left these.
+            self._remove(set(filter(_UNFINISHED.fullmatch, os.listdir(self.folder))) - self._earlier.keys())
+
+    def reuse(self, content: str) -> str:
+        """If the folder has a file with this content, keep it and return its name."""
+        name = (self.known or {}).get(content, "")
+        if name not in self._earlier or not os.path.exists(os.path.join(self.folder, name)):
+            return ""
+        self.files[name] = self._earlier[name]
+        return name
 
     def new_file(self, head: bytes, size: int) -> str:
         """Make a file of this size under a temporary name, of which only the head is written. Return its path."""
@@ -98,9 +124,22 @@ class FolderWriter:
                 os.fsync(file.fileno())
         return file.name
 
+    def adopt_file(self, source: str) -> str:
+        """Like `new_file`, with the bytes of another file. On the same disk, they are not copied."""
+        path = self.new_file(b"", 0)
+        os.unlink(path)
+        try:
+            os.link(source, path)
+        except OSError:
+            shutil.copyfile(source, path)
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+        return path
+
     def keep(self, path: str, stem: str, suffix: str, digest: str) -> str:
         """Give a file that is complete its lasting name, and return that."""
-        name = f"{stem}-{digest[:8]}.{suffix}"
+        digits = 8 if self.known is None else 16  # Among thousands of files, two could share a shorter name.
+        name = f"{stem}-{digest[:digits]}.{suffix}"
         if not os.path.lexists(os.path.join(self.folder, name)):
             self._made.append(name)
         os.replace(path, os.path.join(self.folder, name))
@@ -108,16 +147,19 @@ class FolderWriter:
         return name
 
     def commit(self, saved: SavedState) -> None:
-        earlier = _listed_files(self.folder)
         state = _encode(saved)
         index = json.dumps({"version": VERSION, "hash": _hash(state), "state": state}).encode()
         os.replace(self.new_file(index, len(index)), os.path.join(self.folder, INDEX))
         self._made = []
-        self._remove(earlier - saved.files.keys())
+        self._remove(self._earlier.keys() - saved.files.keys())
+        if self.known is not None:
+            for content in [content for content, name in self.known.items() if name not in saved.files]:
+                del self.known[content]
 
     def abandon(self) -> None:
         """Remove what was written, unless it has been committed."""
         self._remove(self._made)
+        self._held.close()
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -125,10 +167,27 @@ class FolderWriter:
                 os.unlink(os.path.join(self.folder, name))
 
 
-def _listed_files(folder: str) -> set[str]:
+@contextmanager
+def _locked(folder: str, kind: int) -> Iterator[None]:
+    """Some shared file systems have no such locks. A save is whole without one, so it goes ahead there."""
+    with ExitStack() as opened:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            opened.callback(os.close, descriptor)
+            fcntl.flock(descriptor, kind)
+        yield
+
+
+def holds_state(folder: str) -> bool:
+    with _locked(folder, fcntl.LOCK_SH):
+        return os.path.lexists(os.path.join(folder, INDEX))
+
+
+def _listed_files(folder: str) -> dict[str, str]:
     with suppress(BadOption):
-        return set(filter(_FILE_NAME.fullmatch, _read_index(folder)[1]["files"]))
-    return set()
+        files = _read_index(folder)[1]["files"]
+        return {name: files[name] for name in filter(_FILE_NAME.fullmatch, files)}
+    return {}
 
 
 def _hash(state: object) -> str:
@@ -170,16 +229,17 @@ def describe(folder: str) -> SavedState | version_1.Saved:
 
 
 def read(folder: str) -> SavedState | version_1.Saved:
-    """Raises BadOption unless every file is as it was written."""
-    saved = describe(folder)
-    for name, digest in saved.files.items():
-        with _reading(folder, name):
-            if not _FILE_NAME.fullmatch(name) or _hash_of_file(os.path.join(folder, name)) != digest:
-                raise ValueError
+    """Raises BadOption unless every file is as it was written. It waits for a save that is under way."""
+    with _locked(folder, fcntl.LOCK_SH):
+        saved = describe(folder)
+        for name, digest in saved.files.items():
+            with _reading(folder, name):
+                if not _FILE_NAME.fullmatch(name) or hash_of_file(os.path.join(folder, name)) != digest:
+                    raise ValueError
     return saved
 
 
-def _hash_of_file(path: str) -> str:
+def hash_of_file(path: str) -> str:
     hasher = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while data := file.read(s.CHUNK):
@@ -203,6 +263,7 @@ def _encode(saved: SavedState) -> dict[str, Any]:
     return {
         "python": saved.python,
         "torch": saved.torch,
+        "from_snapshot": saved.is_from_snapshot,
         "files": saved.files,
         "groups": saved.groups,
         "copies": sorted(saved.copies),
@@ -228,6 +289,7 @@ def _decode(state: Mapping[str, Any], groups: tuple[GroupSpec, ...], places: dic
         places=places,
         python=state["python"],
         torch=state["torch"],
+        is_from_snapshot=state.get("from_snapshot", False),
     )
     for name, parts in state["own_parts"].items():
         saved.own_parts[name] = set(_as_tuples(parts))

@@ -79,7 +79,9 @@ class Healing:
             lines.append(f"That undid {listed(steps)}.")
         if lost := self._lost(new):
             lines.append(f"They lost {text.names(lost)}.")
-        return undo.TimelineMove(steps, [" ".join(lines)])
+        inside = self._point.inside  # The part of that cell which came before the point is not undone.
+        undone = [step for step in steps if inside is None or step.identity != inside.identity]
+        return undo.TimelineMove(undone, [" ".join(lines)])
 
     def _note_deletions(self, new: Iterable[int], survivors: Mapping[int, RankState]) -> None:
         """A name that all survivors deleted in the fatal cell is no loss."""
@@ -237,6 +239,8 @@ def _follows_ddp(record: s.VariableRecord) -> bool:
 def _advice(point: Point, can_go_back: bool) -> str:
     if not can_go_back or not point.steps:
         return "Assign what was lost again."
+    if point.automatic is not None:
+        return f"Assign what was lost again, or take all ranks back to {point}."
     command = "undo" if len(point.steps) == 1 else f"undo {len(point.steps)}"
     return f"Assign what was lost again, or take all ranks back to {point} with `%distributed {command}`."
 

@@ -155,6 +155,16 @@ def pending(saved: SavedState) -> str | None:
     return f"{text.names(names)} holds gradients that differ by rank, as after `no_sync`. Nothing was changed."
 
 
+def _refuse_if_from_snapshot(folder: str, saved: SavedState) -> None:
+    if saved.is_from_snapshot:
+        steps = [f"%distributed start -n {len(saved.ranks)}", f"%distributed load {shlex.quote(folder)}"]
+        cause = (
+            f"{folder} was made from a snapshot as its kernel ended, so it loads only as a whole, onto "
+            f"{text.count(len(saved.ranks), 'rank')}. Nothing was changed. A save from there has no such limit:"
+        )
+        raise BadOption("\n  ".join([cause, *steps]))
+
+
 class LoadingVariables(Loading):
     """A plain load, or the second half of a resize."""
 
@@ -165,6 +175,7 @@ class LoadingVariables(Loading):
         self._links = links
         self._fates = dict.fromkeys(saved.spreads, Fate.STAYS)
         if size != self.old_size:
+            _refuse_if_from_snapshot(folder, saved)
             self._fates = fates(saved)
             self._refuse(misfit(saved) or pending(saved))
         self._check_torch()
@@ -185,7 +196,11 @@ class LoadingVariables(Loading):
             raise BadOption(f"{cause} {self.advice()}")
 
     def advice(self) -> str:
-        if self._links or not any(spread.has_weights for spread in self._saved.spreads.values()):
+        if (
+            self._links
+            or self._saved.is_from_snapshot
+            or not any(spread.has_weights for spread in self._saved.spreads.values())
+        ):
             return ""
         return (
             f"To get the weights, run the cells that build the model, and then: {into_line(self.folder, self._saved)}"
@@ -364,6 +379,7 @@ class LoadingInto(LoadingVariables):
     """`load --into`. A variable that has no state dict, such as a step counter, gets its saved value."""
 
     def __init__(self, folder: str, saved: SavedState, size: int, targets: Sequence[str]) -> None:
+        _refuse_if_from_snapshot(folder, saved)
         Loading.__init__(self, folder, saved.files, (), len(saved.ranks), size)
         self._saved = saved
         self._links = ()

@@ -1,17 +1,20 @@
 """The states that the ranks can go back to, and the cells that lie between them."""
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._base import text
 from .._protocol import snapshots as s
+from .._protocol.course import PositionSummary
 from .._protocol.traffic import GroupSpec
 from .._variables import changes, places
 from .._variables.ledger import Holdings, Origin, Slot, Twin
 
 MOST_POINTS = 20
 WRITTEN = (Origin.OWN, Origin.EDITED)
+NO_RECORDS: Mapping[str, s.VariableRecord] = {}
 
 
 class Step(NamedTuple):
@@ -25,8 +28,16 @@ class Step(NamedTuple):
     seconds: float = 0.0
     bound: frozenset[str] = frozenset()  # the names that it assigned or deleted
     read: frozenset[str] = frozenset()
+    cell: int = 0  # the same for all runs of a cell that is retried or resumed
+    is_resumed: bool = False  # It began in the middle of its cell.
+
+    @property
+    def identity(self) -> int:
+        return self.cell or self.serial
 
     def __str__(self) -> str:
+        if self.is_resumed:
+            return f"the resumed part of {self._replace(is_resumed=False)}"
         lines = [line.strip() for line in self.python.splitlines() if line.strip()]
         if not lines:
             return self.label
@@ -53,6 +64,8 @@ class RankState(NamedTuple):
     twins: dict[int, Twin]
     store: str = ""
     survey: int = 0  # the number under which the rank remembers its living objects
+    # If the state must be able to outlive the notebook: the notebook's values that none of the `records` holds.
+    copies: Mapping[str, s.VariableRecord] = NO_RECORDS
 
     @classmethod
     def empty(cls) -> "RankState":
@@ -72,8 +85,11 @@ class RankState(NamedTuple):
 
     def chunks(self, names: Iterable[str] = ()) -> dict[int, int]:
         """Return the chunks of these variables, or of all if none is named, each with its size."""
-        chosen = names or self.records
-        return chunks_of(self.records[name] for name in chosen if name in self.records)
+        records = self.all_records()
+        return chunks_of(records[name] for name in names or records if name in records)
+
+    def all_records(self) -> dict[str, s.VariableRecord]:
+        return {**self.copies, **self.records}
 
     def is_written(self, name: str) -> bool:
         return name in self.slots and self.slots[name].origin in WRITTEN
@@ -125,6 +141,13 @@ def survey_of(holdings: Holdings, *, with_copies: bool = False, rehearse: bool =
     )
 
 
+class Automatic(NamedTuple):
+    """Describes a snapshot that a running cell took by itself."""
+
+    where: str
+    position: PositionSummary | None  # None if the cell cannot go on from it
+
+
 @dataclass
 class Point:
     """One snapshot of all ranks, and the steps that ran after it."""
@@ -133,6 +156,8 @@ class Point:
     groups: tuple[GroupSpec, ...] = ()
     names_used: int = 1
     inside: Step | None = None  # the cell that marked it
+    automatic: Automatic | None = None
+    taken_at: float = field(default_factory=time.monotonic)
     steps: list[Step] = field(default_factory=list)  # what ran between it and the next point
     files: dict[str, frozenset[str]] = field(default_factory=dict)  # by store
     samples: dict[str, frozenset[int]] = field(default_factory=dict)  # by store, those of its chunks. See `s.Weight`
@@ -145,7 +170,16 @@ class Point:
     def records(self) -> dict[int, dict[str, s.VariableRecord]]:
         return {rank: state.records for rank, state in self.ranks.items()}
 
+    @property
+    def is_passed_over(self) -> bool:
+        """Whether it only divides a cell that `undo` takes back as a whole."""
+        if self.automatic is None or self.inside is None:
+            return False
+        return not self.steps or self.steps[0].identity == self.inside.identity
+
     def __str__(self) -> str:
+        if self.automatic is not None and self.inside is not None:
+            return f"{self.automatic.where} of {self.inside.label}"
         if self.inside is not None:
             return f"an `nbdist.snapshot()` in {self.inside}"
         if self.steps:
@@ -175,7 +209,58 @@ class Timeline:
             return
         if last.ranks and new.inside is not None:
             new.inside = last.inside
+            new.automatic = new.automatic if last.automatic else None
+        elif last.automatic is not None and not last.steps:  # The ranks have gone back to it.
+            new.inside = last.inside
+            new.automatic = last.automatic
         self.points[-1] = new
+
+    def automatic_points(self, cell: int) -> list[Point]:
+        """Return those that this cell took, latest first."""
+        automatic = [point for point in reversed(self.points) if point.automatic is not None]
+        return [point for point in automatic if point.inside is not None and point.inside.identity == cell]
+
+    def safe_point(self, cell: int) -> Point | None:
+        """Return the latest point from which this cell can go on."""
+        for point in self.automatic_points(cell):
+            if point.automatic is not None and point.automatic.position is not None:
+                return point
+        return None
+
+    def before(self, cell: int) -> Point | None:
+        """Return the point from just before the latest run of this cell that did not begin at one of its own points."""
+        for point in reversed(self.points):
+            if point.ranks and point.inside is None and point.steps and point.steps[0].identity == cell:
+                return point
+        return None
+
+    def base_of(self, cell: int) -> Point | None:
+        """Return the latest point from which this cell can go on, or run again."""
+        points = [point for point in (self.safe_point(cell), self.before(cell)) if point is not None]
+        return max(points, key=lambda point: point.taken_at, default=None)
+
+    def steps_of_cell(self, cell: int) -> list[Step]:
+        return [step for point in self.points for step in point.steps if step.identity == cell]
+
+    def steps_after(self, cell: int) -> list[Step]:
+        """Return the steps since this cell last ran, or none if the timeline does not have that cell."""
+        later: list[Step] = []
+        for step in reversed([step for point in self.points for step in point.steps]):
+            if step.identity == cell:
+                return distinct(reversed(later))
+            later.append(step)
+        return []
+
+    def drop_automatic(self, unfinished: Iterable[int]) -> None:
+        """Drop the automatic points, except for the last point and those that an unfinished cell may still need."""
+        needed: list[Point | None] = []
+        for cell in unfinished:
+            needed += [self.safe_point(cell), *self.automatic_points(cell)[:1]]
+        for at in reversed(range(1, len(self.points) - 1)):
+            point = self.points[at]
+            if point.is_passed_over and not any(point is other for other in needed):
+                self.points[at - 1].steps = joined(self.points[at - 1].steps, point.steps)
+                del self.points[at]
 
     def go_back(self, point: Point, *, can_redo: bool) -> list[Step]:
         """Return the steps that are undone. With `can_redo`, the last point holds the present state."""
@@ -200,7 +285,27 @@ def steps_of(points: Iterable[Point]) -> list[Step]:
 
 
 def distinct(steps: Iterable[Step]) -> list[Step]:
-    return list({step.serial: step for step in steps}.values())
+    """Make one step of all the parts of a cell."""
+    whole: dict[int, Step] = {}
+    for step in steps:
+        first = whole.get(step.identity, step)
+        whole[step.identity] = step._replace(time=first.time, is_resumed=first.is_resumed)
+    return list(whole.values())
+
+
+def joined(earlier: list[Step], later: list[Step]) -> list[Step]:
+    """Join the steps on both sides of a point. If it lay inside a cell, that cell's two parts become one step."""
+    if not earlier or not later or earlier[-1].identity != later[0].identity:
+        return earlier + later
+    first = earlier[-1]
+    second = later[0]
+    whole = second._replace(
+        time=first.time,
+        seconds=first.seconds + second.seconds,
+        bound=first.bound | second.bound,
+        is_resumed=first.is_resumed,
+    )
+    return [*earlier[:-1], whole, *later[1:]]
 
 
 def thinned(points: list[Point]) -> list[Point]:
@@ -211,6 +316,6 @@ def thinned(points: list[Point]) -> list[Point]:
     """
     for at in range(1, len(points) - 2):
         if points[at].inside:
-            joined = replace(points[at - 1], steps=steps_of(points[at - 1 : at + 1]))
-            return [*points[: at - 1], joined, *points[at + 1 :]]
+            merged = replace(points[at - 1], steps=steps_of(points[at - 1 : at + 1]))
+            return [*points[: at - 1], merged, *points[at + 1 :]]
     return points[1:]

@@ -6,8 +6,8 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -22,13 +22,22 @@ from .._environment import hardware
 from .._faults import rank_failures
 from .._faults.rank_families import Families
 from .._protocol import messages as m
+from .._protocol import saved_files
 from .._protocol import snapshots as s
 from .._protocol.channel import Caller
 from .._protocol.output import Writer
 from .._protocol.spill import Parcel
 from .._protocol.stored_bytes import Sources
 from .._variables.rank_variables import Variables
-from . import rank_inventory, rank_loading, rank_memory_kinds, rank_records, rank_rehearsal, rank_state_dicts
+from . import (
+    rank_folder,
+    rank_inventory,
+    rank_loading,
+    rank_memory_kinds,
+    rank_records,
+    rank_rehearsal,
+    rank_state_dicts,
+)
 from .rank_into import Into
 from .rank_process import Process
 from .rank_rebuilding import Context
@@ -184,21 +193,32 @@ class Snapshots:
 
         The all-reduce turns a call that only some ranks make into a deadlock that the notebook can see.
         """
-        handlers = dict(
-            [
-                s.Weigh.answered_by(self.weigh),
-                s.FinishSurvey.answered_by(self.finish_survey),
-                s.Write.answered_by(self.write),
-            ]
-        )
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("nbdist.snapshot() must be called by the cell itself, and not by a thread")
         dist.all_reduce(torch.zeros(1, device="cpu"))
+        with self.serving(writer) as serve:
+            caller.ask(s.Mark(), serve)
+
+    @contextmanager
+    def serving(self, writer: Writer) -> Iterator[Callable[[Any], object]]:
+        """In the middle of a cell, yield the function that answers the requests of a snapshot or a save."""
         self._variables.identify_classes(self._families.serial)
         try:
-            caller.ask(s.Mark(), partial(rank_failures.answer, handlers, writer.spill))
+            yield partial(rank_failures.answer, dict(self.storing_handlers()), writer.spill)
         finally:
             self._close_survey()
+
+    def storing_handlers(self) -> list[m.Handler]:
+        return [
+            s.Survey.answered_by(self.survey),
+            s.Weigh.answered_by(self.weigh),
+            s.FinishSurvey.answered_by(self.finish_survey),
+            s.Write.answered_by(self.write),
+            s.ListTensors.answered_by(self.list_tensors),
+            s.Export.answered_by(self.export),
+            saved_files.SignFile.answered_by(rank_folder.sign),
+            saved_files.WritePieces.answered_by(lambda request: rank_folder.write(request, self.surveyed())),
+        ]
 
     def list_tensors(self, _: s.ListTensors) -> s.Tensors:
         return rank_state_dicts.Listing(self.surveyed()).found

@@ -17,6 +17,7 @@ from .rank_memory import Buffer, Memory
 
 VIEW = "<view>"
 LOCAL = "<local>"
+LOST_GRAPH = "_nbdist_lost_graph"  # marks a tensor that was made anew, and so without the graph that it was in
 _REQUIRES_GRAD = "<requires_grad>"
 _PAGED_TO = "<paged to>"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -74,8 +75,10 @@ def new_array(buffer: Buffer, dtype: Any, offset: int, shape: Any, strides: Any,
     return array
 
 
-def blank_tensor(cls: type, device: torch.device, _in_graph: bool) -> Any:
+def blank_tensor(cls: type, device: torch.device, in_graph: bool) -> Any:
     empty = torch.empty(0, device=device)
+    if in_graph:
+        vars(empty)[LOST_GRAPH] = True
     if cls is torch.Tensor:
         return empty
     return torch_values.as_leaf(cls, empty, False)

@@ -33,7 +33,10 @@ def survey(pool: Pool, ledger: Ledger, ranks: Iterable[int], **options: Any) -> 
     return states_of(manifests, ledger)
 
 
-def states_of(manifests: Mapping[int, s.Manifest], ledger: Ledger) -> dict[int, RankState]:
+def states_of(manifests: Mapping[int, s.Manifest], ledger: Ledger, *, in_cell: bool = False) -> dict[int, RankState]:
+    """The ledger hears of what a running cell has done only when that ends."""
+    if in_cell:
+        return {rank: RankState.of(manifests[rank], ledger.ranks[rank], ledger.now) for rank in sorted(manifests)}
     states = {}
     for rank in sorted(manifests):
         ledger.note_edits(rank, m.Edits(manifests[rank].edited, complete=False))

@@ -1,7 +1,6 @@
 """Writes the ranks' state to a folder."""
 
 import logging
-import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 
@@ -37,17 +36,21 @@ class Saving:
         changed_in_place: Collection[str],
         *,
         for_resize: bool = False,
+        in_cell: Collection[int] = (),
     ) -> None:
         """`cells` are those that have run on the ranks, each with its label.
 
         With `for_resize`, the notebook's values are left out, and the ranks' settings are kept. A user's folder never
-        gets the settings, since they may hold secrets.
+        gets the settings, since they may hold secrets. The ranks `in_cell` wait in a pause of their cell.
         """
         self._pool = pool
         self._ledger = ledger
-        surveys = [survey_of(own, with_copies=not for_resize, rehearse=True) for own in ledger.ranks]
-        manifests = pool.ask_all(dict(enumerate(surveys)))
-        self.states = list(restoring.states_of(manifests, ledger).values())
+        surveys = {
+            rank: survey_of(own, with_copies=not for_resize, rehearse=True, in_cell=rank in in_cell)
+            for rank, own in enumerate(ledger.ranks)
+        }
+        manifests = pool.ask_all(surveys)
+        self.states = list(restoring.states_of(manifests, ledger, in_cell=bool(in_cell)).values())
         ranks = [dict(state.records) for state in self.states]
         if not for_resize:
             for records in ranks:
@@ -73,6 +76,10 @@ class Saving:
             lines=lines,
         )
 
+    @property
+    def has_variables(self) -> bool:
+        return bool(restoring.public(self.saved.spreads))
+
     def check_replacing(self, folder: str) -> None:
         """Raises BadOption if the folder holds a better checkpoint than these ranks could give."""
         try:
@@ -97,17 +104,20 @@ class Saving:
             f"first. To keep both, run %distributed save {shlex.quote(folders.free_name(folder))}"
         )
 
-    def write(self, folder: str) -> list[str]:
-        """Write the state, replacing what the folder held only once all is there. Return what to tell the user."""
+    def write(self, folder: str, known: folders.KnownFiles | None = None) -> list[str]:
+        """Write the state, replacing what the folder held only once all is there. Return what to tell the user.
+
+        With `known`, each large tensor gets a file of its own, and the files that the folder has already are left.
+        """
         saved = self.saved
         _log.debug("Saving %s ranks to %s.", len(saved.ranks), folder)
         listings = self._pool.ask_all(dict.fromkeys(range(len(saved.ranks)), s.ListTensors()))
         tensors = [listings[rank] for rank in range(len(saved.ranks))]
         saved.dtensors = [own.dtensors for own in tensors]
         saved.state_dicts = [own.state_dicts for own in tensors]
-        writer = FolderWriter(folder)
+        writer = FolderWriter(folder, known)
         try:
-            os.makedirs(folder, exist_ok=True)
+            writer.begin()
             regions = [{*self._regions(rank), *_of_shards(own)} for rank, own in enumerate(tensors)]
             writing = FileWriting(self._pool, writer, regions)
             tensor_file.write(writing, [own.shards for own in tensors], saved)
@@ -138,8 +148,7 @@ class Saving:
                 if not tensor_file.has_region(saved, region) and not planned.issuperset(region.chunks):
                     planned.update(region.chunks)
                     wholes.append(Whole("", {rank: file_pieces.as_bytes(region)}))
-            if wholes:
-                files.append(PlannedFile(f"rank{rank}", "objects", b"", wholes))
+            files += [PlannedFile(f"rank{rank}", "objects", b"", own) for own in writing.divide(wholes)]
         for file, name in zip(files, writing.write(files), strict=True):
             for whole, offset in zip(file.wholes, file.offsets(), strict=False):
                 saved.note_stretch(whole.first.region, Place(name, offset))

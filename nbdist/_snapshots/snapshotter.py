@@ -11,9 +11,9 @@ variable as a record, which lists the chunks of its bytes by hash. A store is a 
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._pool.pool import Died, Pending, Pool
 from .._pool.startup import Startup
@@ -23,8 +23,9 @@ from .._variables.ledger import Ledger
 from . import restoring
 from .archive import Archive, Room
 from .evidence import Evidence
-from .exchanges import Exchange, NotKept
-from .points import Point, RankState, Step, Timeline
+from .exchanges import Exchange, NotKept, Postponed
+from .points import Automatic, Point, RankState, Step, Timeline
+from .stores import Store
 from .surveying import Surveyor
 
 _log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 PATIENCE = 0.04  # seconds for which a cell waits for a large snapshot
 SHARE = 0.05  # or, if that is longer, it waits for this share of the run time that no snapshot covers yet
 LONGEST_WAIT = 5.0  # seconds, after which a snapshot counts as large whatever its size
+WRITING_SPEED = 1e9  # bytes a second, for a first guess at what a snapshot inside a cell costs
 THINKING = 0.3  # seconds of idleness before a slow snapshot begins, since a cell that came at once would abort it
 
 
@@ -41,6 +43,15 @@ class SnapshotState(Enum):
     DUE = auto()  # the ranks may have changed since, and a snapshot is to be taken or is under way
     CURRENT = auto()  # the last point holds what the ranks held when they were last idle
     BEHIND = auto()  # it does not, and no snapshot is tried until the next change
+
+
+class Stored(NamedTuple):
+    """All that is known of a world's snapshots."""
+
+    timeline: Timeline
+    stores: dict[str, Store]
+    evidence: Evidence
+    stopped_at_safe_point: int
 
 
 class Snapshotter:
@@ -57,26 +68,37 @@ class Snapshotter:
     | DUE     | a snapshot is kept between cells                               | CURRENT |
     | DUE     | a snapshot is given up, for a cell or because a rank died      | DUE     |
     | DUE     | a snapshot fails or finds no room, or snapshots are off        | BEHIND  |
-    | any     | `nbdist.snapshot()` keeps a point inside a cell, which runs on | BEHIND  |
+    | any     | a point is kept inside a cell, which runs on                   | BEHIND  |
     | BEHIND  | `secure` forces a snapshot                                     | DUE     |
 
     A snapshot is an `Exchange`, of which at most one is under way. It begins only in the state DUE, or when all ranks
-    wait in `nbdist.snapshot()`. The `Surveyor` makes a point of the ranks' variables, and the `Archive` stores it.
+    wait in `nbdist.snapshot()` or in a pause. The `Surveyor` makes a point of the ranks' variables, and the `Archive`
+    stores it.
     """
 
-    def __init__(self, pool: Pool, ledger: Ledger, startup: Startup) -> None:
+    def __init__(self, pool: Pool, ledger: Ledger, startup: Startup, earlier: Stored | None = None) -> None:
+        """`earlier` is what another process has stored of the same ranks."""
         self._pool = pool
         self._startup = startup
 
         # What has been stored
-        self.timeline = Timeline(len(ledger.ranks))
-        self.evidence = Evidence()
+        self.timeline = Timeline(len(ledger.ranks)) if earlier is None else earlier.timeline
+        self.evidence = Evidence() if earlier is None else earlier.evidence
         self._surveyor = Surveyor(ledger, startup, self.timeline)
         self._archive = Archive(self.timeline)
         self.stores = self._archive.stores
+        if earlier is not None:
+            self.stores.update(earlier.stores)
+        self.cut_short = 0  # the cell whose automatic points a `resume` may still need
+        self.in_progress = 0  # the cell that is running, or is between two retries
+        self.stopped_at_safe_point = 0 if earlier is None else earlier.stopped_at_safe_point  # the last such cell
+        # This is called before the stores' files change, and after the timeline has.
+        self.on_change: Callable[[], None] = lambda: None
         self.sources = self._archive.sources
 
         # What has happened since
+        self.changes = 0  # counts the times that the ranks may have changed
+        self.worked = 0.0  # the seconds for which cells have run
         self._state = SnapshotState.DUE
         self._atoms: set[str] | None = None  # the names that were assigned, if nothing else can have changed
         self._running: Step | None = None
@@ -88,6 +110,9 @@ class Snapshotter:
         self._exchange: Exchange[None] | None = None
         self._sent: list[Pending[Any]] = []
         self._began = 0.0
+        self._allowance = math.inf  # the seconds that it may take
+        self._postponed_for = 0.0  # the seconds that it would have taken, if that was too long
+        self._spares_points = False  # No older point gives way to it.
         self._is_forced = False  # `secure` wants it, whatever `--snapshots` says
         self._is_large = False  # between snapshots, this describes the last one
         self._survey_seconds = 0.0  # what a survey of all variables is expected to take
@@ -103,6 +128,29 @@ class Snapshotter:
     @property
     def is_off(self) -> bool:
         return self._startup.options.snapshots == "off"
+
+    @property
+    def is_current(self) -> bool:
+        return self._state is SnapshotState.CURRENT
+
+    @property
+    def is_large(self) -> bool:
+        return self._is_large
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._exchange is not None
+
+    @property
+    def has_position(self) -> bool:
+        """Whether the cell that was cut short can go on from the ranks' present state."""
+        last = self.timeline.last
+        has_gone_back = last.automatic is not None and last.automatic.position is not None and not last.steps
+        return has_gone_back or self.stopped_at_safe_point == self.cut_short
+
+    @property
+    def running(self) -> Step | None:
+        return self._running
 
     def _note_large(self, _rank: int, _number: int, _message: s.Large) -> None:
         self._is_large = True
@@ -120,6 +168,8 @@ class Snapshotter:
 
     def begin_cell(self, step: Step) -> None:
         self._running = step
+        if step.identity == self.stopped_at_safe_point:
+            self.stopped_at_safe_point = 0
         self._is_owed = False
         self._last_activity = time.monotonic()
 
@@ -129,6 +179,7 @@ class Snapshotter:
         self.give_up()
         seconds = time.monotonic() - self._last_activity
         step = self._running._replace(seconds=seconds, bound=bound, read=read)
+        self.worked += seconds
         self._running = None
         self._marks = {}
         if is_plain and not bound:
@@ -151,6 +202,7 @@ class Snapshotter:
         else:
             self._atoms = None
         self._state = SnapshotState.DUE
+        self.changes += 1
         self._last_activity = time.monotonic()
         if step is not None:
             self.timeline.last.steps.append(step)
@@ -208,6 +260,25 @@ class Snapshotter:
     def finish(self) -> None:
         """Take the snapshot that is due, however long that takes. Only an interrupt or a rank's death cuts it short."""
         self.settle(math.inf)
+
+    def take_in_pause(self, automatic: Automatic, allowance: float, *, spares_points: bool) -> float:
+        """Take a snapshot while the running cell pauses.
+
+        If it would take more than `allowance` seconds, leave it and return an estimate of them. Otherwise return 0.
+        """
+        assert self._running is not None
+        self._allowance = allowance
+        self._spares_points = spares_points
+        self._postponed_for = 0.0
+        try:
+            self._exchange = self._mark(self._running, automatic)
+            self._resume(None)
+            self._pool.wait(self._is_over)
+            self.give_up()
+        finally:
+            self._allowance = math.inf
+            self._spares_points = False
+        return self._postponed_for
 
     def _is_over(self) -> bool:
         return self._exchange is None or bool(self._pool.job.interrupts)
@@ -285,6 +356,8 @@ class Snapshotter:
             requests = self._exchange.send(replies)
             while not requests:
                 requests = self._exchange.send({})
+            if any(isinstance(request, s.Prune | s.Write) for request in requests.values()):
+                self.on_change()
             self._sent = [self._pool.send(rank, request) for rank, request in requests.items()]
         except BaseException as end:
             self._exchange = None
@@ -292,6 +365,7 @@ class Snapshotter:
             if not isinstance(end, StopIteration):
                 self._stop_trying()
                 raise
+            self.on_change()
 
     def give_up(self) -> None:
         """Stop the snapshot that is under way, if there is one. It stays due."""
@@ -316,23 +390,26 @@ class Snapshotter:
         self._state = SnapshotState.BEHIND
         yield from self._archive.tidy()
 
-    def _mark(self, running: Step) -> Exchange[None]:
+    def _mark(self, running: Step, automatic: Automatic | None = None) -> Exchange[None]:
         """Take a snapshot inside a cell. The part of the cell that has run counts as a step before the new point."""
-        steps = self.timeline.last.steps
+        last = self.timeline.last
+        steps = last.steps
         so_far = running._replace(seconds=time.monotonic() - self._last_activity)
         steps.append(so_far)
         try:
             self._atoms = None
-            yield from self._take(running)
+            yield from self._take(running, automatic)
         finally:
-            if steps is self.timeline.last.steps:  # no point was added
+            if last is self.timeline.last:  # no point was added
                 steps.remove(so_far)
             else:
+                self.changes += 1
+                self.worked += so_far.seconds
                 self._last_activity = time.monotonic()
             self._pool.job.note(*self.take_notes())
             self._release_marks()
 
-    def _take(self, inside: Step | None = None) -> Exchange[None]:
+    def _take(self, inside: Step | None = None, automatic: Automatic | None = None) -> Exchange[None]:
         """Survey the ranks, and store the result as a new point. `inside` is the running cell, if there is one."""
         atoms = frozenset(self._atoms or ())
         try:
@@ -340,7 +417,10 @@ class Snapshotter:
             if not atoms:
                 self._name_unstored(point.ranks.values())
             yield from self._archive.store(point, room)
+            point.automatic = automatic
             self._add(point)
+        except Postponed as postponed:
+            self._postponed_for = postponed.seconds
         except NotKept as failure:
             self._fall_short(failure.subject, failure.trouble)
             yield from self._archive.tidy()  # Or a full disk would stay full.
@@ -355,6 +435,9 @@ class Snapshotter:
             room = self._room(min(weight.room for weight in weights.values()))
             self._archive.take_stock(weights)
             self._archive.check_room(weights.values(), room)
+            expected = self._archive.new_bytes / WRITING_SPEED
+            if expected > self._allowance:
+                raise Postponed(expected)
             point = yield from self._surveyor.finish(weights, atoms, inside)
         except GeneratorExit:
             if is_timed:  # All that is known is that it would have taken longer than this.
@@ -368,8 +451,8 @@ class Snapshotter:
         """`safe` is what the ranks say that a store can take."""
         option = self._startup.options.snapshots
         if isinstance(option, int) and not self._is_forced:
-            return Room(option, may_drop_points=True)
-        return Room(safe, may_drop_points=not self._is_forced)
+            return Room(option, may_drop_points=not self._spares_points)
+        return Room(safe, may_drop_points=not (self._is_forced or self._spares_points))
 
     def _add(self, point: Point) -> None:
         last = self.timeline.last
@@ -377,6 +460,7 @@ class Snapshotter:
         self.evidence.learn(list(last.records().values()), list(point.records().values()), assigned)
         self._surveyor.note_kept(point, assigned)
         self.timeline.add(point)
+        self.timeline.drop_automatic([self.cut_short, self.in_progress])
         self.trouble = None
         self._atoms = None
         if self._running is None:

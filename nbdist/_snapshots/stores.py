@@ -3,12 +3,13 @@
 from collections.abc import Container, Iterable, Mapping
 from itertools import count
 
+from .._base import sources
 from .._protocol.snapshots import CHUNK
 from .._protocol.stored_bytes import Place
 
 _ALONE = 1 << 20  # a smaller chunk shares its file, which stays as long as any chunk in it is needed
 _FEW_FILES = 8  # so many small files that are not needed may wait, to be removed together
-_numbers = count(1)
+_numbers = count(sources.first_serial())  # A named world's store is written by one process after another.
 
 Files = dict[str, dict[int, int]]  # each with its chunks' sizes, in order
 

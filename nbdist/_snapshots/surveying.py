@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from .._base import sources
 from .._collectives.groups import merge_groups
 from .._pool.startup import Startup
 from .._protocol import messages as m
@@ -22,7 +23,7 @@ class Surveyor:
         self._ledger = ledger
         self._startup = startup
         self._timeline = timeline
-        self._number = 0  # of the latest survey
+        self._number = sources.first_serial()  # of the latest survey
         self._unstored: tuple[Point, Point] | None = None  # the last point, and a later survey that was not written
 
     def weigh(self, atoms: frozenset[str], inside: Step | None) -> Exchange[dict[int, s.Weight]]:
@@ -38,7 +39,10 @@ class Surveyor:
             if atoms:
                 survey = s.Survey(atoms, whole=False)
             else:
-                survey = survey_of(holdings, in_cell=inside is not None, number=self._number, remembered=remembered)
+                in_cell = inside is not None and rank in inside.ranks
+                survey = survey_of(holdings, in_cell=in_cell, number=self._number, remembered=remembered)
+                if self._startup.options.outlives_notebook:
+                    survey.names = frozenset(name for name, slot in holdings.slots.items() if not slot.hidden)
             requests[rank] = s.Weigh(survey)
         answers = yield requests
         require_success(answers, "taken")
@@ -87,18 +91,16 @@ class Surveyor:
         self, manifests: Mapping[int, s.Manifest], atoms: frozenset[str], inside: Step | None
     ) -> dict[int, RankState]:
         """Turn the ranks' answers into states. A survey of atoms is completed with the last point's other records."""
-        ledger = self._ledger
-        if inside is None:
-            states = restoring.states_of(manifests, ledger)
-        else:
-            states = {rank: RankState.of(manifests[rank], ledger.ranks[rank], ledger.now) for rank in manifests}
+        states = restoring.states_of(manifests, self._ledger, in_cell=inside is not None)
         for rank, state in states.items():
             if atoms:
                 old = self._timeline.last.ranks[rank]
                 records = {name: record for name, record in old.records.items() if name not in atoms} | state.records
-                states[rank] = state._replace(records=records, twins=old.twins, survey=old.survey)
+                copies = {name: record for name, record in old.copies.items() if name not in atoms}
+                states[rank] = state._replace(records=records, twins=old.twins, survey=old.survey, copies=copies)
             else:
-                states[rank] = state._replace(records=self._sharing_tables(state.records, rank), survey=self._number)
+                state = state._replace(records=self._sharing_tables(state.records, rank), survey=self._number)
+                states[rank] = _with_copies_apart(state) if self._startup.options.outlives_notebook else state
         return states
 
     def _sharing_tables(self, records: dict[str, s.VariableRecord], rank: int) -> dict[str, s.VariableRecord]:
@@ -130,3 +132,12 @@ class Surveyor:
         changed_by_cells = (changed - assigned) | (changed & ledger.stale.used)
         if last.steps:
             ledger.stale.note_snapshot(set(filter(ledger.is_ranks_work, changed_by_cells)), stored)
+
+
+def _with_copies_apart(state: RankState) -> RankState:
+    """While the notebook is there, a restore has no use for the values that it can send again."""
+    own = [name for name in state.records if name not in state.slots or state.is_written(name)]
+    held = restoring.with_needs(own, state.records)
+    records = {name: record for name, record in state.records.items() if name in held}
+    copies = {name: record for name, record in state.records.items() if name not in held}
+    return state._replace(records=records, copies=copies)

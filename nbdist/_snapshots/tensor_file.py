@@ -1,6 +1,6 @@
-"""Writes the ranks' tensors into one safetensors file, each whole and under its real name.
+"""Writes the ranks' tensors into safetensors files, each whole and under its real name.
 
-The bytes are stored only there. A rank's memory is found again as a stretch of the file or, if it was a shard or was
+The bytes are stored only there. A rank's memory is found again as a stretch of a file or, if it was a shard or was
 laid out in another order, is derived from the whole tensors.
 """
 
@@ -68,15 +68,15 @@ def write(writing: FileWriting, ranks: Sequence[Mapping[str, s.Shard]], saved: S
     if not wholes:
         return
     wholes.sort(key=lambda whole: -whole.first.width)  # so that each is aligned
-    file = PlannedFile("tensors", "safetensors", _head(wholes), wholes)
-    [name] = writing.write([file])
-    for whole, offset in zip(wholes, file.offsets(), strict=False):
-        first = whole.first
-        saved.tensors[whole.name] = SavedTensor(Place(name, offset), first.dtype, first.width, first.shape)
-        for shard in filter(_is_one_stretch, whole.shards.values()):
-            [(start, _)] = file_pieces.runs(shard)
-            saved.note_stretch(shard.region, Place(name, offset + start))
-    _derive_regions(os.path.join(writing.folder, name), ranks, wholes, saved)
+    files = [PlannedFile("tensors", "safetensors", _head(own), own) for own in writing.divide(wholes)]
+    for file, name in zip(files, writing.write(files), strict=True):
+        for whole, offset in zip(file.wholes, file.offsets(), strict=False):
+            first = whole.first
+            saved.tensors[whole.name] = SavedTensor(Place(name, offset), first.dtype, first.width, first.shape)
+            for shard in filter(_is_one_stretch, whole.shards.values()):
+                [(start, _)] = file_pieces.runs(shard)
+                saved.note_stretch(shard.region, Place(name, offset + start))
+    _derive_regions(writing.folder, ranks, wholes, saved)
 
 
 def _head(wholes: Sequence[Whole]) -> bytes:
@@ -101,14 +101,12 @@ def _is_one_stretch(shard: s.Shard) -> bool:
 
 
 def _derive_regions(
-    path: str, ranks: Sequence[Mapping[str, s.Shard]], wholes: Sequence[Whole], saved: SavedState
+    folder: str, ranks: Sequence[Mapping[str, s.Shard]], wholes: Sequence[Whole], saved: SavedState
 ) -> None:
     """A region counts as derived only if deriving it gives its very bytes.
 
     That is certain if it holds nothing but shards that were written from it. Otherwise it is tried out.
     """
-    with open(path, "rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     written = {(whole.name, shard.region, shard.cutout) for whole in wholes for shard in whole.shards.values()}
     for rank, shards in enumerate(ranks):
         pieces: dict[s.Region, dict[Cutout, tuple[str, s.Shard]]] = {}
@@ -123,7 +121,7 @@ def _derive_regions(
             sources = [shard for name, shard in own.values() if file_pieces.size(shard)]
             are_written = all((name, region, cutout) in written for name, cutout in derivation)
             is_certain = are_written and file_pieces.fill_region(region, sources)
-            if is_certain or _gives(region, derivation, saved, data):
+            if is_certain or _gives(region, derivation, saved, folder):
                 saved.derived[region.chunks] = derivation
 
 
@@ -131,10 +129,12 @@ def has_region(saved: SavedState, region: s.Region) -> bool:
     return region.chunks in saved.derived or all(chunk in saved.places for chunk in region.chunks)
 
 
-def _gives(region: s.Region, derivation: Derivation, saved: SavedState, data: memoryview) -> bool:
+def _gives(region: s.Region, derivation: Derivation, saved: SavedState, folder: str) -> bool:
     pieces = []
     for name, cutout in derivation:
         tensor = saved.tensors[name]
+        with open(os.path.join(folder, tensor.place.file), "rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         pieces.append((whole_tensors.elements(data[tensor.place.offset :], tensor.width, tensor.shape), cutout))
     composed = whole_tensors.compose(region.size, pieces)
     chunks = [xxhash.xxh3_128_intdigest(composed[start : start + s.CHUNK]) for start in range(0, region.size, s.CHUNK)]

@@ -14,7 +14,7 @@ from .._protocol.stored_bytes import Sources
 from .._variables.ledger import Ledger, Origin, Slot
 from .._variables.notebook_objects import Namespace
 from . import restoring
-from .points import Point, RankState, Step, chunks_of, distinct, listed
+from .points import Point, RankState, Step, chunks_of, distinct, joined, listed
 from .restoring import RestoreOrder, public
 from .snapshotter import Snapshotter
 
@@ -71,8 +71,12 @@ def redo(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, namespace: Namesp
 def target(points: Sequence[Point], count: int, trouble: str | None = None) -> Point:
     """The point from just before the last `count` steps. Raises BadOption if there is none."""
     steps: list[Step] = []
+    was_passed_over = False
     for point in reversed(points):
-        steps = point.steps + steps
+        steps = joined(point.steps, steps) if was_passed_over else point.steps + steps
+        was_passed_over = point.is_passed_over
+        if was_passed_over:
+            continue
         if len(steps) == count:
             return point
         if len(steps) > count:
@@ -80,6 +84,10 @@ def target(points: Sequence[Point], count: int, trouble: str | None = None) -> P
                 f"there is no snapshot from just before {steps[-count]}, so nothing was undone. "
                 f"To undo {listed(distinct(steps))} together, run %distributed undo {len(steps)}"
             )
+    if was_passed_over and steps:
+        if len(steps) == 1:
+            raise BadOption(f"there was no room to keep the snapshot from before {steps[0]}, so nothing was undone")
+        del steps[0]
     if steps:
         reach = text.count(len(steps), "cell")
         raise BadOption(f"the snapshots go back {reach}, so at most %distributed undo {len(steps)} works")
@@ -136,6 +144,9 @@ def go_to(pool: Pool, ledger: Ledger, snapshotter: Snapshotter, point: Point, na
     if moved:
         raise BadOption(f"the snapshots of {text.who(moved)} went with their node; only a saved folder has that state")
     ledger.observe(namespace)
+    for state in point.ranks.values():
+        for name in state.slots:  # The ledger has never heard of those that a cell wrote before it crashed.
+            ledger.follow_name(name, namespace)
     orders = {}
     reclaimed: set[str] = set()
     for rank, state in now.items():

@@ -62,6 +62,8 @@ def recognise(value: Any, name: str) -> Unstorable:
         return placeholder(name, vars(value)["_nbdist_reason"])
     if isinstance(value, io.IOBase):
         return placeholder(name, "" if _is_closed(value) else "an open file")
+    if kind is GeneratorType and value.gi_frame is None:  # It is exhausted.
+        return Unstorable(iter, ((),))
     if kind.__module__ in ("_thread", "threading") and kind.__name__ in _MADE_AGAIN:
         return Unstorable(new_primitive, (_MADE_AGAIN[kind.__name__],))
     if kind is threading.Event:

@@ -607,6 +607,10 @@ class Ledger:
         """Enter a slot, and from now on follow what the notebook assigns to its name."""
         self.ranks[rank].slots[name] = slot
         self.ranks[rank].to_hide.discard(name)
+        self.follow_name(name, namespace)
+
+    def follow_name(self, name: str, namespace: Namespace) -> None:
+        """From now on, notice what the notebook assigns to this name."""
         if name not in self._bindings:
             identity = _identity(namespace, name)
             pulled = notebook_objects.pulled_from(name, identity) is not None

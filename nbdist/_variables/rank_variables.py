@@ -19,7 +19,7 @@ from .._compat import torch_text
 from .._protocol import messages as m
 from .._protocol.channel import Link
 from .._serialize import arrays, definitions, memory, pickling
-from . import object_state, rank_patches, rank_references
+from . import object_state, places, rank_patches, rank_references
 from .blocks import ATOMS
 from .ledger import RANK_NAMES
 from .rank_changes import Changes
@@ -60,6 +60,7 @@ class Variables:
         self.patches = rank_patches.Patches(note)
         self.twins = TokenTable()
         self._namespace = namespace
+        self._preloaded = dict(namespace)  # such as `torch`, which come back when the notebook's value is withdrawn
         self._device = device
         self._changes = Changes(self.twins)
         self._parked: dict[int, Any] = {}  # twins that lost their name here, though the notebook may have another
@@ -121,6 +122,14 @@ class Variables:
         self._staged = None
         return m.Done()
 
+    def disown(self, _: m.Disown) -> m.Done:
+        for token, _value in self.twins:
+            self.twins.remove(token)
+            self._forget(token)
+        self.twins.take_dropped()
+        self._staged = None
+        return m.Done()
+
     def attempt(self, request: m.Try) -> m.Done:
         pickling.Loader(request.parcel, device=self._device).load()
         return m.Done()
@@ -131,6 +140,8 @@ class Variables:
         try:
             for name in preamble.hide:
                 self._unbind(name)
+                if name in self._preloaded:
+                    self._namespace[name] = self._preloaded[name]
             if preamble.commit:
                 assert staged is not None
                 with collector.paused():
@@ -289,6 +300,8 @@ class Variables:
             self.twins.add(token, value)
         self._changes.start_from(twins, {})
         self._changes.take_as_changed(edited.intersection(dict(twins)))
+        if any(name.startswith(places.PREFIX) for name in values):
+            self.patches.follow(self._namespace)
 
     def use_idle_time(self, link: Link) -> None:
         """Once the user has paused, check twins until all are done or the next request arrives."""

@@ -114,7 +114,7 @@ class Sync:
 
         if not writes.edits.complete:
             # A skipped name was not scanned. It may lead to anything that this quiet period's cells have seen.
-            reachable = ledger.ranks[rank].seen if self.needs.skipped else self._visible[rank]
+            reachable = ledger.ranks[rank].seen if self.needs.skipped else self._visible.get(rank, set())
             ledger.note_unchecked(rank, reachable)
         ledger.note_edits(rank, m.Edits(writes.edits.changed, complete=writes.edits.complete and finished))
 
@@ -335,9 +335,11 @@ class Sync:
         # If the notebook has assigned or changed a name, it matters whether the cell assigns it too, even to the same
         # object. To see that, the rank unbinds the names in `aside` during the cell.
         contested = ledger.contested(rank)
+        slots = ledger.ranks[rank].slots
         aside = []
         for name in unread_stores:
-            if name in contested or self._conflicts.has_changed_under_shadow(rank, name):
+            is_hidden = name in slots and slots[name].hidden  # A preloaded name has its first value again.
+            if is_hidden or name in contested or self._conflicts.has_changed_under_shadow(rank, name):
                 aside.append(name)
 
         imports = self.needs.imports() - ledger.imported[rank]

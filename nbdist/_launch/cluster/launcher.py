@@ -41,6 +41,7 @@ class Cluster:
     """
 
     remote = True
+    keeps_logs = False
 
     def __init__(self, size: int, host: str, patience: float) -> None:
         """`patience` is the seconds that the first worker may take to join."""
