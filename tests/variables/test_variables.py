@@ -213,6 +213,15 @@ def test_pushing_resets_in_place_so_the_optimizer_still_fits(main, world):
     assert on(world, "before = net.bias.item(); opt.step(); before, net.bias.item()") == [(0, -1)] * 2
 
 
+def test_a_preloaded_name_comes_back_when_the_notebook_deletes_its_own(main, world):
+    main("dist = 3")
+    assert on(world, "torch.tensor(dist).item()") == [3, 3]
+    main("del torch; dist = 4")
+    assert on(world, "torch.ones(1).item()") == [1, 1]
+    on(world, "import torch.distributed as dist")
+    assert on(world, "dist.get_rank()") == [0, 1]
+
+
 def test_an_unchanged_value_is_sent_once(main, world):
     main(COUNTED + "c = Counted(); box = {'c': c, 'n': 0}")
     on(world, "c; None")
