@@ -231,8 +231,8 @@ class Pool:
         An interrupt is passed on, and one more kills the ranks that still have not answered. `tick` is called
         now and then, with those ranks and whether any other has failed or died.
         """
+        interrupts_seen = self.job.interrupts  # This comes first, since a rank may be at work before all are asked.
         sent = [self.send(rank, request) for rank, request in requests.items()]
-        interrupts_seen = self.job.interrupts
         interrupted_at: float | None = None
 
         def pass_on_interrupt(late: list[Pending[R]]) -> None:
