@@ -242,7 +242,8 @@ def twice_around_a_fault(world, source):
     on(world, "def trip(): assert rank == 0, 'tripped'")
     with pytest.raises(nbdist.RankError, match="rank 1 raised AssertionError: tripped") as caught:
         on(world, source)
-    assert "All variables are intact" in str(caught.value), caught.value
+    # If the first run was long enough for a snapshot of its own, that has shown a trainer's counters to move in step.
+    assert str(caught.value).endswith(("are intact.", "`trainer` was brought in step with rank 0.")), caught.value
     on(world, "def trip(): pass")
     return first + on(world, source)
 
