@@ -149,6 +149,9 @@ class Shell:
     def json(self, *words, code=0):
         return json.loads(self(*words, "--json", code=code))
 
+    def living_ranks(self, name):
+        return [rank["pid"] for rank in self.json("status", name)["ranks"] if rank["pid"] and rank["state"] != "dead"]
+
     def stand_in(self, name):
         """Return its process, or None."""
         for child in psutil.Process(self.host(name)).children():

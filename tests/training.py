@@ -54,6 +54,9 @@ WRAPPERS = {
     "fully_shard(model.up, mesh=mesh); fully_shard(model, mesh=mesh)",
     "tp": "mesh = init_device_mesh(device.type, (world_size,))\n"
     "parallelize_module(model, mesh, {'up': ColwiseParallel(), 'down': RowwiseParallel()})",
+    "mesh": "mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=('data', 'tensor'))\n"
+    "parallelize_module(model, mesh['tensor'], {'up': ColwiseParallel(), 'down': RowwiseParallel()})\n"
+    "fully_shard(model, mesh=mesh['data'])",
 }
 OPTIMIZER = """
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -69,7 +72,8 @@ SEEDS = "torch.manual_seed({0}); random.seed({0}); np.random.seed({0})"
 
 def source(kind="ddp"):
     optimizer = ZERO if kind == "zero" else OPTIMIZER
-    return "\n".join([MODEL, WRAPPERS[kind], optimizer, SEEDS.format("0" if kind == "tp" else "rank")])
+    seed = {"tp": "0", "mesh": "rank // 2"}.get(kind, "rank")  # Tensor-parallel ranks need equal inputs.
+    return "\n".join([MODEL, WRAPPERS[kind], optimizer, SEEDS.format(seed)])
 
 
 def settle(world):

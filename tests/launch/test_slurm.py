@@ -5,6 +5,7 @@ import signal
 
 import daemons
 import pytest
+from long_runs import Shell
 from support import until
 
 START = "%distributed start -n 2 --nodes 2 --launcher slurm --device cpu"
@@ -83,6 +84,26 @@ def test_a_killed_kernel_takes_its_jobs_along(slurm, kernel):
     kernel.wait(lambda: cell.has_sent("JobHeldUser"))
     assert len(slurm.jobs()) == 2
     kernel.manager.signal_kernel(signal.SIGKILL)
+    until(lambda: not slurm.jobs() and not any(host.files() for host in slurm.hosts))
+
+
+def test_a_named_world_keeps_its_job_and_its_rescue_goes_to_the_autosave(slurm, tmp_path):
+    login = slurm.hosts[0]
+    with Shell(tmp_path) as shell:
+        with login.kernel(tmp_path, **slurm.environment, **shell.environment) as first:
+            first.run(f"{START} --name night --autosave auto")
+            looping(first)
+            first.manager.signal_kernel(signal.SIGKILL)
+        until(lambda: shell.stand_in("night"))
+        [job] = slurm.jobs()
+        with login.kernel(tmp_path, **slurm.environment, **shell.environment) as second:
+            attached = second.run("%distributed attach night")
+            second.wait(lambda: attached.has_sent("looping 1"))
+            waiting = second.start("%distributed wait")
+            slurm(f"scancel --signal=USR1 {job}")
+            error = second.finish(waiting).traceback
+            assert f"%distributed load {tmp_path}/auto`" in error
+            goes_on_from(second, error)
     until(lambda: not slurm.jobs() and not any(host.files() for host in slurm.hosts))
 
 

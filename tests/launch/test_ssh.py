@@ -5,6 +5,7 @@ import signal
 import daemons
 import psutil
 import pytest
+from long_runs import LOOP, LongRun, Shell
 from support import until
 
 START = "%distributed start --launcher ssh"
@@ -91,6 +92,31 @@ def test_a_jump_host_a_stall_and_a_killed_kernel(site):
 
     site.manager.signal_kernel(signal.SIGKILL)
     until(lambda: all(map(is_clean, site.hosts)))
+
+
+def test_a_named_world_is_retried_after_it_loses_its_kernel_and_then_a_node(site, world):
+    laptop, _, b = site.hosts
+    run = LongRun(site.folder)
+    expected = run.undisturbed(world, kind="fsdp")
+    with Shell(site.folder) as shell:
+        with laptop.kernel(site.folder, **shell.environment) as first:
+            first.run(f"{START} -n 2 --hosts a,b --name night --autosave auto --autosave-every 1s")
+            first.run(f"%%distributed\n{run.setup('fsdp')}")
+            run.hold()
+            first.start(f"%%distributed --retry 3{LOOP}")
+            run.wait_for_steps(20)
+            first.manager.signal_kernel(signal.SIGKILL)
+        until(lambda: shell.stand_in("night"))
+        for process in map(psutil.Process, b.processes()):
+            if process.name() != "sshd":
+                process.kill()
+        until(lambda: "New ranks loaded the autosave" in shell("status", "night"), 90)
+        run.release()
+        with laptop.kernel(site.folder, **shell.environment) as second:
+            second.run("%distributed attach night\n%distributed wait")
+            assert second.ranks("weights(), losses") == expected
+            second.run("%distributed stop")
+    assert (run.home / "above-1").read_text() == "."
 
 
 @pytest.mark.long
