@@ -16,6 +16,7 @@ SHOWN = {
     "collectives": r"\[ranks 0-3\] all_reduce: \[60.0, 64.0.*\[rank 3\] reduce_scatter: \[72.0\].*\[rank 0\] heard from rank 3",
     "sharding": r"\[0:16, 64:128\].*The replicas agree.*optimizer state.*reversed is \[6, 2, 9, 5, 1, 4, 1, 3\]",
     "faults": r"RankError: rank 1 raised NameError.*Deadlock: rank 0 waits.*RankCrashed: rank 2.*loss: nan.*Undid Cell.*loss: 0\.0.*The replicas agree",
+    "overnight": r"undisturbed: (\w+).*Resuming Cell.*resumed: \1.*Retry 1 of 3.*retried: \1.*has run for.*Attached to overnight.*attached: \1",
     "finetune": r"Taken while.*at optimizer step.*\n(1\d of 16 right[^\n]*).*Undid .*\n\1",
     "hosted": r"Ready: 2 ranks on cpu.*accuracy: (9[5-9]|100)",
     "api": r"rate is 0.3\n.*\[rank 0\] (final loss [\d.]+).*Rank 1 is the straggler.*\n\1",
@@ -27,11 +28,11 @@ def test_every_notebook_is_run():
 
 
 # Other tests cover what these teach.
-LONG = [pytest.param(name, marks=pytest.mark.long) for name in ("finetune", "hosted")]
+LONG = [pytest.param(name, marks=pytest.mark.long) for name in ("finetune", "hosted", "overnight")]
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", [*sorted(SHOWN.keys() - {"finetune", "hosted"}), *LONG])
+@pytest.mark.parametrize("name", [*sorted(SHOWN.keys() - {"finetune", "hosted", "overnight"}), *LONG])
 def test_a_notebook_runs_and_shows_what_it_teaches(name):
     if name == "finetune":
         try:
