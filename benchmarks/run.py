@@ -13,6 +13,7 @@ from pathlib import Path
 import everyday
 import growth
 import mapping
+import overnight
 import peers
 import psutil
 import saving
@@ -145,7 +146,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "part",
         nargs="?",
-        choices=("peers", "everyday", "snapshots", "unchanged", "saving", "map", "growth"),
+        choices=("peers", "everyday", "snapshots", "unchanged", "saving", "overnight", "map", "growth"),
         help="default: all",
     )
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 21), metavar="N")
@@ -161,6 +162,8 @@ if __name__ == "__main__":
         publish("unchanged", table(snapshots.unchanged_state()))
     if given.part in (None, "saving"):
         publish("saving", table(saving.costs()))
+    if given.part in (None, "overnight"):
+        publish("overnight", table(overnight.costs()))
     if given.part in (None, "map"):
         publish("map", table(mapping.overhead()))
     if given.part in (None, "growth"):
