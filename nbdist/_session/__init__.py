@@ -1,14 +1,16 @@
 """The course of a cell in the notebook, which joins the other packages' notebook halves.
 
     caller:          session (or shared) -> requests -> waiting, or background
-    world's thread:  world_thread -> cell_runner -> tasks, cell_variables -> the ranks
-    after a fault:   cell_runner -> recovery
+    world's thread:  world_thread -> retrying -> cell_runner -> tasks, cell_variables -> the ranks
+    after a fault:   cell_runner -> recovery, and later resuming
+    in a long cell:  cell_runner -> protection -> autosave
+    a named world:   handover and view_relay -> the host -> attaching, in the next process
 
 `everywhere` holds the cells that each new rank runs first, and `notes` warns of values that are not what they seem.
-`cell_history` keeps the cells that succeeded.
+`collecting` fetches a cell's results, and `cell_history` keeps the cells that succeeded.
 
-The world's thread also does other work: `mapping` runs a function over `map_items`, `state` does undo, save and load,
-and `resize` moves the state to other ranks. `rescue` saves the state when a cluster is about to take the nodes away.
+The world's thread also does other work: `mapping` runs a function over `map_items`, `state` does undo, and save and
+load for `saved_state`. `resize` moves the state to other ranks, and `rescue` saves it before a cluster takes the nodes.
 `looks` inspects the ranks of a running cell, once the `pause_coordinator` has made them wait. `status` needs no pause.
 `placing` finds out where a world would run, and the `doctor` tests a world of its own.
 """
