@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .._protocol import inspections, output
+from .._protocol import output, pauses
 
 
 def report(**values: Any) -> None:
@@ -16,8 +16,8 @@ def report(**values: Any) -> None:
         warnings.warn("nbdist.report has no effect outside a rank", stacklevel=2)
     else:
         output.emit(output.Report(plain))
-    if inspections.reach is not None:
-        inspections.reach(inspections.REPORT)
+    if pauses.reach is not None:
+        pauses.reach(pauses.REPORT)
 
 
 def _plain(name: str, value: Any) -> Any:

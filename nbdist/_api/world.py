@@ -12,7 +12,8 @@ from .._base.errors import BadOption
 from .._environment import option_checks
 from .._environment.options import Options
 from .._output import html_page, tables
-from .._session import background, looks, resize, saved_state, status
+from .._session import background, resize, saved_state, status
+from .._session import now as at_once
 from .._session.mapping import Mapper
 from .._session.placing import place
 from .._session.requests import Code, Function, Values, check_names, code, function
@@ -69,11 +70,18 @@ class World:
         """`fn(item)` for each item, in order. With `batch_size`, `fn` takes a slice, and gives one result for each."""
         return Mapper(fn, items, batch_size).run(self._session)
 
-    def execute(self, source: str, *, ranks: Ranks = None, timeout: float | None = None, retry: int = 0) -> Results:
-        """Run `source` as an IPython cell on the ranks, and return its last expression."""
-        return results_of(
-            self._perform(code(source, "<execute>", display=False), ranks, timeout, keep=True, retry=retry)
-        )
+    def execute(
+        self, source: str, *, ranks: Ranks = None, timeout: float | None = None, retry: int = 0, now: bool = False
+    ) -> Results:
+        """Run `source` as an IPython cell on the ranks, and return its last expression.
+
+        With `now`, it runs in a pause of the cell or call that is running, which then goes on.
+        """
+        if now and retry:
+            raise BadOption("a cell that runs now is part of the one that pauses for it, so it takes no retry")
+        task = code(source, "<execute>", display=False)
+        request = self._session.request(task, ranks, timeout, keep=True, retry=retry)
+        return results_of(at_once.perform(self._session, request) if now else self._session.perform(request))
 
     def resume(self) -> Results:
         """Go on with the cell that a stop, a fault or a crash has cut short, and return as `execute` would have."""
@@ -107,7 +115,7 @@ class World:
         check_names([name], sending=False)
         request = self._session.request(code("", "<pull>", display=False), ranks, None, pull=(name,))
         from_each_rank = replace(request.transfers, pull_from=request.ranks)
-        outcome = looks.pull(self._session, replace(request, transfers=from_each_rank)).outcome
+        outcome = at_once.look(self._session, replace(request, transfers=from_each_rank)).outcome
         results = Results({rank: values[name] for rank, values in outcome.pulled.items()})
         for value in (results, *results):
             notebook_objects.note_pulled(name, value, outcome.source, atoms=False)

@@ -37,12 +37,15 @@ class Groups:
     def use_nccl(self) -> bool:
         return any(lane.kind == "nccl" for traffic in self._traffic.values() for lane in traffic.issued)
 
-    def begin_cell(self) -> int:
-        """Start counting sends and receives from zero, unless a thread may have some open. Return the tally's id."""
+    def begin_cell(self) -> None:
+        """Start counting sends and receives from zero, unless a thread may have some open."""
         if not self.with_threads():
             self._tally += 1
             for rank, traffic in self._traffic.items():
                 self.note_traffic(rank, traffic)
+
+    @property
+    def tally(self) -> int:
         return self._tally
 
     def forget_listeners(self) -> None:

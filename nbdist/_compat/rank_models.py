@@ -1,8 +1,8 @@
 """Brings DDP and FSDP2 models back to the start of an iteration."""
 
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from operator import attrgetter
 from typing import Any
@@ -211,6 +211,20 @@ def synced_buffers(ddp: Any) -> list[Any]:
     if not ddp.broadcast_buffers:
         return []
     return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
+
+
+@contextmanager
+def buffer_sync_kept(ddp: Any) -> Iterator[None]:
+    """A forward pass broadcasts the buffers and, if it needs no gradients, has the next one skip that. Undo both."""
+    was_due = ddp.require_forward_param_sync
+    is_overwritten = was_due and dist.get_rank(ddp.process_group) != 0
+    earlier = [(buffer, buffer.clone()) for buffer in synced_buffers(ddp) if is_overwritten]
+    try:
+        yield
+    finally:
+        ddp.require_forward_param_sync = was_due
+        for buffer, values in earlier:
+            buffer.data.copy_(values)
 
 
 def make_reducer(ddp: Any, layout: list[list[int]], builtin: str) -> None:

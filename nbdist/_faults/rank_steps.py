@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,8 +23,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._base import stacks
 from .._compat import torch_text
-from .._protocol import inspections
 from .._protocol import messages as m
+from .._protocol import pauses
 
 _DECISION_TIME = 1.0  # seconds for which a held rank waits to hear after which step it is to stop
 
@@ -79,6 +80,11 @@ class Steps:
             self._last_step += time.monotonic() - began
             self._is_paused = False
 
+    def wait_in_pause(self, wait: Callable[[], object]) -> None:
+        """By this frame, the functions below know that the step beneath it is not the running code's."""
+        with self.paused():
+            wait()
+
     def hold(self, _: m.Hold) -> m.Pace:
         """Called on the control thread. After its next step, the rank waits for `stop_after`."""
         has_left_the_loop = time.monotonic() - self._last_step > 2 * self._interval + 0.5
@@ -126,8 +132,8 @@ class Steps:
         self._interval = max(now - self._last_step, self._interval / 2)
         self._last_step = now
         self.total += 1
-        if inspections.reach is not None:
-            inspections.reach(inspections.STEP)
+        if pauses.reach is not None:
+            pauses.reach(pauses.STEP)
         is_wanted = self.total >= self._limit or self.after_iteration is not None
         if not is_wanted or threading.current_thread() is not threading.main_thread():
             return
@@ -139,7 +145,7 @@ class Steps:
 
     def _watch_loops(self, innermost: FrameType) -> None:
         """Trace every caller of the step, since the training loop may be in any of them."""
-        for frame in stacks.walk(innermost.f_back):
+        for frame in _above_pause(stacks.walk(innermost.f_back)):
             if not stacks.is_hidden(frame.f_code.co_filename):
                 frame.f_trace = partial(self._trace, frame.f_lasti)
         self._tracing = True
@@ -168,12 +174,23 @@ class Steps:
             callback(frame)
 
 
+def _above_pause(frames: Iterable[FrameType]) -> Iterator[FrameType]:
+    return takewhile(lambda frame: frame.f_code is not Steps.wait_in_pause.__code__, frames)
+
+
+def steps_under_way(frames: Iterable[FrameType]) -> int:
+    """Count the optimizers' steps that these frames, innermost first, are in. One step may take another."""
+    codes = (frame.f_code for frame in _above_pause(frames))
+    return sum(torch_text.is_optimizer_step(code.co_filename, code.co_name) for code in codes)
+
+
 def is_updating(frames: Iterable[FrameType]) -> bool:
     """Whether these frames, innermost first, are in the middle of an optimizer's or scheduler's step."""
+    frames = list(_above_pause(frames))
     codes = [frame.f_code for frame in frames]
     if any(code is Steps.pass_gate.__code__ for code in codes):
         # The step at the gate has changed nothing. But it may be part of another optimizer's step, which has.
-        return sum(torch_text.is_optimizer_step(code.co_filename, code.co_name) for code in codes) > 1
+        return steps_under_way(frames) > 1
     for code in codes:
         if code is Steps._run_closure.__code__:
             return False

@@ -51,6 +51,7 @@ class RunningCell:
         self.pool = pool
         self.groups = groups
         self.serial = next(iter(runs.values())).serial
+        self.is_in_pause = next(iter(runs.values())).is_in_pause
         self.record = CellRecord(tuple(runs))
         self.checker = CallChecker()
         self.gpu_waits = stalls.GpuWaits(collective_timeout)

@@ -155,9 +155,10 @@ class Stopper:
             then = f"It is killed in {TIMEOUT_GRACE - NOTICE_AFTER:.0f} s"
         else:
             then = "Interrupt again to kill it"
+        cost = "is a crash of the paused cell too" if cell.is_in_pause else "loses what it has done in this cell"
         cell.pool.job.note(
             f"Waiting for {text.who(cell.running())} to stop: the code there is native, or caught the interrupt. "
-            f"{then}, which loses what it has done in this cell."
+            f"{then}, which {cost}."
         )
 
     def _force(self, why: str) -> None:

@@ -4,8 +4,10 @@
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
+from .._collectives.check import CallChecker
 from .._collectives.groups import Groups
 from .._environment.options import Options
 from .._pool.pool import Pending, Pool
@@ -17,7 +19,7 @@ from .cell_record import CellRecord
 from .intruders import IntruderCheck
 from .live_status import LiveStatus
 from .running_cell import RunningCell, SentRuns
-from .stopping import Stopper
+from .stopping import Stopper, StopStage
 from .unblocking import Unblocker
 
 PROBE_PERIOD = 0.25  # seconds; it is doubled while every rank gets through collectives
@@ -38,7 +40,6 @@ class Watch:
     ) -> None:
         self._pool = pool
         self._groups = groups
-        pool.listen(m.Intent, self._check_call)
         self._cell = RunningCell(pool, groups, runs, options.collective_timeout, sent)
         self.record = self._cell.record
         self._stopper = Stopper(self._cell, timeout)
@@ -47,19 +48,41 @@ class Watch:
         self._status = LiveStatus(self._cell)
         self._probes: dict[int, Pending[Activity]] = {}  # A rank has at most one probe under way.
 
-    def run(self) -> CellRecord:
+    def run(self, between_polls: Callable[["Watch"], None] = lambda _: None) -> CellRecord:
         cell = self._cell
-        while self._collect():
-            now = time.monotonic()
-            self._intruders.check_if_due(now)
-            self._stopper.advance(now)
-            if now >= cell.next_probe:
-                self._probe(now)
-            wake_at = min(cell.next_probe, self._stopper.times_out_at)
-            self._pool.poll(wake_at - now)
-        self._pool.listen(m.Intent, lambda *_: None)
+        with self._pool.listening(m.Intent, self._check_call):
+            while self._collect():
+                self._intruders.check_if_due(time.monotonic())
+                self._stopper.advance(time.monotonic())
+                between_polls(self)
+                now = time.monotonic()
+                if now >= cell.next_probe:
+                    self._probe(now)
+                wake_at = min(cell.next_probe, self._stopper.times_out_at)
+                self._pool.poll(wake_at - now)
         self.record.mismatch = self.record.mismatch or cell.checker.mismatch
         return self.record
+
+    def running(self) -> list[int]:
+        return self._cell.running()
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether the cell runs on, with nothing wrong and nobody stopping it."""
+        return bool(self.running()) and not self._cell.in_trouble and self._stopper.stage is StopStage.RUNNING
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The ranks do other work for a while, so all that was seen of their waits becomes outdated."""
+        cell = self._cell
+        try:
+            yield
+        finally:
+            while self._probes:
+                self._pool.forget(self._probes.popitem()[1])
+            cell.answers.clear()
+            cell.checker = CallChecker()
+            cell.next_probe = 0.0
 
     def _collect(self) -> bool:
         """Take in the ranks that have finished or died. Return whether any is still running."""

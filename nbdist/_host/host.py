@@ -123,6 +123,8 @@ class Host:
 
     def _end_pauses(self) -> None:
         if self._launcher is not None and self._mirror is not None:
+            for peer, number in self._mirror.take_runs_in_pause().items():
+                self._launcher.send(peer._replace(role=m.CONTROL), 0, m.Interrupt(number))
             for said in self._mirror.take_pauses():
                 self._launcher.send(said.peer, said.number, m.Verdict(go=True))
 

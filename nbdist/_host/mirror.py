@@ -10,14 +10,14 @@ from .._output.transcript import Transcript
 from .._output.widget_mirror import WidgetMirror
 from .._pool.logs import Logs
 from .._pool.process import RankProcess
-from .._protocol import inspections, output
 from .._protocol import messages as m
+from .._protocol import output, pauses
 from .._protocol import regrouping as r
 from .._protocol import snapshots as s
 from .._protocol.channel import Peer
 from .._protocol.safe_points import Offer
 
-_PAUSES = (s.Mark, inspections.Paused, Offer)
+_PAUSES = (s.Mark, pauses.Paused, Offer)
 
 
 class Mirror:
@@ -29,7 +29,9 @@ class Mirror:
         self.runs: dict[int, wire.SentRun] = {}
         self._processes: dict[int, RankProcess] = {}
         self._devices: dict[int, str] = {}
-        self._questions: dict[int, Said] = {}  # by rank, the one that it waits for an answer to
+        self._questions: dict[tuple[int, int], Said] = {}  # by rank and number, those that wait for an answer
+        self._runs_in_pause: dict[Peer, int] = {}  # the numbers of those that are under way
+        self._in_interlude: set[int] = set()  # the ranks whose output does not belong to the view's cell
         self._listeners: list[Said] = []
         self._logs = Logs(folder, size)
         self._widgets = WidgetMirror(lambda *_: None)
@@ -42,14 +44,20 @@ class Mirror:
         self.marker = boot.marker
         self._processes[boot.rank] = RankProcess.new(boot, keeps_files=True)
         self._devices[boot.rank] = boot.device
-        self._questions.pop(boot.rank, None)
+        self._forget_questions(boot.rank)
+        self._in_interlude.discard(boot.rank)
+
+    def _forget_questions(self, rank: int) -> None:
+        self._questions = {key: said for key, said in self._questions.items() if said.peer.rank != rank}
 
     def note_sent(self, peer: Peer, number: int, message: object) -> None:
         if isinstance(message, m.Request):
             self.last_number = max(self.last_number, number)
-        elif peer.rank in self._questions and self._questions[peer.rank].number == number:
-            del self._questions[peer.rank]
-        if isinstance(message, m.Run):
+        else:
+            self._questions.pop((peer.rank, number), None)
+        if isinstance(message, m.Run) and message.is_in_pause:
+            self._runs_in_pause[peer] = number
+        elif isinstance(message, m.Run):
             self.runs[peer.rank] = wire.SentRun(message.serial, number, None)
         elif isinstance(message, r.Join):
             self._listeners = [said for said in self._listeners if said.peer.rank != peer.rank]
@@ -79,23 +87,38 @@ class Mirror:
             self._listeners.append(said)
         elif isinstance(message, m.Request):
             if said.number:
-                self._questions[rank] = said
+                self._questions[rank, said.number] = said
         elif rank in self.runs and self.runs[rank].number == said.number:
             self.runs[rank] = self.runs[rank]._replace(reply=message)
-            self._questions.pop(rank, None)
+            self._forget_questions(rank)
+        elif self._runs_in_pause.get(said.peer) == said.number:
+            del self._runs_in_pause[said.peer]
 
     def _show(self, rank: int, event: output.Event) -> None:
         if isinstance(event, output.Text):
             self._logs.add(rank, event.text)
-        if not self._widgets.take(rank, event) and not self._transcript.ended:
+        if isinstance(event, output.Interlude) and event.is_over:
+            self._in_interlude.discard(rank)
+        elif isinstance(event, output.Interlude):
+            self._in_interlude.add(rank)
+        elif not self._widgets.take(rank, event) and not self._transcript.ended and rank not in self._in_interlude:
             self._transcript(rank, event)
 
     def take_pauses(self) -> list[Said]:
-        """Return the pauses that ranks wait in. A client that has gone will never end them."""
-        pauses = [said for said in self._questions.values() if isinstance(said.message, _PAUSES)]
-        for said in pauses:
-            del self._questions[said.peer.rank]
-        return pauses
+        """Return the pauses that ranks wait in, which a client that has gone will never end.
+
+        One that is planned stays for the next client, since the cell must not go on without its change.
+        """
+        waiting = [said for said in self._questions.values() if isinstance(said.message, _PAUSES)]
+        ended = [said for said in waiting if not getattr(said.message, "is_planned", False)]
+        for said in ended:
+            del self._questions[said.peer.rank, said.number]
+        return ended
+
+    def take_runs_in_pause(self) -> dict[Peer, int]:
+        runs = self._runs_in_pause
+        self._runs_in_pause = {}
+        return runs
 
     # The view
 

@@ -144,6 +144,7 @@ def cell_parser() -> Parser:
     add("--fresh", action="store_true", help="run on new ranks that end with the cell")
     add("--everywhere", action="store_true", help="run in the notebook too, and on each rank that starts later")
     add("--background", action="store_true", help="return at once, and keep updating the output; later cells queue")
+    add("--now", action="store_true", help="run in a pause of the background cell, which then goes on")
     add("--profile", action="store_true", help="profile the cell on every rank, and write one merged trace")
     add("--check", action="store_true", help="verify that the ranks agree on each collective before it runs")
     add("--show", type=shown_ranks, metavar="0,2-3", help="show only these ranks' output, or all; errors always show")

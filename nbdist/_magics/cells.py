@@ -20,7 +20,7 @@ from .._environment.option_checks import rank_list, seconds, whole_number
 from .._output import views
 from .._output.tables import say
 from .._serialize import definitions, global_names
-from .._session import background, everywhere, looks, requests, shared
+from .._session import background, everywhere, now, requests, shared
 from .._session.requests import CellRequest, Code
 from .._session.session import FinishedRun, Session
 from .._tools import profiles, tables
@@ -42,9 +42,9 @@ def run(given: argparse.Namespace, code: Code) -> None:
     settings = _view_settings(given, choice.placement.size)
 
     only_pulls = _only_pulls(given, code)
-    queues_behind_background = not (given.background or given.fresh or only_pulls)
+    queues_behind_background = not (given.background or given.fresh or given.now or only_pulls)
     if queues_behind_background and choice.session is not None:
-        background.wait(choice.session)
+        background.wait(choice.session, "To run a cell in a pause of it, add `--now`.")
     else:
         background.raise_failure()
 
@@ -82,8 +82,8 @@ def run(given: argparse.Namespace, code: Code) -> None:
         _run_here_too(session, code, number, request.time)
     elif given.background:
         background.submit(session, request, finish, settings, notes, cell=True)
-    elif only_pulls and background.running(session):
-        finish(lambda: looks.pull(session, request))
+    elif given.now or (only_pulls and background.running(session)):
+        finish(lambda: now.perform(session, request, settings, notes))
     else:
         finish(lambda: session.perform(request, settings, notes))
 
@@ -167,6 +167,10 @@ def _check(given: argparse.Namespace, pulls: dict[str, str], gives: tuple[str, .
         for flag in ("ranks", "background", "fresh", "pull", "retry"):
             if getattr(given, flag):
                 raise BadOption(f"--everywhere cannot go with --{flag}")
+    if given.now:
+        for flag in ("background", "fresh", "everywhere", "retry", "check", "profile"):
+            if getattr(given, flag):
+                raise BadOption(f"--now cannot go with --{flag}")
     if given.fresh and (given.name or given.autosave):
         raise BadOption("the ranks of --fresh end with the cell, so they take neither --name nor --autosave")
     whole_number("the number of retries", given.retry, 0)

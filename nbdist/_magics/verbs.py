@@ -13,7 +13,7 @@ from .._environment import option_checks
 from .._environment.option_checks import rank_list
 from .._launch.named import registry
 from .._output import tables, views
-from .._session import attaching, background, doctor, looks, requests, resize, saved_state, shared, status
+from .._session import attaching, background, doctor, now, requests, resize, saved_state, shared, status
 from .._session.session import Session
 from .._snapshots import folder, inventory
 from .._tools.spread_pictures import picture
@@ -141,7 +141,7 @@ def _resize(given: argparse.Namespace) -> None:
 
 
 def _who(_: argparse.Namespace) -> None:
-    notes, rows = looks.who(_current())
+    notes, rows = now.who(_current())
     display(tables.bundle(notes, inventory.HEADER, rows), raw=True)
 
 
@@ -186,7 +186,7 @@ def look(verb: str, expression: str) -> None:
         name = ast.unparse(ast.parse(expression, mode="eval"))
     except SyntaxError:
         raise BadOption(f"{verb} takes one Python expression, as in %distributed {verb} model") from None
-    found = looks.summaries(_current(), verb, name)
+    found = now.summaries(_current(), verb, name)
     display(comparison(found) if verb == "compare" else picture(name, found), raw=True)
 
 

@@ -54,6 +54,15 @@ def _bad(metric: Metric) -> list[str]:
     return [f"{value} on {text.who(ranks)}, first at {x_name} {x:.10g}" for (x, value), ranks in groups[:4]]
 
 
+def _changes(metric: Metric) -> list[tuple[float, str]]:
+    return [(x, label) for x, label in next(iter(metric.values())).marks if _drawable(x, 0)]
+
+
+def _described_changes(metric: Metric) -> list[str]:
+    """Name the latest cells that changed the run."""
+    return [f"{label} at {_x_name(metric)} {x:.10g}" for x, label in _changes(metric)[-4:]]
+
+
 def _drawable(x: float, y: float) -> bool:
     return abs(x) < 1e300 and abs(y) < 1e300  # This is false for NaN too.
 
@@ -73,12 +82,15 @@ def _panel(name: str, metric: Metric, width: int) -> str:
         for rank, curve in metric.items():
             if curve.first_bad and _drawable(curve.first_bad[0], 0):
                 marks[rank] = curve.first_bad[0]
-        plot = _Plot(finite, marks.values(), width, _x_name(metric))
+        plot = _Plot(finite, [*marks.values(), *(x for x, _ in _changes(metric))], width, _x_name(metric))
         legend = plot.draw(lines)
         for rank, x in marks.items():
             plot.mark(rank, x)
+        for x, _ in _changes(metric):
+            plot.divide(x)
         parts += [plot.image(to_text({name: metric})), f'<div class="nbd-crowd">{" &nbsp;".join(legend)}</div>']
     parts += [f'<div style="color:{_BAD}">▼ {words}</div>' for words in _bad(metric)]
+    parts += [f"<div>┆ {escape(words)}</div>" for words in _described_changes(metric)]
     return f'<div class="nbd-panel" style="width:{width}px">{"".join(parts)}</div>'
 
 
@@ -166,6 +178,10 @@ class _Plot:
     def mark(self, rank: int, x: float) -> None:
         shape = f"M{self._across(x):.1f} {_HEIGHT - _BOTTOM}V{_TOP}l-3 -6h6l-3 6"
         self._parts.append(f'<path class="nbd-of nbd-r{rank}" d="{shape}" stroke="{_BAD}" fill="{_BAD}"/>')
+
+    def divide(self, x: float) -> None:
+        shape = f"M{self._across(x):.1f} {_HEIGHT - _BOTTOM}V{_TOP}"
+        self._parts.append(f'<path d="{shape}" stroke="{palette.SHARED}" stroke-dasharray="3 3"/>')
 
     def image(self, description: str) -> str:
         more = f'class="nbd-chart" data-x="{self._x_name}" stroke-linejoin="round"'

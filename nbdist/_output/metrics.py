@@ -16,6 +16,7 @@ class Curve:
     points: Points = field(default_factory=list)
     first_bad: tuple[float, float] | None = None  # This is a NaN or an infinity.
     x_name: str = "step"
+    marks: list[tuple[float, str]] = field(default_factory=list)  # where other cells changed the run, and which
 
     def add(self, x: float, value: float) -> None:
         self.points.append((x, value))
@@ -38,11 +39,11 @@ class _Series:
     def __init__(self) -> None:
         self.by_step: Curve | None = Curve()
         self.by_count = Curve(x_name="report")
-        self._count = 0
+        self.count = 0
 
     def add(self, step: object, value: float) -> None:
-        self.by_count.add(self._count, value)
-        self._count += 1
+        self.by_count.add(self.count, value)
+        self.count += 1
         if self.by_step is None:
             return
         last_step = self.by_step.points[-1][0] if self.by_step.points else -math.inf
@@ -51,11 +52,17 @@ class _Series:
         else:
             self.by_step = None
 
+    def mark_last(self, label: str) -> None:
+        for curve in filter(None, (self.by_step, self.by_count)):
+            curve.marks.append((curve.points[-1][0], label))
+
 
 class Metrics:
     def __init__(self) -> None:
         # The key is the name, and whether a framework logged it.
         self._series: dict[tuple[str, bool], dict[int, _Series]] = {}
+        # A mark belongs to the n-th value of a series, so it comes back when a retry reports that value again.
+        self._marks: dict[tuple[str, bool, int, int], list[str]] = {}
 
     def add(self, rank: int, values: dict[str, Any], automatic: bool) -> list[tuple[str, Curve]]:
         """Return the metrics that have just had their first NaN or infinity on this rank."""
@@ -69,10 +76,19 @@ class Metrics:
                 by_rank[rank] = _Series()
             series = by_rank[rank]
             was_good = series.by_count.first_bad is None
+            labels = self._marks.get((name, automatic, rank, series.count), ())
             series.add(values.get("step"), value)
+            for label in labels:
+                series.mark_last(label)
             if was_good and series.by_count.first_bad is not None:
                 gone_bad.append((name, series.by_step or series.by_count))
         return gone_bad
+
+    def mark(self, label: str) -> None:
+        """Mark the next value of each metric."""
+        for (name, automatic), by_rank in self._series.items():
+            for rank, series in by_rank.items():
+                self._marks.setdefault((name, automatic, rank, series.count), []).append(label)
 
     def forget(self, rank: int, *, automatic_too: bool) -> None:
         for (_, automatic), by_rank in self._series.items():

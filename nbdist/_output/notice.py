@@ -15,9 +15,9 @@ class Notice:
         self._said = ""
         self._outputs: CellOutputs | None = None
 
-    def say(self, awaited: str | None) -> None:
+    def say(self, awaited: str | None, advice: str = "") -> None:
         """Show what is awaited, or take the notice back if that is None."""
-        words = f"Waiting for {awaited}. An interrupt ends only this wait." if awaited else ""
+        words = f"Waiting for {awaited}. An interrupt ends only this wait. {advice}".strip() if awaited else ""
         if words == self._said or (words and time.monotonic() < self._due):
             return
         self._said = words

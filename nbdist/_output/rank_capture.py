@@ -77,9 +77,9 @@ def emit(event: Event) -> None:
         _writer.event(event)
 
 
-def begin() -> None:
+def begin(earlier_reports: int = 0) -> None:
     global reports
-    reports = 0
+    reports = earlier_reports
     running.set()
 
 

@@ -166,6 +166,8 @@ class Transcript:
                 self._begin(event.devices)
             elif isinstance(event, progress.Progress):
                 self.progress = event
+            elif isinstance(event, progress.Steered):
+                self.metrics.mark(event.label)
             elif isinstance(event, progress.Note):
                 note = text.encodable(event.text)
                 if note not in self.notes:

@@ -5,7 +5,8 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -133,6 +134,16 @@ class Pool:
     def listen(self, kind: type[M], hear: Callable[[int, int, M], None]) -> None:
         """Call `hear(rank, number, message)` for each such message that a rank sends unasked."""
         self._listeners[kind] = hear
+
+    @contextmanager
+    def listening(self, kind: type[M], hear: Callable[[int, int, M], None]) -> Iterator[None]:
+        """Like `listen`, after which the earlier listener is back."""
+        earlier = self._listeners.get(kind, lambda *_: None)
+        self._listeners[kind] = hear
+        try:
+            yield
+        finally:
+            self._listeners[kind] = earlier
 
     def tell(self, rank: int, request: m.Request[Any]) -> None:
         """Send a request whose reply is of no interest."""

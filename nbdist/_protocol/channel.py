@@ -86,18 +86,26 @@ class Caller:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A cell that runs in a pause may ask too.
         self._numbers = count(1)
 
     def ask(self, question: Request[R], serve: Callable[[Any], object] | None = None) -> R:
         """Wait for the notebook's answer. `serve` answers the notebook's own requests meanwhile."""
+
+        def answer(number: int, request: Request[Any]) -> None:
+            if serve is not None:
+                self._link.send(number, serve(request))
+
+        return self.wait_for(question, answer)
+
+    def wait_for(self, question: Request[R], answer: Callable[[int, Request[Any]], None]) -> R:
+        """Like `ask`, where `answer` gets each request with its number, and sends the reply itself."""
         with self._lock:
             asked = next(self._numbers)
             self._link.send(asked, question)
             while True:
                 number, message = self._link.receive()
                 if isinstance(message, Request):
-                    if serve is not None:
-                        self._link.send(number, serve(message))
+                    answer(number, message)
                 elif number == asked:  # Any other answers an earlier question, which was interrupted.
                     return cast(R, message)

@@ -296,6 +296,16 @@ class Broken(Message):
     failure: Failed
 
 
+class Moment(NamedTuple):
+    """An optimizer step or a report, counted from the start of a cell, also across its resumes."""
+
+    kind: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.number:,}"
+
+
 class Run(Request[Finished | Broken]):
     serial: int  # the same on every rank
     tally: int  # see Traffic
@@ -307,6 +317,8 @@ class Run(Request[Finished | Broken]):
     profile: tuple[int, ...]  # the ranks that profile this cell together
     names: tuple[str, ...] | None  # all that a cell's source reads or assigns
     course: Course
+    planned_pauses: frozenset[Moment] = frozenset()  # where an earlier run of the cell was changed from outside
+    is_in_pause: bool = False  # It runs in a pause of another cell.
 
 
 class Exit(Request[Done]):

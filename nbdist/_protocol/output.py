@@ -73,13 +73,20 @@ class Callback:
 
 
 @dataclass(frozen=True)
+class Interlude:
+    """What follows comes from a cell that runs in a pause of another or, once that is over, from the other again."""
+
+    is_over: bool
+
+
+@dataclass(frozen=True)
 class End:
     """Follows a cell's last output, in each pipe."""
 
     serial: int
 
 
-Event = Text | Display | Clear | Report | Rewind | Comm | Callback | End
+Event = Text | Display | Clear | Report | Rewind | Comm | Callback | Interlude | End
 
 # A frame is the marker, this header, and a body. The header has 7 bytes: the kind, the thread, and the body's length.
 _HEADER = struct.Struct("<cIH")

@@ -34,9 +34,15 @@ class Progress(NamedTuple):
         return f"{self.done:,} of {self.total:,} items"
 
 
+class Steered(NamedTuple):
+    """Another cell has just changed this one's variables. The chart marks that."""
+
+    label: str
+
+
 class Note(NamedTuple):
     text: str
 
 
-Event = output.Event | Began | State | Raised | Progress | Note
+Event = output.Event | Began | State | Raised | Progress | Steered | Note
 Sink = Callable[[int | None, Event], None]  # the rank, or None for the whole run

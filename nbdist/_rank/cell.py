@@ -25,7 +25,7 @@ from .._serialize import pickling
 from .._tools import rank_profiler
 from .._tools.profiles import Profile
 from .._variables import rank_fetch
-from . import mapping
+from . import interlude, mapping
 from .parts import RankParts
 
 _RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
@@ -53,9 +53,11 @@ class Cells:
             began_plain = not run.preamble.commit and parts.variables.are_atoms(run.names)
             committed = True
             parts.snapshots.follow_redefinitions()
-            parts.process.settings.begin()
+            if not run.is_in_pause:
+                parts.process.settings.begin()
             parts.process.patches.before_cell(python)
             with (
+                interlude.leaving_no_trace(parts) if run.is_in_pause else nullcontext(),
                 rank_check.checking(parts.caller, parts.groups) if run.check else nullcontext(),
                 parts.interrupts.allowed(),
             ):
@@ -72,7 +74,7 @@ class Cells:
             rank_capture.end(run.serial)
             return m.Broken(failure)
 
-        position = parts.loops.end_cell(has_failed=failure is not None)
+        position = None if run.is_in_pause else parts.loops.end_cell(has_failed=failure is not None)
         parts.replicas.steps.end_cell(reversed(error_frames))
         parts.groups.end_cell()
         parts.snapshots.follow_redefinitions()
@@ -109,7 +111,8 @@ class Cells:
         rank_capture.begin()
         parts.groups.begin_cell(run.tally)
         parts.pausing.begin_cell(run)
-        self._count_restarts(run.course)
+        if not run.is_in_pause:
+            self._count_restarts(run.course)
 
     def _count_restarts(self, course: Course) -> None:
         """Tell a retried cell so in the way that torchrun does. Code that has its own checkpoints may look at that."""
@@ -127,7 +130,8 @@ class Cells:
         profiled = rank_profiler.profiled(parts.caller, run.profile, spill.folder, profiles, notes)
         with profiled if run.profile else nullcontext():
             parts.spare_descriptors.hold()
-            parts.pauses.begin_cell()
+            if not run.is_in_pause:
+                parts.pauses.begin_cell(run.planned_pauses)
             try:
                 result = self._perform(run)
                 parts.device.synchronize()  # The cell answers for all that it has queued.

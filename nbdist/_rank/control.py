@@ -14,8 +14,8 @@ import torch
 
 from .._collectives import rank_sockets
 from .._output import rank_capture
-from .._protocol import inspections, safe_points
 from .._protocol import messages as m
+from .._protocol import pauses, safe_points
 from .._protocol import snapshots as s
 from .._protocol.traffic import Activity
 from .._tools import rank_completion
@@ -57,7 +57,7 @@ class ControlThread:
             s.Prune.answered_by(self._parts.snapshots.prune),
             m.Brace.answered_by(self._parts.groups.brace),
             m.Cut.answered_by(self._cut),
-            inspections.Expect.answered_by(self._parts.pauses.expect),
+            pauses.Expect.answered_by(self._parts.pauses.expect),
             safe_points.WantPause.answered_by(self._parts.pausing.want),
         ]
 

@@ -56,6 +56,17 @@ class Interrupts:
             self._is_allowed = self._in_flight = self.deferring = False
             signal.signal(signal.SIGINT, self._handle)
 
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """While a cell pauses, other requests come and go."""
+        request = self.request
+        self._is_allowed = False
+        try:
+            yield
+        finally:
+            self.request = request
+            self._is_allowed = True
+
     def send(self, request: int, urgent: bool) -> None:
         """Called on the control thread."""
         self._wanted = request

@@ -25,8 +25,8 @@ from .._environment import rank_process_state, warning_filters
 from .._environment.rank_device import Device
 from .._faults import rank_failures
 from .._output import rank_widgets
-from .._protocol import inspections, safe_points, saved_files
 from .._protocol import messages as m
+from .._protocol import pauses, safe_points, saved_files
 from .._protocol import regrouping as r
 from .._protocol import snapshots as s
 from .._protocol.output import Writer
@@ -36,6 +36,7 @@ from .._variables import rank_fetch
 from . import patching
 from .cell import Cells
 from .control import ControlThread
+from .interlude import Interlude
 from .parts import RankParts
 from .shell import RankShell
 
@@ -85,8 +86,7 @@ def serve(boot: m.Boot, stack_dump: int) -> None:
 
     control = ControlThread(parts)
     threading.Thread(target=control.serve, name="nbdist-control", daemon=True).start()
-    parts.pauses.serve = partial(rank_failures.answer, dict(_read_only_handlers(parts)), writer.spill)
-    _answer_until_exit(parts, control)
+    MainThread(parts, control).answer_until_exit()
     _leave(parts.shell.user_module)
 
 
@@ -97,43 +97,63 @@ def _reseed() -> None:
     torch.seed()
 
 
-def _answer_until_exit(parts: RankParts, control: ControlThread) -> None:
-    handlers = _all_handlers(parts)
-    link = parts.link
-    link.send(0, m.Hello(pid=os.getpid(), host=socket.gethostname(), gpu=parts.device.address))
-    while True:
-        parts.variables.use_idle_time(link)
-        if parts.device.may_hold_garbage and not link.poll(_IDLE_AFTER):
-            parts.device.collect_garbage()
-        number, request = link.receive()
-        if isinstance(request, m.Verdict | m.Answer):  # It answers a question that was interrupted.
-            continue
+class MainThread:
+    """Answers the requests that come between cells, and those that come in a cell's pause."""
+
+    def __init__(self, parts: RankParts, control: ControlThread) -> None:
+        self._parts = parts
+        self._control = control
+        self._handlers = _all_handlers(parts)
+        interlude = Interlude(parts)
+        self._pause_handlers: dict[type, Callable[[Any], object]] = dict(
+            [pauses.SetAside.answered_by(interlude.set_aside), pauses.TakeUp.answered_by(interlude.take_up)]
+        )
+        parts.pauses.answer = self._answer
+        parts.pauses.after_pause = interlude.end
+
+    def answer_until_exit(self) -> None:
+        parts = self._parts
+        link = parts.link
+        link.send(0, m.Hello(pid=os.getpid(), host=socket.gethostname(), gpu=parts.device.address))
+        while True:
+            parts.variables.use_idle_time(link)
+            if parts.device.may_hold_garbage and not link.poll(_IDLE_AFTER):
+                parts.device.collect_garbage()
+            number, request = link.receive()
+            if isinstance(request, m.Exit):
+                parts.snapshots.before(request)
+                return
+            if isinstance(request, m.Request):  # Anything else answers a question that was interrupted.
+                self._answer(number, request)
+            del request  # It may be large, and the next one may be long in coming.
+
+    def _answer(self, number: int, request: m.Request[Any]) -> None:
+        parts = self._parts
         _log.debug("The main thread handles %s #%s.", type(request).__name__, number)
         parts.snapshots.before(request)
-        if isinstance(request, m.Exit):
-            return
-        parts.interrupts.request = number
+        handler = self._pause_handlers.get(type(request))
+        if handler is None:
+            parts.interrupts.request = number
         shows_warnings = isinstance(request, m.Run | m.ToWidget | m.Follow)
         try:
             with nullcontext() if shows_warnings else warning_filters.muted():
-                reply = handlers[type(request)](request)
+                reply = (handler or self._handlers[type(request)])(request)
         except BaseException as error:
             reply = rank_failures.pack(error, parts.writer.spill)
-        control.torch_threads = torch.get_num_threads()
-        link.send(number, reply)
-        del request, reply  # They may be large, and the next request may be long in coming.
+        self._control.torch_threads = torch.get_num_threads()
+        parts.link.send(number, reply)
 
 
 def _all_handlers(parts: RankParts) -> dict[type, Callable[[Any], object]]:
     handlers = dict(_uninterrupted_handlers(parts))
     allow_interrupts = parts.interrupts.allowed()
-    for kind, handler in (*_read_only_handlers(parts), *_interruptible_handlers(parts)):
+    for kind, handler in _interruptible_handlers(parts):
         handlers[kind] = allow_interrupts(handler)
     return handlers
 
 
-def _read_only_handlers(parts: RankParts) -> list[m.Handler]:
-    """These only look at the variables, so a cell that is paused answers them too."""
+def _interruptible_handlers(parts: RankParts) -> list[m.Handler]:
+    """These may take long, and can be given up at any point."""
     namespace = parts.shell.user_ns
     writer = parts.writer  # Each cell gives it a new `spill`.
 
@@ -148,13 +168,6 @@ def _read_only_handlers(parts: RankParts) -> list[m.Handler]:
         m.ListParts.answered_by(partial(rank_fetch.list_parts, namespace=namespace)),
         m.FetchParts.answered_by(fetch_parts),
         s.ListVariables.answered_by(parts.snapshots.list_variables),
-        inspections.Summarise.answered_by(parts.shell.summarise_expression),
-    ]
-
-
-def _interruptible_handlers(parts: RankParts) -> list[m.Handler]:
-    """These may take long, and can be given up at any point."""
-    return [
         m.Trace.answered_by(parts.variables.trace),
         m.Compare.answered_by(parts.variables.compare),
         m.Stage.answered_by(parts.variables.stage),

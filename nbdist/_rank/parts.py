@@ -14,8 +14,8 @@ from .._collectives.rank_process_groups import RankGroups
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import StateFollower
 from .._faults.rank_replicas import Replicas
-from .._protocol import inspections
 from .._protocol import messages as m
+from .._protocol import pauses
 from .._protocol import snapshots as s
 from .._protocol.channel import Caller, Link, Peer
 from .._protocol.output import Writer
@@ -65,8 +65,8 @@ class RankParts:
         self.snapshots = Snapshots(
             namespace, self.variables, self.groups, self.replicas.families, self.process, boot.spill.folder
         )
-        self.pauses = Pauses(self.caller)
-        self.loops = Loops(namespace, self.replicas.steps, device.torch)
+        self.pauses = Pauses(self.caller, self.groups, self.replicas.steps)
+        self.loops = Loops(namespace, self.replicas.steps, device.torch, self.pauses.counts)
         serving = partial(self.snapshots.serving, writer)
         self.pausing = Pausing(namespace, self.loops, self.replicas, self.groups, self.caller, serving)
 
@@ -76,7 +76,7 @@ class RankParts:
         self.groups.announce = self.connect("news").send
         # The user's code reaches the rank through these two.
         s.mark = partial(self.snapshots.mark, self.caller, writer)
-        inspections.reach = self.pauses.reach
+        pauses.reach = self.pauses.reach
 
     def connect(self, role: str) -> Link:
         return Link(self._context, self.boot.address, Peer(self.boot.rank, self.boot.life, role))

@@ -122,7 +122,7 @@ def _patch_training(parts: RankParts) -> None:
     # FSDP1's constructor: a repair must find these wrappers too, and torch keeps no list of them.
     after_import.call(rank_partitions.FSDP1_MODULE, "tracking", rank_partitions.track_fsdp1)
 
-    # The global hooks of optimizers: an interrupt stops all ranks after the same step, and inspections pause at one.
+    # The global hooks of optimizers: an interrupt stops all ranks after the same step, and `--now` pauses at one.
     parts.replicas.steps.hook_optimizers()
 
     # Autograd's entry to a backward pass: the gradients of a step that fails half way must be taken back.

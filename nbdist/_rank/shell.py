@@ -19,7 +19,6 @@ from traitlets.config import Config
 from .._base import sources
 from .._compat import ipython
 from .._output import rank_capture
-from .._protocol import inspections
 from .._protocol.output import Clear, Display
 from .._tools import compare, spread
 from .._variables import places
@@ -95,9 +94,6 @@ class RankShell(InteractiveShell):
         if verb == "compare":
             return compare.of(value, name, self.user_ns)
         return spread.of(value, name, self.user_ns)
-
-    def summarise_expression(self, request: inspections.Summarise) -> object:
-        return self.summarise(request.verb, eval(request.expression, self.user_ns, {}), request.expression)
 
     def run_source(
         self,

@@ -34,6 +34,7 @@ class LoopPosition:
     iterations: dict[int, int]  # by number, how many each loop has begun since the start of the cell
     randomness: Randomness
     reports: int  # how often the cell has called `nbdist.report`
+    moments: dict[str, int]  # how many steps and reports it has come to, for `--now`
 
 
 @dataclass(slots=True)
@@ -45,11 +46,12 @@ class _ActiveLoop:
 
 
 class Loops:
-    def __init__(self, namespace: dict[str, Any], steps: Steps, device: torch.device) -> None:
+    def __init__(self, namespace: dict[str, Any], steps: Steps, device: torch.device, moments: Counter[str]) -> None:
         self.at_boundary: Callable[[], None] | None = None  # It is set only while a pause is wanted.
         self._namespace = namespace
         self._steps = steps
         self._device = device
+        self._moments = moments
         # The living generators of a position, by their place.
         self._recorders: dict[tuple[str, int], RecordedGenerator] = {}
         self._forget_cell()
@@ -87,6 +89,7 @@ class Loops:
         rank_lost_graphs.guard(self._namespace)
         rank_replay.set_randomness(position.randomness, self._device, {})
         rank_capture.rewind(position.reports)
+        self._moments.update(position.moments)
         loops.rewrite(self._sites, resume_in=position.summary.loop)
         self.seeking = True
 
@@ -215,7 +218,7 @@ class Loops:
         )
         iterations = self._iterations | {loop.number: loop.iterations for loop in self._active}
         randomness = rank_replay.randomness(self._device, {})
-        return LoopPosition(summary, iterators, iterations, randomness, rank_capture.reports)
+        return LoopPosition(summary, iterators, iterations, randomness, rank_capture.reports, dict(self._moments))
 
     def keep_for_stop(self, position: LoopPosition) -> None:
         """The cell is about to be interrupted at this position. In a `try`, more of it would run after that."""

@@ -9,7 +9,8 @@ All the time for which any rank waits counts as the cost. The next pause comes w
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple, Protocol
 
@@ -69,7 +70,7 @@ class SafePoints:
         self._waiting: dict[int, _Waiting] = {}
         self._looks: dict[int, Pending[Traffic]] = {}  # at the ranks that have not paused yet
         self._wanted = WantPause(0)  # what the ranks were last told
-        self._is_first_owed = False
+        self._is_owed = False  # The next safe point is used whatever it costs.
         self._patience = _FIRST_PATIENCE
         self._held_since: float | None = None
         self._saving_since = 0.0  # The time since then earns the allowance.
@@ -81,7 +82,7 @@ class SafePoints:
     def begin_cell(self, ranks: tuple[int, ...], *, at_once: bool) -> int:
         """With `at_once`, the cell pauses at its first safe point. Return the number of that pause, or else 0."""
         self._ranks = ranks
-        self._is_first_owed = at_once
+        self._is_owed = at_once
         self._wanted = WantPause(next(_numbers) if at_once else 0)
         self._patience = _FIRST_PATIENCE
         self._saving_since = time.monotonic()
@@ -94,6 +95,22 @@ class SafePoints:
         self._waiting = {}
         self._held_since = None
         self._forget_looks()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The ranks do other work for a while, and forget what they were told."""
+        self._call_off()
+        self._is_serving = True
+        try:
+            yield
+        finally:
+            self._is_serving = False
+        if self._is_owed:
+            self._tell(WantPause(next(_numbers)))
+
+    def insist(self) -> None:
+        """Call this while `suspended`."""
+        self._is_owed = True
 
     def _note_offer(self, rank: int, question: int, offer: Offer) -> None:
         if offer.number and offer.number == self._wanted.number:
@@ -124,12 +141,12 @@ class SafePoints:
         if len(self._waiting) == len(self._ranks) and not behind:
             self._serve(held_since)
             return
-        is_urgent = self._is_first_owed or self._client.is_urgent()
+        is_urgent = self._is_owed or self._client.is_urgent()
         patience = max(self._patience, _URGENT_PATIENCE) if is_urgent else self._patience
         if time.monotonic() - held_since > patience:
             _log.debug("The ranks did not come together within %.2f s.", patience)
             self._patience = min(2 * patience, _LAST_PATIENCE)
-            self._is_first_owed = False
+            self._is_owed = False
             self._call_off()
             self._plan_next(time.monotonic() - held_since)
             self._urgent_due = time.monotonic() + 10 * patience
@@ -151,7 +168,7 @@ class SafePoints:
     def _serve(self, held_since: float) -> None:
         offers = [self._waiting[rank].offer for rank in self._ranks]
         position = _common_position(offers)
-        allowance = math.inf if self._is_first_owed else SHARE * (time.monotonic() - self._saving_since)
+        allowance = math.inf if self._is_owed else SHARE * (time.monotonic() - self._saving_since)
         pause = Pause(offers[0].where, position, offers[0].is_in_loop, allowance)
 
         self._is_serving = True
@@ -159,7 +176,7 @@ class SafePoints:
             needed = self._client.use(pause)
         finally:
             self._is_serving = False
-            self._is_first_owed = False
+            self._is_owed = False
             self._call_off()
         self._plan_next(time.monotonic() - held_since)
         if needed:

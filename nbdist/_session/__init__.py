@@ -11,6 +11,7 @@
 
 The world's thread also does other work: `mapping` runs a function over `map_items`, `state` does undo, and save and
 load for `saved_state`. `resize` moves the state to other ranks, and `rescue` saves it before a cluster takes the nodes.
-`looks` inspects the ranks of a running cell, once the `pause_coordinator` has made them wait. `status` needs no pause.
+`now` asks for work in a running cell, `steering` does it once the `pause_coordinator` has made the ranks wait, and
+`steered` keeps what it changed. `status` needs no pause.
 `placing` finds out where a world would run, and the `doctor` tests a world of its own.
 """

@@ -17,8 +17,8 @@ from .._launch.named import wire
 from .._launch.named.link import HostLink, this_process
 from .._output import tables, views
 from .._pool.pool import Pending
-from .._protocol import inspections
 from .._protocol import messages as m
+from .._protocol import pauses
 from .._protocol.safe_points import WantPause
 from .._serialize import global_names
 from .._snapshots import restoring
@@ -190,6 +190,7 @@ class _Adoption:
         runner.repairer.apart = self._earlier.is_apart
         runner.inherited_setups = self._earlier.setups
         runner.note_cut_short(self._earlier.cut_short)
+        runner.steered = self._earlier.steered
         runner.autosaver.history = self._earlier.saves
         runner.autosaver.note_unsaved()
         states = [state for point in runner.snapshotter.timeline.all_points() for state in point.ranks.values()]
@@ -201,7 +202,7 @@ class _Adoption:
             for number in self._earlier.setups_run[rank]:
                 ledger.note_setup(rank, number)
         for rank in runner.pool.alive():
-            runner.pool.tell(rank, inspections.Expect(False))
+            runner.pool.tell(rank, pauses.Expect(False))
             runner.pool.tell(rank, WantPause(0))
 
     def _start_repair_over(self, runner: CellRunner, request: CellRequest) -> BaseException:

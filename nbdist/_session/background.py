@@ -52,8 +52,8 @@ def submit(
         """This runs on the world's thread, so that no queued cell can start before a failure is noted."""
         if not result.set_running_or_notify_cancel():
             raise interruption("cancelled before it began.")
-        if cell and session in _failures:
-            raise Skipped("this cell did not run, because an earlier one failed.")
+        if cell:
+            skip_after_failure(session)
         try:
             return work(runner)
         except Explained as error:  # an interrupt or a stop is not noted, since the user knows of it
@@ -76,32 +76,29 @@ def submit(
     return result
 
 
-def wait(session: Session | None = None, until: Future[Any] | None = None) -> None:
+def skip_after_failure(session: Session) -> None:
+    """Call this on the world's thread, as a cell's turn comes."""
+    if session in _failures:
+        raise Skipped("this cell did not run, because an earlier one failed.")
+
+
+def wait(session: Session | None = None, advice: str = "") -> None:
     """Wait for one session's background cells, or for all, and raise the error of any that fails.
 
-    The wait also ends once `until` is done. An interrupt ends it too, and leaves the cells running.
+    An interrupt ends the wait, and leaves the cells running. `advice` is shown meanwhile.
     """
-
-    def is_cut_short() -> bool:
-        return until is not None and until.done()
-
     notice = Notice()
     try:
-        while (awaited := running(session)) and not is_cut_short():
+        while awaited := running(session):
             raise_failure()
             label = next(iter(awaited.values())).ahead() or "a cell"
-            watched = list(running())
-            if until is not None:
-                label = f"the next optimizer step or `nbdist.report` of {label}"
-                watched.append(until)
-            notice.say(f"{label}, which runs in the background")
-            futures.wait(watched, 0.15, futures.FIRST_COMPLETED)
+            notice.say(f"{label}, which runs in the background", advice)
+            futures.wait(list(running()), 0.15, futures.FIRST_COMPLETED)
     except KeyboardInterrupt:
         raise interruption("stopped waiting. To stop the background cell too, run `%distributed interrupt`.") from None
     finally:
         notice.say(None)
-    if not is_cut_short():
-        raise_failure()
+    raise_failure()
 
 
 def running(session: Session | None = None) -> dict[Future[Any], Session]:

@@ -8,8 +8,8 @@ import gc
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol, TypeVar
 
@@ -28,7 +28,7 @@ from .._pool.pool import Died, Pool
 from .._pool.startup import Startup, StartupRecord
 from .._protocol import messages as m
 from .._protocol import progress
-from .._protocol.course import PositionSummary
+from .._protocol.course import Course, PositionSummary
 from .._serialize import definitions, global_names
 from .._snapshots.points import Step, steps_of
 from .._snapshots.saving import Saving
@@ -42,11 +42,12 @@ from .autosave import Autosaver
 from .cell_variables import CellVariables
 from .handover import Handover, Journal, RunUnderWay
 from .notes import Notes
-from .pause_coordinator import Inspection, PauseCoordinator
+from .pause_coordinator import PauseCoordinator
 from .protection import PauseWork, Protection
 from .recovery import Recovery
 from .requests import NO_CODE, CellRequest, Code, Function, Outcome, RunFlags, Transfers, Values
 from .rescue import Rescue
+from .steered import Steered
 
 _log = logging.getLogger(__name__)
 
@@ -63,6 +64,22 @@ class RunnerOwner(Protocol):
     def start_over(self) -> "CellRunner":
         """End the ranks without saving them, and return the runner of new ones."""
 
+    def while_watching(self, watch: Watch) -> None:
+        """This is called between two polls of a running cell."""
+
+
+@dataclass
+class CellUnderWay:
+    request: CellRequest
+    sync: Sync
+    step: Step
+    bound: set[str] = field(default_factory=set)  # the names that it and the cells in its pauses assigned or deleted
+    has_paused: bool = False
+
+    def note_writes(self, writes: Iterable[m.Writes]) -> None:
+        for own in writes:
+            self.bound.update(own.bound, own.deleted)
+
 
 class CellRunner:
     """Its methods are for the world's thread only."""
@@ -73,23 +90,27 @@ class CellRunner:
         """With `earlier`, the ranks are running already, and it is what the process before this one knew of them."""
         self.pool = pool
         self.start_over = owner.start_over
+        self._while_watching = owner.while_watching
         self.startup = Startup(pool, where, options)
         self._between_cells: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self.ledger = Ledger(where.size)
         self.groups = Groups(pool, where.size, earlier.groups if earlier else None)
-        self._notes = Notes(pool, self.startup, self.ledger)
-        self._variables = CellVariables(pool, self.ledger, self._notes)
+        self.notes = Notes(pool, self.startup, self.ledger)
+        self.variables = CellVariables(pool, self.ledger, self.notes)
         pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
         self.repairer = Repairer(pool, self.groups, self.ledger, self.startup)
         self.snapshotter = Snapshotter(pool, self.ledger, self.startup, earlier.stored if earlier else None)
         self.snapshotter.on_change = self._note_stored
         self.autosaver = Autosaver(pool, self.startup, self.snapshotter, self._begin_autosave)
-        self._protection = Protection(pool, self.groups, self.snapshotter, self.autosaver, owner.pause_work)
-        self.pauses = PauseCoordinator(pool)
+        self.protection = Protection(pool, self.groups, self.snapshotter, self.autosaver, owner.pause_work)
+        self.pauses = PauseCoordinator(pool, self.groups)
         self.rescue = Rescue(pool, self.autosaver)
         self.journal = Journal(self)
         self.recovery = Recovery(self)
         self.inherited_setups: list[everywhere.Setup] = []  # the `--everywhere` cells of earlier notebooks
+        self.running: CellUnderWay | None = None
+        self.is_in_pause = False  # That cell has been set aside.
+        self.steered = Steered()
         self.cut_short: CellRequest | None = None  # the cell that `resume` would go on with
         self.had_effect = False  # whether the last cell may have changed something, even if it failed
         self.stopped_at: PositionSummary | None = None  # the safe point at which all ranks ended the last cell
@@ -107,7 +128,7 @@ class CellRunner:
         """Carry out a user's request. If it fails, the world has been repaired by the time that this raises."""
         self.had_effect = False
         self.stopped_at = None
-        self._open_view(request)
+        self.open_view(request)
 
         def work() -> CellRecord:
             remaining = self._push_into_parallel_models(request)
@@ -119,9 +140,9 @@ class CellRunner:
         """Like `run`, for a cell that another process has begun."""
 
         def work() -> CellRecord:
-            sync = self._variables.without_staging(request, self.startup.spill())
-            self._protection.begin_cell(request, is_under_way=True)
-            record = self._watch(request, running.step, running.runs, sent)
+            sync = self.variables.without_staging(request, self.startup.spill())
+            self.protection.begin_cell(request, is_under_way=True)
+            record = self._watch(CellUnderWay(request, sync, running.step), running.runs, sent)
             return self._conclude(request, running.step.serial, sync, record)
 
         return self._see_through(request, work)
@@ -135,7 +156,7 @@ class CellRunner:
         finally:
             self.rescue.stopped_for = ""
         try:
-            return collecting.collect(self.pool, self.ledger, self._notes, request, record)
+            return collecting.collect(self.pool, self.ledger, self.notes, request, record)
         except Died:
             pass  # The error is raised below, so that its traceback does not show this one.
         finally:
@@ -172,33 +193,31 @@ class CellRunner:
         self.startup.follow(request.ranks, request.namespace.settings)
         packed = tasks.for_sending(request, spill)
         try:
-            sync, preambles = self._variables.stage(request, packed, spill)
-            _remember_source(request, serial)
-            self._variables.begin_cell(request, sync)
+            sync, preambles = self.variables.stage(request, packed, spill)
+            self.variables.begin_cell(request, sync)
             on_sent()
-            record = self._run_and_watch(request, serial, packed, preambles, frozenset(sync.needs.names))
+            record = self._run_and_watch(request, serial, packed, preambles, sync)
         except NotInCharge:
             packed = tasks.Tasks()  # The ranks go on, and may not have read their files yet.
             raise
         finally:
-            self._variables.end_cell()
+            self.variables.end_cell()
             packed.discard()
         return self._conclude(request, serial, sync, record)
 
     def _conclude(self, request: CellRequest, serial: int, sync: Sync, record: CellRecord) -> CellRecord:
-        self._variables.enter_writes(request, sync, record)
-        self._note_effects(request, sync, record)
-        if self._has_failed(record):
+        self.variables.enter_writes(request, sync, record)
+        if self.has_failed(record):
             _log.debug("Cell %s failed. Ranks that raised: %s.", serial, sorted(record.failures))
             record.discard()
             raise self.recovery.after_failed_cell(record, request, serial)
         _log.debug("Cell %s succeeded.", serial)
-        self._notes.on_loose_models(request, cell_variables.reached(request, sync))
+        self.notes.on_loose_models(request, cell_variables.reached(request, sync))
         return record
 
     # Before a cell
 
-    def _open_view(self, request: CellRequest) -> None:
+    def open_view(self, request: CellRequest) -> None:
         """Tell the view which ranks take part, and show what has come up since the last cell."""
         devices = {rank: self.startup.seats[rank].device for rank in request.ranks}
         self.pool.job.sink(None, progress.Began(devices))
@@ -300,29 +319,49 @@ class CellRunner:
     # During a cell
 
     def _run_and_watch(
+        self, request: CellRequest, serial: int, packed: tasks.Tasks, preambles: dict[int, m.Preamble], sync: Sync
+    ) -> CellRecord:
+        """Have the ranks run the cell, and return once each has finished, died or been stopped."""
+        self.variables.note_setup_begun(request)
+        self.groups.begin_cell()
+        course = self.protection.begin_cell(request)._replace(world_size=len(self.ledger.ranks))
+        runs = self.runs_for(request, serial, packed, preambles, course)
+        step = Step(
+            serial=serial,
+            label=request.label,
+            python=request.task.python if isinstance(request.task, Code) else "",
+            time=request.time,
+            ranks=request.ranks,
+            read=frozenset(sync.needs.names),
+            cell=course.cell,
+            is_resumed=course.resumes,
+        )
+        self.journal.note_run(request, step, runs)
+        _log.debug("The variables of cell %s are staged, and its code is being sent.", serial)
+        return self._watch(CellUnderWay(request, sync, step), runs, sent={})
+
+    def runs_for(
         self,
         request: CellRequest,
         serial: int,
         packed: tasks.Tasks,
         preambles: dict[int, m.Preamble],
-        read: frozenset[str],
-    ) -> CellRecord:
-        """Have the ranks run the cell, and return once each has finished, died or been stopped."""
-        for rank in request.ranks:
-            self.pool.job.set_state(rank, "running")
-        self._variables.note_setup_begun(request)
-        tally = self.groups.begin_cell()
-        course = self._protection.begin_cell(request)._replace(world_size=len(self.ledger.ranks))
-        python = ""
+        course: Course,
+        *,
+        is_in_pause: bool = False,
+    ) -> dict[int, m.Run]:
+        """Return the messages that start a cell, which is shown as running from now on."""
         names = None
         if isinstance(request.task, Code):
-            python = request.task.python
             names = (*request.task.cell.reads, *request.task.cell.stores)
+            # A traceback in the notebook quotes the source.
+            sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
         runs = {}
         for rank in request.ranks:
+            self.pool.job.set_state(rank, "running")
             runs[rank] = m.Run(
                 serial=serial,
-                tally=tally,
+                tally=self.groups.tally,
                 task=packed.by_rank[rank],
                 preamble=preambles[rank],
                 spill_threshold=self.startup.spill().threshold,
@@ -331,43 +370,37 @@ class CellRunner:
                 profile=request.ranks if request.flags.profile else (),
                 names=names,
                 course=course,
+                planned_pauses=self.steered.planned_pauses(course.cell, rank),
+                is_in_pause=is_in_pause,
             )
-        step = Step(
-            serial=serial,
-            label=request.label,
-            python=python,
-            time=request.time,
-            ranks=request.ranks,
-            read=read,
-            cell=course.cell,
-            is_resumed=course.resumes,
-        )
-        self.journal.note_run(request, step, runs)
-        _log.debug("The variables of cell %s are staged, and its code is being sent.", serial)
-        return self._watch(request, step, runs, sent={})
+        return runs
 
-    def _watch(self, request: CellRequest, step: Step, runs: Mapping[int, m.Run], sent: SentRuns) -> CellRecord:
-        self.snapshotter.begin_cell(step)
+    def _watch(self, cell: CellUnderWay, runs: Mapping[int, m.Run], sent: SentRuns) -> CellRecord:
+        self.snapshotter.begin_cell(cell.step)
         self.rescue.unsaved = True
-        self.pauses.running = request.ranks
+        self.running = cell
         try:
-            return Watch(self.pool, self.groups, runs, request.flags.timeout, self.startup.options, sent).run()
+            watch = Watch(self.pool, self.groups, runs, cell.request.flags.timeout, self.startup.options, sent)
+            record = watch.run(self._while_watching)
         finally:
-            self.pauses.running = ()
-            self._protection.end_cell()
+            self.running = None
+            self.protection.end_cell()
+        self.pauses.go_on()
+        self._note_effects(cell, record)
+        return record
 
     # After a cell
 
-    def _note_effects(self, request: CellRequest, sync: Sync, record: CellRecord) -> None:
+    def _note_effects(self, cell: CellUnderWay, record: CellRecord) -> None:
         """Tell the snapshotter what the cell may have changed, and pass on the ranks' notes to the user."""
-        bound: set[str] = set()
-        for finished in record.finished.values():
-            bound.update(finished.writes.bound, finished.writes.deleted)
+        request = cell.request
         is_plain = sum(finished.plain for finished in record.finished.values()) == len(request.ranks)
-        if bound or not is_plain:
+        is_plain = is_plain and not cell.has_paused
+        cell.note_writes(finished.writes for finished in record.finished.values())
+        if cell.bound or not is_plain:
             self.had_effect = True
-        read = frozenset(sync.needs.names)
-        self.snapshotter.end_cell(frozenset(bound), read, is_plain=is_plain, is_undoable=request.is_undoable)
+        bound = frozenset(cell.bound)
+        self.snapshotter.end_cell(bound, cell.step.read, is_plain=is_plain, is_undoable=request.is_undoable)
         for finished in record.finished.values():
             self.pool.job.note(*finished.notes)
         positions = [finished.position for finished in record.finished.values() if finished.position]
@@ -375,9 +408,9 @@ class CellRunner:
             self.stopped_at = positions[0]
             self.snapshotter.stopped_at_safe_point = request.course.cell
 
-    def _has_failed(self, record: CellRecord) -> bool:
+    def has_failed(self, record: CellRecord, *, checks_traffic: bool = True) -> bool:
         """A cell that every rank finished has still failed if it left a collective unmatched. That is recorded here."""
-        if not record.mismatch and not self.repairer.apart:
+        if checks_traffic and not record.mismatch and not self.repairer.apart:
             record.mismatch = unmatched.find(self.pool, self.groups, record)
         if record.failures or record.mismatch:
             return True
@@ -402,12 +435,11 @@ class CellRunner:
 
     # Between cells
 
-    def advance(self, inspections: deque[Inspection]) -> None:
+    def advance(self) -> None:
         """Move on whatever waits for the ranks. Call this after any news from them, also while a cell runs."""
         self.snapshotter.advance()
-        self.pauses.advance(inspections)
-        self._protection.advance()
-        if self.pauses.running:
+        self.protection.advance()
+        if self.running is not None and not self.is_in_pause:
             self.rescue.stop_cell()
 
     def idle(self) -> None:
@@ -435,9 +467,8 @@ class CellRunner:
     def begin_saving(self, cells: Sequence[tuple[str, str]], *, for_resize: bool = False) -> Saving:
         default = self.startup.default_group()
         changed = self.snapshotter.evidence.changed_in_place
-        return Saving(
-            self.pool, self.ledger, default, cells, changed, for_resize=for_resize, in_cell=self.pauses.running
-        )
+        in_cell = () if self.running is None else self.running.request.ranks
+        return Saving(self.pool, self.ledger, default, cells, changed, for_resize=for_resize, in_cell=in_cell)
 
     def _begin_autosave(self) -> Saving:
         steps = steps_of(self.snapshotter.timeline.points)
@@ -455,9 +486,3 @@ def _free_cached_gpu_memory() -> None:
     if torch is not None and torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _remember_source(request: CellRequest, serial: int) -> None:
-    """Keep the cell's source, so that a traceback in the notebook can quote it."""
-    if isinstance(request.task, Code):
-        sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)

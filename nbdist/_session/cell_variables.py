@@ -1,5 +1,7 @@
 """A cell's dealings with `_variables`: what the ranks are sent before it, and what the ledger is told after it."""
 
+from collections.abc import Mapping
+
 from .._base import collector
 from .._faults.cell_record import CellRecord
 from .._pool.pool import Pool
@@ -20,7 +22,9 @@ class CellVariables:
         self._ledger = ledger
         self._notes = notes
 
-    def stage(self, request: CellRequest, packed: Tasks, spill: Spill) -> tuple[Sync, dict[int, m.Preamble]]:
+    def stage(
+        self, request: CellRequest, packed: Tasks, spill: Spill, *, is_in_pause: bool = False
+    ) -> tuple[Sync, dict[int, m.Preamble]]:
         """Send the ranks the notebook's values that they lack for a cell.
 
         Nothing changes on a rank until it gets its preamble, which goes with the cell and commits the values.
@@ -52,7 +56,7 @@ class CellVariables:
             )
             needs.complete()
             self._notes.on_what_stays_behind(request, needs.names.keys() & RANK_NAMES)
-            return sync, sync.prepare(definitions, _stores(request), pulled)
+            return sync, sync.prepare(definitions, stores(request), pulled, is_in_pause=is_in_pause)
 
     def without_staging(self, request: CellRequest, spill: Spill) -> Sync:
         """Return a Sync for a cell whose values another process has sent."""
@@ -77,7 +81,7 @@ class CellVariables:
     def enter_writes(self, request: CellRequest, sync: Sync, record: CellRecord) -> None:
         """Tell the ledger what each rank wrote, whether the cell succeeded or not."""
         with notebook_objects.lock:
-            self._note_uses(request, sync, record)
+            self._note_uses(request, sync, {rank: finished.writes for rank, finished in record.finished.items()})
             for rank in request.ranks:
                 finished = record.finished.get(rank)
                 if finished is None:
@@ -88,16 +92,23 @@ class CellVariables:
                     assigned = None if rank in record.failures else _assigned(request, rank)
                     sync.record(rank, finished.writes, assigned)
                     if request.setup is not None:
-                        self._ledger.mark_as_set_up(rank, _stores(request) | set(request.transfers.leave))
+                        self._ledger.mark_as_set_up(rank, stores(request) | set(request.transfers.leave))
 
-    def _note_uses(self, request: CellRequest, sync: Sync, record: CellRecord) -> None:
+    def enter_writes_so_far(self, request: CellRequest, sync: Sync, writes: Mapping[int, m.Writes]) -> None:
+        """Like `enter_writes`, for a cell that pauses."""
+        with notebook_objects.lock:
+            self._note_uses(request, sync, writes)
+            for rank, own in writes.items():
+                sync.record(rank, own, None)
+
+    def _note_uses(self, request: CellRequest, sync: Sync, writes: Mapping[int, m.Writes]) -> None:
         """Record for `export` whose values the cell read. Call this before the ledger learns what the cell wrote."""
         if not request.remember or not isinstance(request.task, Code):
             return
-        uses = self._ledger.trail.uses[request.time] = {}
-        for rank, finished in record.finished.items():
-            written = request.task.cell.assigned.union(finished.writes.bound, finished.writes.deleted)
-            uses[rank] = self._ledger.use_of(rank, sync.needs.names)._replace(written=written)
+        uses = self._ledger.trail.uses.setdefault(request.time, {})
+        for rank, own in writes.items():
+            use = uses.get(rank) or self._ledger.use_of(rank, sync.needs.names)
+            uses[rank] = use._replace(written=use.written.union(request.task.cell.assigned, own.bound, own.deleted))
 
 
 def reached(request: CellRequest, sync: Sync) -> set[str]:
@@ -115,7 +126,7 @@ def _assigned(request: CellRequest, rank: int) -> frozenset[str]:
     return frozenset()
 
 
-def _stores(request: CellRequest) -> frozenset[str]:
+def stores(request: CellRequest) -> frozenset[str]:
     """The names that the request's code may assign."""
     if isinstance(request.task, Code):
         return request.task.cell.stores
@@ -125,7 +136,7 @@ def _stores(request: CellRequest) -> frozenset[str]:
 def _presumed_writes(request: CellRequest, record: CellRecord) -> m.Writes:
     """What a rank may have written before it died in this cell: what the code assigns, and what the others wrote."""
     others = [finished.writes for finished in record.finished.values()]
-    bound: dict[str, str | None] = dict.fromkeys(_stores(request))
+    bound: dict[str, str | None] = dict.fromkeys(stores(request))
     changed = frozenset[int]()
     for writes in others:
         bound |= writes.bound

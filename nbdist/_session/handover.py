@@ -27,6 +27,7 @@ from .._variables.notebook_objects import Namespace
 from . import everywhere, tasks
 from .autosave import Autosaver, SaveHistory
 from .requests import CellRequest, Code, Function
+from .steered import Steered
 
 FOLLOWS_NOTEBOOK = -1  # as a slot's `since`: if the new notebook has this name, its value is sent
 
@@ -50,6 +51,7 @@ class Handover(NamedTuple):
     setups_run: list[set[int]]
     saves: SaveHistory
     cut_short: CellRequest | None
+    steered: Steered
     running: RunUnderWay | None
 
 
@@ -72,6 +74,7 @@ class JournalledWorld(Protocol):
     snapshotter: Snapshotter
     autosaver: Autosaver
     cut_short: CellRequest | None
+    steered: Steered
 
     def setups(self) -> list[everywhere.Setup]: ...
 
@@ -111,6 +114,10 @@ class Journal:
         self._is_settled = False
         self.write()
 
+    def settle(self) -> None:
+        self._is_settled = True
+        self.write()
+
     def note_idle(self) -> None:
         self.go_on_with(None, is_settled=True)
         self.write()
@@ -137,6 +144,7 @@ class Journal:
             setups_run=[holdings.setups for holdings in world.ledger.ranks],
             saves=world.autosaver.history,
             cut_short=world.cut_short,
+            steered=world.steered.portable(),
             running=self._running,
         )
         self._host.keep(pickle.dumps(handover, 5), is_settled=self._is_settled)

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .._collectives.groups import Groups
@@ -50,6 +51,14 @@ class Protection:
 
     def advance(self) -> None:
         self._safe_points.advance()
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Use this while the cell is set aside."""
+        return self._safe_points.suspended()
+
+    def insist(self) -> None:
+        """Have a snapshot taken at the cell's next safe point, whatever that costs."""
+        self._safe_points.insist()
 
     def end_cell(self) -> None:
         self._safe_points.end_cell()

@@ -47,6 +47,7 @@ class RecoveringWorld(Protocol):
     snapshotter: Snapshotter
     rescue: Rescue
     journal: Journal
+    is_in_pause: bool
 
     def catch_up(self, request: CellRequest) -> None: ...
 
@@ -200,7 +201,7 @@ class Recovery:
                     self._pool, self._ledger, self._snapshotter, mended.damage, fault.raised
                 )
                 compared = comparison.bring_in_step(request.namespace, were_waiting=mended.rebuilt)
-            if mended.new:
+            if mended.new and not self._world.is_in_pause:  # The paused cell's own recovery heals them.
                 healed = self._heal(mended.new, fault, request)
             if healed or compared.changed:
                 self._snapshotter.note_change()

@@ -99,6 +99,13 @@ class CellRequest:
         return isinstance(self.task, Code) and self.task.is_tool
 
     @property
+    def only_looks(self) -> bool:
+        """Whether it is one of nbdist's tools, or a pull with no code."""
+        if not isinstance(self.task, Code) or self.push:
+            return False
+        return self.task.is_tool or self.task.python.strip() in ("", "pass")
+
+    @property
     def is_undoable(self) -> bool:
         """Whether `undo` counts it as a cell."""
         return self.setup is None and not self.is_internal

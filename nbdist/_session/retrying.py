@@ -12,9 +12,10 @@ from .._resuming import loops
 from .._snapshots import folder as folders
 from .._snapshots import loading
 from .._snapshots.points import Point
-from . import resuming, state
+from . import resuming, state, steering
 from .cell_runner import CellRunner, serials
 from .requests import CellRequest, Code, Outcome
+from .steered import Steered
 
 _log = logging.getLogger(__name__)
 _NODE_PATIENCE = 20.0  # seconds between two tries to get new nodes
@@ -85,6 +86,8 @@ class Attempts:
             self._runner.snapshotter.in_progress = 0
         if self._runner.snapshotter.cut_short == cell:
             self._runner.note_cut_short(None)
+        if self._runner.steered.cell == cell:
+            self._runner.steered = Steered()
         return outcome
 
     def _try_in_turn(self, attempt: Callable[[], Outcome]) -> Outcome:
@@ -119,7 +122,8 @@ class Attempts:
         self._job.note(f"{ordinal}, at {time.strftime('%H:%M:%S')}: {headline} {where}")
         runner = self._runner
         find = partial(resuming.from_where_ranks_are, runner, self._request)
-        return runner.run(runner.with_ready_ranks(self._request, find, takes_snapshot=False))
+        request = runner.with_ready_ranks(self._request, find, takes_snapshot=False)
+        return runner.run(steering.for_retry(runner, request))
 
     def _has_lost_node(self) -> bool:
         pool = self._runner.pool

@@ -52,7 +52,7 @@ def _save_in_pause(session: Session, path: str) -> _Saved | None:
 
     if not session.busy:
         return None
-    future = session.in_pause(work)
+    future = session.at_safe_point(work)
     notice = Notice()
     try:
         while not futures.wait([future], 0.1).done:

@@ -25,8 +25,8 @@ from . import resuming, retrying, state, status
 from .cell_history import CellHistory
 from .cell_runner import CellRunner
 from .handover import Takeover
-from .pause_coordinator import Inspection
 from .requests import CellRequest, Code, Function, Outcome, Values
+from .steering import PausedJob
 from .waiting import Backlog, Watched
 from .world_thread import WorldThread
 
@@ -252,12 +252,14 @@ class Session:
         attended: bool = True,
         label: str = "other work",
         backlog: Backlog | None = None,
+        in_pause: Callable[[PausedJob], T] | None = None,
     ) -> Watched[T]:
         """Prepare work for the world's thread, with a view. It is queued once it is attended or detached."""
         if not self.has_reviewed_leftovers:
             self.has_reviewed_leftovers = True
             notes = [*notes, *leftovers.review()]
-        return Watched(self._thread, self._widgets, work, settings or views.defaults, notes, attended, label, backlog)
+        settings = settings or views.defaults
+        return Watched(self._thread, self._widgets, work, settings, notes, attended, label, backlog, in_pause)
 
     def attend(self, watched: Watched[T]) -> T:
         """Queue the work, and paint its view until it is done. Return its result."""
@@ -269,23 +271,12 @@ class Session:
                 self.close()
             raise
 
-    def inspection(self, look: Callable[[CellRunner, str], T]) -> Future[T]:
-        """Call `look` once the ranks of a running cell have all paused, with words that say where they are.
+    def at_safe_point(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
+        """Call `work` where a running cell can be saved, with words that say where.
 
         The future stays pending while no cell runs, so the caller must cancel it then.
         """
-
-        def with_runner(where: str) -> T:
-            assert self._thread.runner is not None
-            return look(self._thread.runner, where)
-
-        future = Future[T]()
-        self._thread.inspection(Inspection(with_runner, future))
-        return future
-
-    def in_pause(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
-        """Like `inspection`, at a place where the cell's state can be saved."""
-        return self._thread.in_pause(work)
+        return self._thread.at_safe_point(work)
 
     def describe_nodes(self) -> str:
         return self._thread.describe_nodes()

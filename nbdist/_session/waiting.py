@@ -20,6 +20,7 @@ from .._output.widget_mirror import WidgetMirror
 from .._pool.job import Job
 from .._tools.prompts import Prompter
 from .cell_runner import CellRunner
+from .steering import PausedJob
 from .world_thread import WorldThread
 
 _log = logging.getLogger(__name__)
@@ -49,15 +50,18 @@ class Watched(Generic[T]):
         attended: bool,
         label: str,
         backlog: Backlog | None,
+        in_pause: Callable[[PausedJob], T] | None,
     ) -> None:
+        """`in_pause` is called in the place of `work` if a running cell pauses for it."""
         self.transcript = Transcript(widgets, settings.show)
         self._job = Job(self.transcript, label, self.transcript.backlog)
         self._attended = attended
         self._ahead = thread.ahead
+        self._wants_pause = in_pause is not None
         self._job.note(*notes)
         self.interrupt = partial(thread.interrupt_by_signal, self._job)
         # This is popped when it is used. A traceback may hold this object, and must not keep the work's values alive.
-        self._submit = [partial(thread.submit, self._job, work)]
+        self._submit = [partial(thread.submit, self._job, work, in_pause)]
         self._view = views.create(self.transcript, settings.view, at_once=not attended)
         if backlog is not None:
             self.transcript.carry_on(backlog.shown, is_known=backlog.is_known)
@@ -90,7 +94,10 @@ class Watched(Generic[T]):
         while not wait([future], pause).done:
             began = time.monotonic()
             is_queued = self._attended and not self._job.started
-            notice.say(self._ahead() if is_queued else None)
+            awaited = self._ahead() if is_queued else None
+            if awaited and self._wants_pause:
+                awaited = f"the next optimizer step or `nbdist.report` of {awaited}"
+            notice.say(awaited)
             self._paint()
             # The world's thread needs the GIL to drain the ranks, so slow painting is done less often.
             pause = max(_PERIOD, 5 * (time.monotonic() - began))

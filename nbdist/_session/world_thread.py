@@ -10,9 +10,9 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from IPython.core.getipython import get_ipython
@@ -21,6 +21,7 @@ from .._base import debug_log, errors, text
 from .._base.errors import Detached
 from .._environment.options import Options
 from .._environment.placement import Placement
+from .._faults.watch import Watch
 from .._launch.launcher import Wakeup, readable
 from .._launch.named.link import HostedLauncher, HostLink, NotInCharge
 from .._launch.selection import LauncherSource
@@ -28,9 +29,9 @@ from .._pool.job import Job
 from .._pool.pool import Pool, Widgets
 from .._pool.startup import StartupRecord
 from .._protocol import messages as m
+from . import steering
 from .cell_runner import CellRunner
 from .handover import Takeover
-from .pause_coordinator import Inspection
 from .protection import PauseWork
 from .view_relay import ViewRelay
 
@@ -47,6 +48,7 @@ class _Queued(NamedTuple):
     job: Job
     work: Callable[[CellRunner], Any] | None  # None ends the ranks
     future: Future[Any]
+    in_pause: Callable[[steering.PausedJob], Any] | None = None  # With this, it takes a running cell's next pause.
 
 
 class _Aside(NamedTuple):
@@ -78,9 +80,9 @@ class WorldThread:
         self._lock = threading.RLock()  # a signal handler takes it too
         self._queue: deque[_Queued] = deque()
         self._asides: deque[_Aside] = deque()
-        self.inspections: deque[Inspection] = deque()  # they wait for a pause in a running cell
         self.pause_work: deque[PauseWork] = deque()  # it waits for a place where a running cell can be saved
         self._current: _Queued | None = None
+        self._in_pause: _Queued | None = None  # the work that the current one has paused for
         self._abandoned: Job | None = None  # the job that was running when a restart was asked for
         self._closing = False
         self._is_exit = False  # it closes because the process is ending
@@ -113,15 +115,7 @@ class WorldThread:
             return None
         return current.job.label
 
-    def inspection(self, inspection: Inspection) -> None:
-        with self._lock:
-            self.inspections.append(inspection)
-            if not self._closing:
-                self.wakeup.ring()
-
-    def in_pause(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
-        """Call `work` where a running cell can be saved, with words that say where. See `Session.inspection`."""
-
+    def at_safe_point(self, work: Callable[[CellRunner, str], T]) -> Future[T]:
         def with_runner(where: str) -> T:
             assert self.runner is not None
             return work(self.runner, where)
@@ -134,10 +128,15 @@ class WorldThread:
         """Use these options from the next piece of work on."""
         self.options = options
 
-    def submit(self, job: Job, work: Callable[[CellRunner], T] | None) -> Future[T]:
+    def submit(
+        self,
+        job: Job,
+        work: Callable[[CellRunner], T] | None,
+        in_pause: Callable[[steering.PausedJob], T] | None = None,
+    ) -> Future[T]:
         """Queue work, for which the ranks are started if need be. None ends the ranks instead."""
         future = Future[T]()
-        self._enqueue(self._queue, _Queued(job, work, future))
+        self._enqueue(self._queue, _Queued(job, work, future, in_pause))
         return future
 
     def aside(self, work: Callable[[CellRunner], T]) -> Future[T]:
@@ -168,7 +167,7 @@ class WorldThread:
 
     def _unfinished(self) -> list[_Queued]:
         """Return the running work and all that waits. Call this with the lock held."""
-        return [entry for entry in (self._current, *self._queue) if entry is not None]
+        return [entry for entry in (self._current, self._in_pause, *self._queue) if entry is not None]
 
     def interrupt(self, job: Job | None = None) -> None:
         """Interrupt this job. Without one, interrupt the running job and all that wait."""
@@ -257,7 +256,7 @@ class WorldThread:
                 return False
             self._current = self._queue.popleft() if self._queue else None
         if self._current is not None:
-            self._work(*self._current)
+            self._work(self._current.job, self._current.work, self._current.future)
         elif self._takeover is not None:  # what the ranks have sent must wait for the work that takes them over
             self._leave_if_asked()
             readable([self.wakeup.descriptor], None)
@@ -311,6 +310,44 @@ class WorldThread:
             self._become_idle(None)
             future.set_result(result)
 
+    # The pauses of a running cell
+
+    def while_watching(self, watch: Watch) -> None:
+        assert self.runner is not None
+        steering.advance(self.runner, watch, self)
+
+    def wants_pause(self) -> bool:
+        with self._lock:
+            return any(entry.in_pause is not None for entry in self._queue)
+
+    def work_in_pause(self, pause: steering.PausedJob) -> None:
+        with self._lock:
+            entry = next((entry for entry in self._queue if entry.in_pause is not None), None)
+            if entry is None or entry.in_pause is None:  # It has been interrupted just now.
+                return
+            self._queue.remove(entry)
+            self._in_pause = entry
+        entry.job.started = True
+        try:
+            with self.showing_in(entry.job):
+                entry.future.set_result(entry.in_pause(pause))
+        except (Exception, KeyboardInterrupt) as error:
+            errors.clear_frames(error)
+            _log.debug("The work in a pause ended with %s.", type(error).__name__)
+            entry.future.set_exception(error)
+        self._in_pause = None
+
+    @contextmanager
+    def showing_in(self, job: Job) -> Iterator[None]:
+        paused = self.job
+        self.job = job
+        try:
+            yield
+        finally:
+            self.job = paused
+
+    # Starting and ending ranks
+
     def _ready(self, job: Job) -> CellRunner:
         """Return the runner for a job, with the present options. Start the ranks if none run."""
         self.job = job
@@ -361,6 +398,7 @@ class WorldThread:
             old.close()
         self.runner = self._start_ranks(old.startup.inherited)
         self.runner.inherited_setups = old.inherited_setups
+        self.runner.steered = old.steered
         self.runner.autosaver.history = old.autosaver.history
         return self.runner
 
@@ -390,7 +428,7 @@ class WorldThread:
             raise RuntimeError("the ranks were stopped while this was running")
         self._leave_if_asked()
         if self.runner is not None:
-            self.runner.advance(self.inspections)
+            self.runner.advance()
             if self.runner.autosaver.gives_way and self._queue and not self.job.interrupts:
                 self.job.interrupt()
         self._drop_interrupted()

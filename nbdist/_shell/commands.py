@@ -18,7 +18,7 @@ from .._environment.options import Options
 from .._launch.named import registry, wire
 from .._magics import arguments, verbs
 from .._output import html_page, views
-from .._session import attaching, requests, saved_state
+from .._session import attaching, now, requests, saved_state
 from .._session.placing import place
 from .._session.session import Session
 from . import guest, reports
@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--ranks", type=arguments.ranks, metavar="0,2-3", help="run on these ranks only")
     run.add_argument("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
     run.add_argument("--retry", type=int, default=0, metavar="K", help="after a crash, go on, up to K times")
+    run.add_argument("--now", action="store_true", help="run in a pause of the running cell, which then goes on")
     save = command("save", "store the ranks' state, also in the middle of a cell")
     save.add_argument("folder", metavar="DIR")
     save.add_argument("--force", action="store_true", help="replace an earlier save")
@@ -132,18 +133,24 @@ def _start(given: argparse.Namespace) -> None:
 
 
 def _exec(given: argparse.Namespace) -> None:
+    if given.now and given.retry:
+        raise BadOption("--now cannot go with --retry")
     source = sys.stdin.read() if given.code == "-" else given.code
     code = requests.code(source.removeprefix("\ufeff"), "<exec>", display=True)
     with _in_charge(given) as attached:
         session = attached.session
         request = session.request(code, given.ranks, given.timeout, retry=given.retry)
-        if attached.running is not None and not attached.running.done():
+        if attached.running is not None and not attached.running.done() and not given.now:
             print(f"Waiting for {session.ahead() or 'a cell'}. An interrupt ends only this wait.", file=sys.stderr)
             futures.wait([attached.running])
+        settings = views.Settings(views.HIDDEN if given.json else "text")
+        if given.now:
+            watched = now.watch(session, request, settings)
+        else:
+            watched = session.watch(session.work_for(request), settings, (), label=request.label)
         if not given.json:
-            session.perform(request, views.Settings("text"))
+            session.attend(watched)
             return
-        watched = session.watch(session.work_for(request), views.Settings(views.HIDDEN), (), label=request.label)
         failure = None
         try:
             session.attend(watched)

@@ -337,10 +337,7 @@ class Snapshots:
                 rank_stored.rebase_fsdp_classes(old, new)
 
     def list_variables(self, request: s.ListVariables) -> dict[str, s.Variable]:
-        names = request.names
-        if self._variables.in_cell:
-            names |= {name for name in self._variables.unreported(())[1] if not name.startswith("_")}
-        return {name: rank_inventory.describe(value) for name, value in self._variables.by_age(names).items()}
+        return {name: rank_inventory.describe(value) for name, value in self._variables.by_age(request.names).items()}
 
 
 def _code_first(request: s.Restore) -> list[str]:

@@ -105,11 +105,13 @@ class Changes:
         """Return the changed twins that the notebook has not heard of. `running` is given in the middle of a cell."""
         candidates = set(self.unchecked)
         if running is not None:
-            candidates.update(running.watch)
-            if running.watch_again:
-                candidates.update(self._watched)
+            candidates.update(running.watch, self.watched_again(running))
         changed, _ = self.among(candidates)
         return changed
+
+    def watched_again(self, running: m.Preamble) -> list[int]:
+        """Return the twins that this cell may reach although its preamble does not list them."""
+        return list(self._watched) if running.watch_again else []
 
     def take_as_changed(self, tokens: Iterable[int]) -> None:
         """Give these twins a fingerprint that nothing matches, because they were restored in an edited state."""

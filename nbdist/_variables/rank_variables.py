@@ -9,7 +9,8 @@ For one cell, the notebook's requests arrive in this order. The first three come
     account   just after the cell: tell which names were bound or deleted, and which twins were changed
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -243,6 +244,24 @@ class Variables:
         atoms = frozenset(name for name, value in bound.items() if type(value) in ATOMS)
         import_paths = {name: definitions.import_path(value) for name, value in bound.items()}
         return m.Writes(bound=import_paths, atoms=atoms, deleted=deleted, edits=edits, stranded=stranded)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[m.Writes]:
+        """Account for the running cell so far, and afterwards begin to follow it again.
+
+        It can then reach what other cells have brought meanwhile too.
+        """
+        running = self._running
+        assert running is not None
+        in_use = self._in_use
+        known = {token for token, _ in self.twins}
+        watched = {*running.watch, *self._changes.watched_again(running)}
+        try:
+            yield self.account(running)
+        finally:
+            watched |= {token for token, _ in self.twins} - known
+            self._mark(m.Preamble(contested=running.contested, watch=tuple(watched)))
+            self._in_use = in_use
 
     def _note_bound(self, names: Iterable[str]) -> None:
         for name in names:

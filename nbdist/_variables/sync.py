@@ -76,7 +76,9 @@ class Sync:
                 self._ledger.leave_to_rank(rank, name, shadow, self._namespace)
                 self._conflicts.withhold_changes(rank, tokens)
 
-    def prepare(self, needed: tuple[int, ...], stores: frozenset[str], only_pulled: set[str]) -> dict[int, m.Preamble]:
+    def prepare(
+        self, needed: tuple[int, ...], stores: frozenset[str], only_pulled: set[str], *, is_in_pause: bool
+    ) -> dict[int, m.Preamble]:
         """Stage what the ranks lack, and return each rank's preamble.
 
         `needed` are the tokens of the definitions that a function call refers to; a cell has none. `stores` are the
@@ -98,7 +100,9 @@ class Sync:
         preambles = {}
         for rank in self._ranks:
             self._enter_shipment(rank, staged[rank])
-            preambles[rank] = self._preamble(rank, staged[rank].packing, unread_stores, only_pulled)
+            # A cell that pauses goes on using its values, even if the notebook has newer ones.
+            hide = () if is_in_pause else self._ledger.take_hidden(rank, spared=only_pulled)
+            preambles[rank] = self._preamble(rank, staged[rank].packing, unread_stores, hide)
         return preambles
 
     def record(self, rank: int, writes: m.Writes, assigned: frozenset[str] | None, finished: bool = True) -> None:
@@ -323,11 +327,10 @@ class Sync:
                 trail.note_delivery(value.label, is_current=value is self.needs.variables.get(value.label))
 
     def _preamble(
-        self, rank: int, packing: PackingList, unread_stores: frozenset[str], only_pulled: set[str]
+        self, rank: int, packing: PackingList, unread_stores: frozenset[str], hide: tuple[str, ...]
     ) -> m.Preamble:
         """Tell a rank what to do before the cell, and what to look for after it. The ledger takes that as done."""
         ledger = self._ledger
-        hide = ledger.take_hidden(rank, spared=only_pulled)
         self._visible[rank] = self.needs.visible_tokens(rank)
         ledger.note_visible(rank, self._visible[rank], self._namespace.quiet)
         watch = self._objects_to_watch(rank)
