@@ -147,7 +147,10 @@ class Shell:
         return printed
 
     def json(self, *words, code=0):
-        return json.loads(self(*words, "--json", code=code))
+        process = self.start(*words, "--json")
+        printed, errors = process.communicate("", timeout=120)
+        assert process.returncode == code, printed + errors
+        return json.loads(printed)
 
     def living_ranks(self, name):
         return [rank["pid"] for rank in self.json("status", name)["ranks"] if rank["pid"] and rank["state"] != "dead"]
