@@ -97,9 +97,9 @@ class Mirror:
     def _show(self, rank: int, event: output.Event) -> None:
         if isinstance(event, output.Text):
             self._logs.add(rank, event.text)
-        if isinstance(event, output.Interlude) and event.is_over:
+        if isinstance(event, output.InterludeEdge) and event.is_over:
             self._in_interlude.discard(rank)
-        elif isinstance(event, output.Interlude):
+        elif isinstance(event, output.InterludeEdge):
             self._in_interlude.add(rank)
         elif not self._widgets.take(rank, event) and not self._transcript.ended and rank not in self._in_interlude:
             self._transcript(rank, event)

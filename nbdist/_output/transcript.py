@@ -166,7 +166,7 @@ class Transcript:
                 self._begin(event.devices)
             elif isinstance(event, progress.Progress):
                 self.progress = event
-            elif isinstance(event, progress.Steered):
+            elif isinstance(event, progress.ChartMark):
                 self.metrics.mark(event.label)
             elif isinstance(event, progress.Note):
                 note = text.encodable(event.text)

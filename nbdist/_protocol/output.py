@@ -73,7 +73,7 @@ class Callback:
 
 
 @dataclass(frozen=True)
-class Interlude:
+class InterludeEdge:
     """What follows comes from a cell that runs in a pause of another or, once that is over, from the other again."""
 
     is_over: bool
@@ -86,7 +86,7 @@ class End:
     serial: int
 
 
-Event = Text | Display | Clear | Report | Rewind | Comm | Callback | Interlude | End
+Event = Text | Display | Clear | Report | Rewind | Comm | Callback | InterludeEdge | End
 
 # A frame is the marker, this header, and a body. The header has 7 bytes: the kind, the thread, and the body's length.
 _HEADER = struct.Struct("<cIH")

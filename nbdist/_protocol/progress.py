@@ -34,7 +34,7 @@ class Progress(NamedTuple):
         return f"{self.done:,} of {self.total:,} items"
 
 
-class Steered(NamedTuple):
+class ChartMark(NamedTuple):
     """Another cell has just changed this one's variables. The chart marks that."""
 
     label: str
@@ -44,5 +44,5 @@ class Note(NamedTuple):
     text: str
 
 
-Event = output.Event | Began | State | Raised | Progress | Steered | Note
+Event = output.Event | Began | State | Raised | Progress | ChartMark | Note
 Sink = Callable[[int | None, Event], None]  # the rank, or None for the whole run

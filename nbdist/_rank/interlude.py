@@ -58,12 +58,12 @@ def _attributes_kept(holder: object) -> Iterator[None]:
 @contextmanager
 def _output_apart(marker: int) -> Iterator[None]:
     reports = rank_capture.reports
-    rank_capture.emit(output.Interlude(is_over=False))
+    rank_capture.emit(output.InterludeEdge(is_over=False))
     rank_capture.end(marker)
     try:
         yield
     finally:
-        rank_capture.emit(output.Interlude(is_over=True))
+        rank_capture.emit(output.InterludeEdge(is_over=True))
         rank_capture.begin(reports)
 
 

@@ -196,7 +196,8 @@ class Recovery:
         compared = in_step.ComparisonResult([])
         healed: list[str] = []
         try:
-            if mended.damage is not None:
+            # In a pause, what differs between the ranks is the paused cell's doing, unless this one has trained.
+            if mended.damage is not None and (mended.damage.trained or not self._world.is_in_pause):
                 comparison = in_step.Comparison(
                     self._pool, self._ledger, self._snapshotter, mended.damage, fault.raised
                 )

@@ -133,7 +133,10 @@ class PausedJob:
         """Raises the cell's error. The job goes on all the same, unless a rank has died."""
         runner = self.runner
         runner.open_view(request)
-        self._pool.job.note(f"{'Taken' if request.only_looks else 'This cell runs'} {self.where}.")
+        if request.only_looks:
+            self._pool.job.note(f"Taken {self.where}.")
+        else:
+            self._pool.job.note(f"{self._running.request.label} pauses for this cell {self._paused.where}.")
         if not self._paused.is_lined_up and not request.only_looks:
             self._pool.job.note("Messages of that cell are on their way, so a collective here would meet one of them.")
         try:
@@ -243,7 +246,7 @@ class PausedJob:
         runner.steered.changes.append(Change(repeated, self._paused.moments, has_succeeded))
         words = f"changed {text.names(changed)} {self._paused.where}"
         self._view.note(f"{request.label} {words}.")
-        self._view.sink(None, progress.Steered(request.label))
+        self._view.sink(None, progress.ChartMark(request.label))
         self._pool.job.note(f"It changed {text.names(changed)}, and {running.request.label} goes on with that.")
         self.left_out.append(LeftOut(request.label, request.time, f"{words} of {running.request.label}, with --now"))
 

@@ -172,6 +172,24 @@ def test_in_a_notebook_a_change_is_marked_and_named_and_an_interrupt_spares_the_
     assert "blocks" not in job.text and "score" not in job.text
 
 
+def test_a_model_that_was_pulled_in_mid_run_is_not_sent_back_by_a_retry(kernel, run):
+    kernel.run("torch.manual_seed(0); net = nn.Linear(6, 1)")
+    setup = run.setup() + "model = DDP(net); optimizer = torch.optim.SGD(net.parameters(), 0.01)"
+    cell = "for step in range(60):\n    learn(data[rank::20][0])\nnet.weight.tolist()"
+    kernel.run(f"%%distributed -n 2\n{setup}")
+    expected = kernel.ranks(cell)
+    kernel.run("%distributed undo")
+    run.hold()
+    kernel.run(f"%%distributed --background --retry 1 -o found\n{cell}")
+    run.wait_for_steps()
+    kernel.run("%%distributed --pull net")
+    kernel.run("%%distributed --now\nnet(torch.ones(6))")
+    kernel.fail("%%distributed --now\ndie(0)")
+    run.release()
+    kernel.run("%distributed wait")
+    assert kernel.value("list(found)") == kernel.ranks("net.weight.tolist()") == expected
+
+
 @pytest.mark.long
 def test_a_change_holds_in_a_named_world_whose_kernel_dies_in_a_pause(world, run, tmp_path):
     cell = "train(120, pace)"
