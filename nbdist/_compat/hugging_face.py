@@ -50,3 +50,11 @@ def without_padding(state: bytes) -> bytes:
     start = state.index(b'"truncation":')
     end = state.index(b',"added_tokens":')
     return state[:start] + b'"truncation":null,"padding":null' + state[end:]
+
+
+def first_indices(dataset: Any, count: int) -> list[int]:
+    """For a dataset that has been shuffled or split, return the rows of its table that it begins with."""
+    if not issubclass(type(dataset), getattr(sys.modules.get("datasets"), "Dataset", ())):
+        return []
+    indices = vars(dataset).get("_indices")
+    return [] if indices is None else list(indices.column(0).slice(0, count).to_pylist())

@@ -53,8 +53,11 @@ class _Origin:
 
 
 @_TRACKING.otherwise()
-def track(digest: Callable[[Any], int]) -> None:
-    """Have every iterator note how it began, and how far it has got. `digest` hashes a batch."""
+def track(digest: Callable[[Any], int], on_batch: Callable[[Any, int, int | None], None]) -> None:
+    """Have every iterator note how it began, and how far it has got. `digest` hashes a batch.
+
+    `on_batch` gets the loader, how many batches the iterator has given, and a hash of its first indices.
+    """
     begin = _Base.__init__
     reset = _Base._reset
     next_index = _Base._next_index
@@ -95,6 +98,8 @@ def track(digest: Callable[[Any], int]) -> None:
                 vars(self)[_ORIGIN].first = digest(batch)
             except Exception:
                 _log.debug("A first batch could not be hashed, and goes unchecked.", exc_info=True)
+        origin = vars(self)[_ORIGIN]
+        on_batch(origin.loader, self._num_yielded, origin.first)
         return batch
 
     _Base.__getattr__ = _resume_for

@@ -1,7 +1,7 @@
 """Brings DDP and FSDP2 models back to the start of an iteration."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from operator import attrgetter
@@ -44,18 +44,18 @@ _BACKWARD = Capability(
 
 
 @_BACKWARD.otherwise()
-def before_backward(note: Callable[[], None]) -> None:
-    """Call `note` before each backward pass that adds to gradients, which `torch.autograd.grad` does not."""
+def before_backward(note: Callable[[Any], None]) -> None:
+    """Call `note` with the losses before each backward pass that adds to gradients, which `autograd.grad` does not."""
     autograd: Any = torch.autograd
     original = autograd._engine_run_backward
 
-    def noting() -> None:
-        note()
+    def noting(losses: Any) -> None:
+        note(losses)
 
     @wraps(original)
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("accumulate_grad"):
-            noting()
+            noting(args[0])
         return original(*args, **kwargs)
 
     rank_groups.never_compile(noting)
@@ -284,6 +284,19 @@ def fsdp_gradient_places() -> list[tuple[Any, Any, str]]:
 def _fsdp_parameters() -> list[Any]:
     groups = [group for module in _fsdp_modules() for group in fsdp_parameter_groups(module._get_fsdp_state())]
     return [parameter for group in groups for parameter in group.fsdp_params]
+
+
+def fsdp_ranks(parameter_ids: Container[int]) -> tuple[int, ...]:
+    """Return the ranks among which FSDP2 averages the gradients of any of these parameters."""
+    for parameter in _fsdp_parameters():
+        if id(parameter.sharded_param) in parameter_ids:
+            return tuple(sorted(parameter.mesh_info.mesh.mesh.flatten().tolist()))
+    return ()
+
+
+def averages_plainly(ddp: Any) -> bool:
+    """Whether the last backward pass was to leave all ranks with the same gradients."""
+    return bool(ddp.require_backward_grad_sync) and not ddp._comm_hooks
 
 
 def fsdp_busy(root: Any) -> bool:

@@ -138,6 +138,7 @@ class Options:
         "how long a named world may idle with nobody attached (default: 1h)",
         3600.0,
     )
+    advice: str = _adjusts(_one_of("advice", "on|off"), "name the usual slips of parallel training (default: on)", "on")
     env: dict[str, str] = _adjusts(
         OptionType("KEY=VALUE", checks.environment, dict), "set an environment variable on the ranks"
     )

@@ -4,6 +4,7 @@ Left there, half a backward pass would be added to the next step. But zeroing al
 cells have accumulated on purpose. So those are copied before a cell's first backward pass, and put back after a fault.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ class Gradients:
         self._namespace = namespace
         self._families = families
         self._steps = steps
+        self.on_backward: Callable[[Any], None] = lambda _: None  # It gets the losses.
         self.begin_cell()
         steps.on_first_step = self._forget
 
@@ -50,7 +52,8 @@ class Gradients:
         """Whether no optimizer has stepped since the cell's last backward pass began."""
         return self._steps_at_last_backward == self._steps.total
 
-    def _before_backward(self) -> None:
+    def _before_backward(self, losses: Any) -> None:
+        self.on_backward(losses)
         self._steps_at_last_backward = self._steps.total
         if self.touched:
             return

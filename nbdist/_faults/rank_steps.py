@@ -32,6 +32,9 @@ _DECISION_TIME = 1.0  # seconds for which a held rank waits to hear after which 
 class Steps:
     def __init__(self) -> None:
         self.on_first_step: Callable[[Any], None] = lambda _: None  # called once for each optimizer in each cell
+        # These two get the optimizer.
+        self.before_step: Callable[[Any], None] = lambda _: None
+        self.after_step: Callable[[Any], None] = lambda _: None
         self.gate: Callable[[], None] = lambda: None  # It waits until the gradients are surely right, or raises.
         # These two get the frame of the loop whose iteration has just ended.
         self.before_stop: Callable[[FrameType], None] = lambda _: None
@@ -99,11 +102,12 @@ class Steps:
         self._limit = steps
         self._decided.set()
 
-    def _begin_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _begin_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Pass the gate. If the step has a closure, the gradients come from that, so the gate must follow it."""
         if torch.compiler.is_compiling():
             return None
         self.has_begun_any = True
+        self.before_step(optimizer)
         if len(args) == 2 and callable(args[1]):
             return (args[0], partial(self._run_closure, args[1])), kwargs
         if callable(kwargs.get("closure")):
@@ -132,6 +136,7 @@ class Steps:
         self._interval = max(now - self._last_step, self._interval / 2)
         self._last_step = now
         self.total += 1
+        self.after_step(optimizer)
         if pauses.reach is not None:
             pauses.reach(pauses.STEP)
         is_wanted = self.total >= self._limit or self.after_iteration is not None

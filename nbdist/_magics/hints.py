@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from contextlib import suppress
 from types import FunctionType, ModuleType
 
 from .._base import text
@@ -15,6 +16,9 @@ def before_cell(python: str) -> None:
     session = shared.current()
     if session is None:
         return
+    with suppress(SyntaxError, ValueError):
+        for note in session.notes_on_definitions(python):
+            print(note, file=sys.stderr, flush=True)
     stale = session.take_stale(_names_used(python))
     if not stale:
         return

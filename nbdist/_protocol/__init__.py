@@ -2,6 +2,6 @@
 
 `messages` go over a `channel`, with large values in `spill` files, and between machines by `streaming`. `traffic`
 describes collectives. What a rank shows comes down its pipes as `output`, to which a run adds its `progress`.
-Some subjects have messages of their own: `regrouping`, `snapshots`, `saved_files`, the `pieces` of a map, and
-the `pauses` of a running cell.
+Some subjects have messages of their own: `regrouping`, `snapshots`, `saved_files`, the `pieces` of a map,
+`observations` of training, and the `pauses` of a running cell.
 """

@@ -318,6 +318,7 @@ class Run(Request[Finished | Broken]):
     names: tuple[str, ...] | None  # all that a cell's source reads or assigns
     course: Course
     planned_pauses: frozenset[Moment] = frozenset()  # where an earlier run of the cell was changed from outside
+    is_observed: bool = False  # Send observations for the notebook's advice.
     is_in_pause: bool = False  # It runs in a pause of another cell.
 
 

@@ -59,6 +59,7 @@ class Cells:
             with (
                 interlude.leaving_no_trace(parts) if run.is_in_pause else nullcontext(),
                 rank_check.checking(parts.caller, parts.groups) if run.check else nullcontext(),
+                parts.observer.observing(run),
                 parts.interrupts.allowed(),
             ):
                 value, profile = self._perform_and_pack(run, notes)

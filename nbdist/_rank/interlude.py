@@ -29,6 +29,7 @@ class Interlude:
         enter = self._to_take_up.enter_context
         parts.variables.identify_classes(replicas.families.serial)
         enter(parts.interrupts.set_aside())
+        enter(parts.observer.set_aside())
         enter(_attributes_kept(replicas.steps))
         enter(_attributes_kept(replicas.gradients))
         self._to_take_up.callback(setattr, replicas.families, "serial", replicas.families.serial)

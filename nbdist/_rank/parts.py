@@ -10,6 +10,7 @@ import zmq
 
 import nbdist
 
+from .._advice.rank_observer import Observer
 from .._collectives.rank_process_groups import RankGroups
 from .._environment.rank_device import Device
 from .._environment.rank_process_state import StateFollower
@@ -64,6 +65,9 @@ class RankParts:
         self.process = Process(namespace, device.torch, self.follower.own)
         self.snapshots = Snapshots(
             namespace, self.variables, self.groups, self.replicas.families, self.process, boot.spill.folder
+        )
+        self.observer = Observer(
+            namespace, self.replicas, self.groups.counter, device.torch, partial(self.link.send, 0)
         )
         self.pauses = Pauses(self.caller, self.groups, self.replicas.steps)
         self.loops = Loops(namespace, self.replicas.steps, device.torch, self.pauses.counts)

@@ -5,7 +5,8 @@ which `main.serve` reaches in this order. A patch that is given to `after_import
 library. To add one, put it in the last list unless it must come earlier, and give it a row in docs/architecture.md.
 
 Some changes are not listed, since they do not last: `--check` adds a dispatch layer for one cell, and a few functions
-of `_compat` swap one of torch's for the length of a call. What `main.warm` does before the fork is explained there.
+of `_compat` swap one of torch's for the length of a call, or of a forward pass that the advice looks at. Its audit hook
+is added by the first cell that wants advice. What `main.warm` does before the fork is explained there.
 """
 
 import builtins
@@ -132,7 +133,9 @@ def _patch_training(parts: RankParts) -> None:
     rank_models.number_hooks_apart()
 
     # DataLoader's iterators: they cannot be pickled, so a snapshot must know how each began and how far it has got.
-    rank_loaders.track(pickling.digest)
+    rank_loaders.track(pickling.digest, parts.observer.note_batch)
+    # `torch.save`: the advice must see which file a rank writes, and whether it holds only shards.
+    parts.observer.files.watch_torch_save()
     # tqdm's `__iter__`, in the header of a cell's loop: it is a generator, which a snapshot could not store.
     for module in rank_bars.MODULES:
         after_import.call(module, "tracking", rank_bars.track)

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol, TypeVar
 
+from .._advice.adviser import Adviser
+from .._advice.old_classes import TrainedModels
 from .._base import sources, text
 from .._base.errors import RankError, RankTimeout
 from .._collectives.groups import Groups
@@ -95,7 +97,9 @@ class CellRunner:
         self._between_cells: deque[tuple[int | None, progress.Event]] = deque(maxlen=200)
         self.ledger = Ledger(where.size)
         self.groups = Groups(pool, where.size, earlier.groups if earlier else None)
-        self.notes = Notes(pool, self.startup, self.ledger)
+        self._adviser = Adviser(pool)
+        self.trained_models = TrainedModels(pool, self.ledger.is_ranks_work)
+        self.notes = Notes(pool, self.startup, self.ledger, self._adviser)
         self.variables = CellVariables(pool, self.ledger, self.notes)
         pool.listen(m.Edits, lambda rank, _, edits: self.ledger.note_edits(rank, edits))
         self.repairer = Repairer(pool, self.groups, self.ledger, self.startup)
@@ -356,6 +360,7 @@ class CellRunner:
             names = (*request.task.cell.reads, *request.task.cell.stores)
             # A traceback in the notebook quotes the source.
             sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
+        is_observed = self.startup.options.advice == "on" and request.is_users_run and not is_in_pause
         runs = {}
         for rank in request.ranks:
             self.pool.job.set_state(rank, "running")
@@ -371,12 +376,14 @@ class CellRunner:
                 names=names,
                 course=course,
                 planned_pauses=self.steered.planned_pauses(course.cell, rank),
+                is_observed=is_observed,
                 is_in_pause=is_in_pause,
             )
         return runs
 
     def _watch(self, cell: CellUnderWay, runs: Mapping[int, m.Run], sent: SentRuns) -> CellRecord:
         self.snapshotter.begin_cell(cell.step)
+        self._adviser.begin_cell(cell.step.serial, cell.request.ranks)
         self.rescue.unsaved = True
         self.running = cell
         try:
@@ -399,6 +406,8 @@ class CellRunner:
         cell.note_writes(finished.writes for finished in record.finished.values())
         if cell.bound or not is_plain:
             self.had_effect = True
+        self._adviser.end_cell(has_succeeded=not record.failures and len(record.finished) == len(request.ranks))
+        self.pool.job.note(*self.trained_models.after_cell(cell.step.python, cell.bound))
         bound = frozenset(cell.bound)
         self.snapshotter.end_cell(bound, cell.step.read, is_plain=is_plain, is_undoable=request.is_undoable)
         for finished in record.finished.values():

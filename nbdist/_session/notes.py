@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterable
 
+from .._advice import slips
+from .._advice.adviser import Adviser
 from .._base import text
 from .._pool.pool import Pool, successes
 from .._pool.startup import Startup
@@ -13,7 +15,8 @@ from .requests import CellRequest, Code
 
 
 class Notes:
-    def __init__(self, pool: Pool, startup: Startup, ledger: Ledger) -> None:
+    def __init__(self, pool: Pool, startup: Startup, ledger: Ledger, adviser: Adviser) -> None:
+        self._adviser = adviser
         self._pool = pool
         self._startup = startup
         self._ledger = ledger
@@ -42,7 +45,10 @@ class Notes:
             self._once("torch seed", f"The notebook's torch seed does not reach the ranks. {advice}")
 
     def on_loose_models(self, request: CellRequest, seen: Iterable[str]) -> None:
-        """Warn of a notebook's model that several ranks have trained without DDP, so that their copies now differ."""
+        """Warn of a notebook's model that several ranks have updated by hand, where the adviser sees no steps."""
+        if self._adviser.has_seen_steps or self._startup.options.advice == "off" or not request.is_users_run:
+            self._said.update(("loose", name) for name in seen if self._ranks_that_edited(name))
+            return
         for name in seen:
             editors = self._ranks_that_edited(name)
             if len(editors) < 2 or ("loose", name) in self._said:
@@ -50,11 +56,8 @@ class Notes:
             if not parallel.is_model(request.namespace.values.get(name)):
                 continue
             if self._differing(editors, m.Digest((name,), loose_models=True)):
-                self._once(
-                    ("loose", name),
-                    f"The copies of `{name}` on {text.who(editors)} now differ, and nothing keeps them in step. "
-                    "To train one model, wrap it in DistributedDataParallel.",
-                )
+                self._said.add(("loose", name))
+                self._adviser.say("loose", name, slips.unwrapped(editors, f"`{name}`"))
 
     def _ranks_that_edited(self, name: str) -> list[int]:
         editors = []

@@ -106,6 +106,12 @@ class CellRequest:
         return self.task.is_tool or self.task.python.strip() in ("", "pass")
 
     @property
+    def is_users_run(self) -> bool:
+        """Whether the ranks run the user's code together, which they do not in a map."""
+        is_mapped = isinstance(self.task, Function) and self.task.mapped
+        return not (self.is_internal or self.is_tool or is_mapped)
+
+    @property
     def is_undoable(self) -> bool:
         """Whether `undo` counts it as a cell."""
         return self.setup is None and not self.is_internal

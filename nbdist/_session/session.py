@@ -356,6 +356,13 @@ class Session:
         runner = self._thread.runner
         return runner is not None and runner.ledger.is_held(name)
 
+    def notes_on_definitions(self, python: str) -> list[str]:
+        """Return the notes for a cell that is about to run in the notebook."""
+        runner = self._thread.runner
+        if runner is None or self.options.advice == "off":
+            return []
+        return runner.trained_models.on_definitions(python)
+
     def can_pull(self, name: str) -> bool:
         """False if a snapshot has shown that the ranks' value cannot be pickled."""
         self._settle()
