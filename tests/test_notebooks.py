@@ -13,6 +13,7 @@ from support import NO_GPU
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SHOWN = {
     "quickstart": r"\[ranks 0-3\] sum of all weights.*Net: held-out accuracy (9[5-9]|100)",
+    "one_to_many": r"keeps them in step.*the same batches.*same order in two epochs.*divides differs.*The two models agree: True",
     "collectives": r"\[ranks 0-3\] all_reduce: \[60.0, 64.0.*\[rank 3\] reduce_scatter: \[72.0\].*\[rank 0\] heard from rank 3",
     "sharding": r"\[0:16, 64:128\].*The replicas agree.*optimizer state.*reversed is \[6, 2, 9, 5, 1, 4, 1, 3\]",
     "faults": r"RankError: rank 1 raised NameError.*Deadlock: rank 0 waits.*RankCrashed: rank 2.*loss: nan.*Undid Cell.*loss: 0\.0.*The replicas agree",
