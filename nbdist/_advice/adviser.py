@@ -13,6 +13,7 @@ from . import slips
 from .slips import Slip
 
 _STEPS_IN_A_ROW = 3  # that must show the same batches. A warm-up may give all ranks one dummy batch.
+_STEPS_AWAITED = 7  # The latest of those that are looked at may still come from the other ranks.
 # Ranks that average their models now and then look like ranks that never do. So that note waits for one of these.
 _LOOSE_AFTER_STEPS = 64
 _LOOSE_AFTER_SECONDS = 10.0
@@ -110,14 +111,19 @@ class Adviser:
         cell.began_training = cell.began_training or time.monotonic()
         key = (seen.optimizer, seen.step)
         cell.steps[key][rank] = seen
-        is_complete = len(cell.steps[key]) == len(cell.ranks)
-        earlier = sorted(other for other in cell.steps if other[0] == seen.optimizer and other < key)
-        for due in [*earlier, key] if is_complete else earlier[: -2 * _STEPS_IN_A_ROW]:
-            self._judge(cell.steps.pop(due))
+        so_far = sorted(other for other in cell.steps if (seen.optimizer, 0) <= other <= key)
+        if len(cell.steps[key]) == len(cell.ranks):
+            due = so_far
+        else:
+            due = so_far[:-_STEPS_AWAITED]
+        for step in due:
+            self._judge(cell.steps.pop(step))
 
     def _judge(self, step: dict[int, o.StepSeen]) -> None:
         step = dict(sorted(step.items()))
         self._say(slips.unequal_batches(step))
+        for copies in text.alike({rank: seen.copies for rank, seen in step.items()}).values():
+            self._say(slips.drift({rank: step[rank] for rank in copies}))
         for members in text.alike({rank: seen.members for rank, seen in step.items()}).values():
             together = {rank: step[rank] for rank in members}
             first = together[members[0]]
@@ -127,7 +133,6 @@ class Adviser:
     def _judge_replicas(self, training: _Training, step: slips.Step, number: int) -> None:
         cell = self._cell
         cell.samples[training] += 1
-        self._say(slips.drift(step))
 
         loose = slips.loose_model(step)
         if training not in cell.loose or loose is None:

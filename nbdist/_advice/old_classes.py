@@ -40,7 +40,10 @@ class TrainedModels:
         if not self._classes or "class" not in python:
             return []
         defined = {statement.name for statement in ast.parse(python).body if isinstance(statement, ast.ClassDef)}
-        affected = {name: own & defined for name, own in self._classes.items() if own & defined and self._is_held(name)}
+        affected = {}
+        for name, own in self._classes.items():
+            if own & defined and self._is_held(name):
+                affected[name] = own & defined
         if not affected:
             return []
         self.forget(affected)

@@ -18,6 +18,7 @@ from . import rank_digests
 from .rank_sender import Sender
 
 _MOST_FILES = 200  # in one cell
+_MOST_ARGUMENTS = 16
 _MOST_VALUES = 10_000  # that are looked at in what is saved
 
 
@@ -94,8 +95,10 @@ def _is_named_by_user(path: str) -> bool:
 
 def _paths_among_arguments(frame: FrameType) -> Iterator[str]:
     for value in frame.f_locals.values():
-        is_packed = type(value) in (tuple, dict) and len(value) <= 16
-        for leaf in islice(rank_digests.leaves(value), 16) if is_packed else [value]:
+        leaves = [value]
+        if type(value) in (tuple, dict) and len(value) <= _MOST_ARGUMENTS:  # It may be `*args` or `**kwargs`.
+            leaves = list(islice(rank_digests.leaves(value), _MOST_ARGUMENTS))
+        for leaf in leaves:
             if isinstance(leaf, str | os.PathLike) and os.fspath(leaf):
                 yield os.path.abspath(leaf)
 

@@ -93,8 +93,10 @@ def _describe(dataset: Any, depth: int) -> Iterator[object]:
     if not depth:
         return
     for held in getattr(dataset, "__dict__", {}).values():
-        is_few = isinstance(held, list | tuple) and len(held) < min(length, _FIRST_ITEMS)
-        for part in held if is_few else [held]:
+        parts = [held]
+        if isinstance(held, list | tuple) and len(held) < min(length, _FIRST_ITEMS):  # It may hold the columns.
+            parts = list(held)
+        for part in parts:
             if isinstance(part, Dataset) and hasattr(part, "__len__"):
                 yield from _describe(part, depth - 1)
             elif _is_sequence(part) and len(part) == length:

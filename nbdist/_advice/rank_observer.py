@@ -65,10 +65,11 @@ class Observer:
         finally:
             self._sender.serial = serial
 
-    def note_batch(self, loader: Any, given: int, first_indices: int | None) -> None:
+    def note_batch(self, batch: Any, loader: Any, given: int, first_indices: int | None) -> None:
         if self._sender.is_on():
             with _GUARD:
                 self._loading.note_batch(loader, given, first_indices)
+                self._training.note_batch(batch)
 
     def _before_backward(self, losses: Any) -> None:
         if self._sender.is_on():
@@ -93,7 +94,9 @@ class Observer:
         variables = {name: value for name, value in list(self._namespace.items()) if name[0] != "_"}
         stepped = {optimizer: set(map(id, parallel.parameters(optimizer))) for optimizer in self._steps.counts}
         models = {name: value for name, value in variables.items() if issubclass(type(value), torch.nn.Module)}
-        inner = {id(part) for model in models.values() for part in model.modules() if part is not model}
+        inner: set[int] = set()
+        for model in models.values():
+            inner.update(id(part) for part in model.modules() if part is not model)
         classes = {}
         optimizers = {}
         for name, model in models.items():

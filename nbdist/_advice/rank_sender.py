@@ -28,8 +28,10 @@ class Sender:
         self._post(kind(self.serial, place or users_line(), **fields))
 
     def name_of(self, model: Any) -> str:
-        names = [name for name, value in list(self._namespace.items()) if value is model and name[0] != "_"]
-        return f"`{names[-1]}`" if names else "the model"
+        for name, value in reversed(list(self._namespace.items())):
+            if value is model and not name.startswith("_"):
+                return f"`{name}`"
+        return "the model"
 
 
 def users_line() -> str:

@@ -27,8 +27,17 @@ _MOST_OPTIMIZERS = 16  # in one cell
 
 
 def is_sampled(step: int) -> bool:
+    if step <= _FIRST_STEPS:
+        return step > 1  # Until its first step, nobody knows of an optimizer.
     is_power_of_two = step & (step - 1) == 0
-    return step > 1 and (step <= _FIRST_STEPS or is_power_of_two or step % _PERIOD == 0)
+    return is_power_of_two or step % _PERIOD == 0
+
+
+def _settings(optimizer: Any) -> str:
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append({key: value for key, value in group.items() if key != "params"})
+    return f"{type(optimizer).__name__} {groups}"
 
 
 @dataclass
@@ -52,7 +61,6 @@ class _Training:
 
     number: int
     start: int
-    settings: str
     steps: int = 0
     forward: _Forward | None = None  # if its next step is to be looked at
 
@@ -60,6 +68,7 @@ class _Training:
 class _Replication(NamedTuple):
     wrapper: o.Wrapper
     members: tuple[int, ...]
+    copies: tuple[int, ...]
     parameters: dict[str, Any]
 
 
@@ -102,8 +111,7 @@ class TrainingObserver:
         self._count += 1
         self._began = self._began or time.time()
         start = rank_digests.of_text(rank_digests.of_samples(parallel.parameters(optimizer)))
-        settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-        self._trainings[optimizer] = _Training(self._count, start, f"{type(optimizer).__name__} {settings}")
+        self._trainings[optimizer] = _Training(self._count, start)
 
     def after_step(self, optimizer: Any, has_sampler: bool) -> None:
         training = self._trainings.get(optimizer)
@@ -125,8 +133,21 @@ class TrainingObserver:
     # The forward pass
 
     def _open_forwards(self) -> list[_Forward]:
-        forwards = (training.forward for training in self._trainings.values() if training is not None)
-        return [forward for forward in forwards if forward is not None and not forward.is_over]
+        forwards = []
+        for training in filter(None, self._trainings.values()):
+            if training.forward is not None and not training.forward.is_over:
+                forwards.append(training.forward)
+        return forwards
+
+    def note_batch(self, batch: Any) -> None:
+        """Compiled code hides a model's inputs, so a loader's batches stand in for them."""
+        if self._calls.is_open or self._calls_left <= 0:
+            return
+        self._calls_left -= 1
+        digest = rank_digests.of_inputs(batch)
+        for forward in self._open_forwards():
+            forward.place = forward.place or users_line()
+            forward.inputs.append(digest)
 
     def _around_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         forwards: list[_Forward] = []
@@ -191,7 +212,7 @@ class TrainingObserver:
     # The step
 
     def _report(self, optimizer: Any, training: _Training, forward: _Forward, has_sampler: bool) -> None:
-        wrapper, members, parameters = self._replication(optimizer, forward.parameter_ids)
+        wrapper, members, copies, parameters = self._replication(optimizer, forward.parameter_ids)
         gradients = [weight.grad for weight in parameters.values() if weight.grad is not None]
         gradients_digest = None
         if wrapper == "none":
@@ -210,10 +231,11 @@ class TrainingObserver:
             model=forward.model,
             wrapper=wrapper,
             members=members,
+            copies=copies,
             weights=dict(zip(parameters, rank_digests.of_samples(parameters.values()), strict=True)),
             gradients=gradients_digest,
             start=training.start,
-            recipe=rank_digests.of_text((training.settings, shapes, forward.structure)),
+            recipe=rank_digests.of_text((_settings(optimizer), shapes, forward.structure)),
             inputs=rank_digests.of_text(forward.inputs) if has_inputs else None,
             loss=forward.loss,
             is_random=forward.is_random,
@@ -227,19 +249,21 @@ class TrainingObserver:
         for ddp in self._families.live().values():
             own = {name: weight for name, weight in rank_families.replicated(ddp).items() if id(weight) in ids}
             if own and rank_models.averages_plainly(ddp):
-                return _Replication("ddp", rank_families.group_members(ddp), own)
+                members = rank_families.group_members(ddp)
+                return _Replication("ddp", members, members, own)
             if own:
-                return _Replication("other", everyone, {})
+                return _Replication("other", everyone, (), {})
         members = rank_models.fsdp_ranks(ids)
         for root in rank_partitions.fsdp1_roots():
             if not ids.isdisjoint(map(id, root.parameters())):
                 members = tuple(dist.get_process_group_ranks(root.process_group))
         if members:
-            return _Replication("fsdp", members, {})
+            return _Replication("fsdp", members, *rank_models.fsdp_replicas(ids))
         parameters = parallel.parameters(optimizer)
         if rank_families.is_split(optimizer) or not all(map(torch_values.is_plain_tensor, parameters)):
-            return _Replication("other", everyone, {})
-        return _Replication("none", everyone, {str(index): weight for index, weight in enumerate(parameters)})
+            return _Replication("other", everyone, (), {})
+        numbered = {str(index): weight for index, weight in enumerate(parameters)}
+        return _Replication("none", everyone, everyone, numbered)
 
     def _look_for_exchange(self) -> None:
         """Pipelines, tensor parallelism by hand and federated averaging all train models that differ, on purpose."""
@@ -252,7 +276,8 @@ class TrainingObserver:
             for entry in self._counter.recorded(kind):
                 if entry.time >= self._began and entry.name != "barrier":
                     sizes.append(int(dict(entry.details).get("size", least)))
-        if traffic.sent or traffic.received or any(size >= least for size in sizes):
+        has_messages = bool(traffic.sent or traffic.received)
+        if has_messages or max(sizes, default=-1) >= least:
             self._least_exchange = None
             self._has_exchanged = True
             self._sender.send(o.Exchanged)

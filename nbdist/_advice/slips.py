@@ -69,39 +69,45 @@ def unequal_batches(step: Step) -> Slip | None:
 
 
 def drift(step: Step) -> Slip | None:
-    """Replicas are DDP's weights, and those whose gradients the user's own code has made equal."""
+    """Replicas are a wrapper's copies, and weights whose gradients the user's own code has made equal."""
     seen = step.values()
     first = _first(step)
-    is_averaged_by_hand = first.wrapper == "none" and _all_equal((own.gradients, own.recipe) for own in seen)
-    if first.wrapper != "ddp" and not (is_averaged_by_hand and first.gradients is not None):
+    is_averaged_by_hand = _all_equal(own.gradients for own in seen) and _all_equal(own.recipe for own in seen)
+    if first.wrapper == "none" and not is_averaged_by_hand:
         return None
     for name, digest in first.weights.items():
         others = [rank for rank, own in step.items() if own.weights.get(name, digest) != digest]
         if not others:
             continue
-        what = f"`{name}`" if first.wrapper == "ddp" else f"the optimizer's parameter {name}"
-        if first.wrapper != "ddp" and _all_equal(own.start for own in seen):
-            advice = "Update them alike on every rank."
-        elif _all_equal(own.start for own in seen):
-            advice = "Call the DDP wrapper and not its `.module`, and give every rank the same optimizer settings."
-        else:
-            advice = (
-                "They differed before this cell's first step. Make them equal with `dist.broadcast(weight.data, 0)`."
-            )
+        what = f"the optimizer's parameter {name}" if first.wrapper == "none" else f"`{name}`"
         return Slip(
             "drift",
             first.place,
             f"The replicas of {first.model} have drifted apart. After optimizer step {first.step:,}, {what} is the "
-            f"first that differs, between rank {min(step)} and {text.who(others)}. {advice}",
+            f"first that differs, between rank {min(step)} and {text.who(others)}. {_cure_for_drift(step)}",
         )
     return None
+
+
+def _cure_for_drift(step: Step) -> str:
+    wrapper = _first(step).wrapper
+    if _all_equal(own.start for own in step.values()):
+        if wrapper == "ddp":
+            return "Call the DDP wrapper and not its `.module`, and give every rank the same optimizer settings."
+        return "Update them alike on every rank."
+    cause = "They differed before this cell's first step."
+    if wrapper == "fsdp":
+        return f"{cause} `fully_shard` does not make them equal, so call `torch.manual_seed(0)` before building it."
+    return f"{cause} Make them equal with `dist.broadcast(weight.data, 0)`."
 
 
 def loose_model(step: Step) -> Slip | None:
     """Call this only if the ranks have exchanged nothing. Each return is a sign of models that are meant to differ."""
     seen = step.values()
     first = _first(step)
-    if any(own.wrapper != "none" for own in seen) or not _all_equal(own.recipe for own in seen):
+    if any(own.wrapper != "none" for own in seen):
+        return None
+    if not _all_equal(own.recipe for own in seen):  # It is a sweep.
         return None
     have_same_start = _all_equal(own.start for own in seen)
     have_same_weights = _all_equal(own.weights for own in seen)
@@ -110,9 +116,11 @@ def loose_model(step: Step) -> Slip | None:
         return None
     if not have_same_weights and _all_equal(own.loss for own in seen):  # They are parts of one model.
         return None
-    if have_same_start and have_same_inputs and not have_same_weights and not first.is_random:  # The losses differ.
+    should_be_equal = have_same_start and have_same_inputs and not first.is_random
+    if should_be_equal and not have_same_weights:  # The losses differ.
         return None
-    if not have_same_start and _all_different(own.seed for own in seen) and not first.has_sampler:  # an ensemble
+    have_own_seeds = not have_same_start and _all_different(own.seed for own in seen)
+    if have_own_seeds and not first.has_sampler:  # It is an ensemble.
         return None
     return Slip("loose", first.place, unwrapped(step, first.model))
 

@@ -20,7 +20,7 @@ class OutermostCalls:
 
     def __init__(self, around: Around) -> None:
         self._original: Any = None
-        self._is_open = False
+        self.is_open = False
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             original = self._original
@@ -30,7 +30,7 @@ class OutermostCalls:
             try:
                 return around(module, args, kwargs, lambda: original(module, *args, **kwargs))
             finally:
-                if self._is_open and _Module._call_impl is original:
+                if self.is_open and _Module._call_impl is original:
                     _Module._call_impl = call
 
         self._call = call
@@ -38,15 +38,15 @@ class OutermostCalls:
     @_CALLS.otherwise()
     def open(self) -> None:
         """Compiled code is left alone, since it would be compiled again."""
-        if not self._is_open and not _has_compiled():
-            self._is_open = True
+        if not self.is_open and not _has_compiled():
+            self.is_open = True
             self._original = _Module._call_impl
             _Module._call_impl = self._call
 
     def close(self) -> None:
-        if self._is_open and _Module._call_impl is self._call:
+        if self.is_open and _Module._call_impl is self._call:
             _Module._call_impl = self._original
-        self._is_open = False
+        self.is_open = False
 
 
 def _has_compiled() -> bool:

@@ -53,10 +53,10 @@ class _Origin:
 
 
 @_TRACKING.otherwise()
-def track(digest: Callable[[Any], int], on_batch: Callable[[Any, int, int | None], None]) -> None:
+def track(digest: Callable[[Any], int], on_batch: Callable[[Any, Any, int, int | None], None]) -> None:
     """Have every iterator note how it began, and how far it has got. `digest` hashes a batch.
 
-    `on_batch` gets the loader, how many batches the iterator has given, and a hash of its first indices.
+    `on_batch` gets the batch, the loader, how many batches the iterator has given, and a hash of its first indices.
     """
     begin = _Base.__init__
     reset = _Base._reset
@@ -99,7 +99,7 @@ def track(digest: Callable[[Any], int], on_batch: Callable[[Any, int, int | None
             except Exception:
                 _log.debug("A first batch could not be hashed, and goes unchecked.", exc_info=True)
         origin = vars(self)[_ORIGIN]
-        on_batch(origin.loader, self._num_yielded, origin.first)
+        on_batch(batch, origin.loader, self._num_yielded, origin.first)
         return batch
 
     _Base.__getattr__ = _resume_for

@@ -281,9 +281,12 @@ def fsdp_gradient_places() -> list[tuple[Any, Any, str]]:
     return found
 
 
+def _all_fsdp_groups() -> list[Any]:
+    return [group for module in _fsdp_modules() for group in fsdp_parameter_groups(module._get_fsdp_state())]
+
+
 def _fsdp_parameters() -> list[Any]:
-    groups = [group for module in _fsdp_modules() for group in fsdp_parameter_groups(module._get_fsdp_state())]
-    return [parameter for group in groups for parameter in group.fsdp_params]
+    return [parameter for group in _all_fsdp_groups() for parameter in group.fsdp_params]
 
 
 def fsdp_ranks(parameter_ids: Container[int]) -> tuple[int, ...]:
@@ -292,6 +295,19 @@ def fsdp_ranks(parameter_ids: Container[int]) -> tuple[int, ...]:
         if id(parameter.sharded_param) in parameter_ids:
             return tuple(sorted(parameter.mesh_info.mesh.mesh.flatten().tolist()))
     return ()
+
+
+def fsdp_replicas(parameter_ids: Container[int]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """For hybrid sharding, return the ranks that hold the same shards as this one, and those shards by name."""
+    shards: dict[tuple[int, ...], dict[str, Any]] = {}
+    for group in _all_fsdp_groups():
+        for parameter in group.fsdp_params:
+            replicas = getattr(parameter.mesh_info, "replicate_process_group", None)
+            if replicas is None or not group.all_reduce_grads or id(parameter.sharded_param) not in parameter_ids:
+                continue
+            ranks = tuple(torch.distributed.get_process_group_ranks(replicas))
+            shards.setdefault(ranks, {})[parameter._param_fqn] = parameter.sharded_param
+    return next(iter(shards.items()), ((), {}))
 
 
 def averages_plainly(ddp: Any) -> bool:

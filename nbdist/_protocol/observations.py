@@ -22,6 +22,7 @@ class StepSeen(Observation):
     model: str
     wrapper: Wrapper
     members: tuple[int, ...]  # the ranks among which the wrapper averages gradients, or else all
+    copies: tuple[int, ...]  # the ranks that have copies of the same weights, or of the same shards
     weights: dict[str, int]  # by name, a digest of some elements of each parameter after the step
     gradients: int | None
     start: int  # of the weights before the optimizer's first step in the cell

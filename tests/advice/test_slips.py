@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 X = torch.arange(256.0).reshape(64, 4).sin()
 data = TensorDataset(X, X.sum(1, keepdim=True))
 mesh = init_device_mesh("cpu", (world_size,))
+hybrid = init_device_mesh("cpu", (world_size, 1), mesh_dim_names=("replicas", "shards"))
 
 def net(width=8, dropout=0.0):
     return nn.Sequential(nn.Linear(4, width), nn.Dropout(dropout), nn.Linear(width, 1))
@@ -98,6 +99,10 @@ SLIPS = {
         "model = net(); fit(model, divided(), before_step=lambda: average(p.grad for p in model.parameters()))",
         "They differed before this cell's first step",
     ),
+    "hybrid sharding from different starts": (
+        "fit(fully_shard(net(), mesh=hybrid), divided())",
+        "`0.weight` is the first that differs, between rank 0 and rank 1. They differed before",
+    ),
     "torch.save": ("torch.save(net().state_dict(), 'model.pt')", "Several ranks write `model.pt`"),
     "open": ("for n in 'ab':\n    open(f'{n}.txt', 'w').close()", "Line 3, `open(f'{n}.txt', 'w').close()`: Several"),
     "a library": ("np.save('array', X.numpy())", "Several ranks write `array.npy`"),
@@ -111,6 +116,7 @@ SLIPS = {
 RIGHT = {
     "DDP": "fit(DDP(net(dropout=0.1)), divided())",
     "FSDP2": "fit(fully_shard(net(), mesh=mesh), divided())",
+    "hybrid sharding": "torch.manual_seed(0); fit(fully_shard(net(), mesh=hybrid), divided())",
     "ZeRO": """
         from torch.distributed.optim import ZeroRedundancyOptimizer
         model = DDP(net())
@@ -137,6 +143,12 @@ RIGHT = {
     "a sweep of widths": f"fit(net(8 + rank), {WHOLE})",
     "a sweep of dropout": f"fit(net(dropout=rank / 10), {WHOLE})",
     "a sweep of losses": f"torch.manual_seed(0); fit(net(), {WHOLE}, scale=1 + rank)",
+    "a sweep of schedules": """
+        model = net(); optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9 - rank / 10)
+        for _ in range(6):
+            model(X).mean().backward(); optimizer.step(); schedule.step()
+    """,
     "an ensemble": "torch.manual_seed(rank); fit(net(), DataLoader(data, 8, shuffle=True))",
     "one rank trains": f"if rank == 0: fit(net(), {WHOLE})",
     "tensor parallel": f"fit(split(net()), {WHOLE})",
@@ -257,3 +269,11 @@ def test_a_class_that_is_defined_again_gets_the_lines_that_carry_the_weights_ove
     for cell in (save, build, load):
         ranks.run(cell)
     assert ranks.ranks("model(X[0]).item(), len(optimizer.state)") == [(2 * before, 2)] * 2
+
+
+def test_a_compiled_model_is_judged_by_its_loaders_batches(ranks):
+    ranks.run("%%distributed\ndef compiled(model): return torch.compile(model, backend='eager')")
+    assert advice(ranks, "fit(compiled(DDP(net())), divided())") == []
+    assert advice(ranks, f"torch.manual_seed(0); fit(compiled(net(dropout=rank / 10)), {WHOLE})") == []
+    [note] = advice(ranks, f"fit(compiled(DDP(net())), {WHOLE})")
+    assert "the same batches" in note
