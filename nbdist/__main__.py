@@ -23,7 +23,9 @@ def main() -> None:
 
 
 def _is_path(word: str) -> bool:
-    return "." in word or os.sep in word or (os.path.isfile(word) and word not in _COMMANDS)
+    if word in _COMMANDS:
+        return False
+    return "." in word or os.sep in word or os.path.isfile(word)
 
 
 _COMMANDS = ("list", "start", "status", "log", "exec", "save", "stop", "doctor")

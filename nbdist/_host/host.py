@@ -263,13 +263,18 @@ class Host:
 
     def _report(self, inquiry: wire.Inquire) -> wire.WorldReport:
         greeting = self._in_charge.greeting if self._in_charge else None
-        is_attached = greeting is not None and greeting.role is not wire.Role.STAND_IN
+        attached = None
+        if greeting is not None and greeting.role is not wire.Role.STAND_IN:
+            attached = greeting.who
+        provider = ""
+        if self._source and inquiry.asks_provider:
+            provider = self._source.describe()
         mirror = self._mirror or Mirror("", 1)
         return wire.WorldReport(
-            attached=greeting.who if greeting and is_attached else None,
+            attached=attached,
             ranks=mirror.describe_ranks(),
             folder=self._launcher.folder if self._launcher else None,
-            provider=self._source.describe() if self._source and inquiry.asks_provider else "",
+            provider=provider,
             **mirror.describe_cell(),
         )
 

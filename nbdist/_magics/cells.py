@@ -96,7 +96,9 @@ def resume(session: Session, *, in_background: bool) -> None:
         say(lines)
         return
     name_of_results, pulls = _wishes(request)
-    gives = (*pulls, *filter(None, [name_of_results]))
+    gives = tuple(pulls)
+    if name_of_results is not None:
+        gives += (name_of_results,)
     transfers = replace(
         request.transfers, pull=tuple(dict.fromkeys(pulls.values())), pull_from=request.ranks[:1], gives=gives
     )

@@ -23,7 +23,9 @@ def layers(iterator: Any) -> Iterator[Any]:
         yield from layers(iterator.iterator)
     elif type(iterator) in _WRAPPERS or type(iterator).__module__ == "itertools":
         for held in gc.get_referents(iterator):
-            for inner in held if type(held) is tuple else (held,):
+            if type(held) is not tuple:
+                held = (held,)
+            for inner in held:
                 if hasattr(type(inner), "__next__"):
                     yield from layers(inner)
 

@@ -81,13 +81,16 @@ def attach(
     lines.append(f"{running.request.label} is running, and goes on as a background cell.")
     announce(lines)
     request = _as_adopted(running.request, namespace, fetches=finish is not None)
+    backlog = None
+    if attachment.view:
+        backlog = Backlog(attachment.view.backlog, is_known=False)
     future = background.submit(
         session,
         request,
         partial(finish, request) if finish else lambda run: run(),
         settings,
         cell=role is wire.Role.NOTEBOOK,
-        backlog=Backlog(attachment.view.backlog, is_known=False) if attachment.view else None,
+        backlog=backlog,
         run=partial(takeover.of_running_cell, running),
     )
     return Attached(session, lines, future)
@@ -114,10 +117,12 @@ def _show_last_cell(
 def _shadowed(earlier: Handover, namespace: Namespace) -> list[str]:
     names = set()
     for slots in earlier.slots:
-        own = {
-            name for name, slot in slots.items() if slot.origin is Origin.OWN and not slot.inert and not slot.deleted
-        }
-        names |= {name for name in own & namespace.values.keys() if slots[name].since != handover.FOLLOWS_NOTEBOOK}
+        for name in slots.keys() & namespace.values.keys():
+            slot = slots[name]
+            if slot.inert or slot.deleted:
+                continue
+            if slot.origin is Origin.OWN and slot.since != handover.FOLLOWS_NOTEBOOK:
+                names.add(name)
     if not (shadowed := restoring.public(names)):
         return []
     return [f"The ranks keep their own {text.names(shadowed)}. To send this notebook's, use --push."]

@@ -45,7 +45,8 @@ class Protection:
             return course
         has_loops = isinstance(request.task, Code) and loops.has_any(request.task.python)
         # The first snapshot shows whether the cell could be retried exactly.
-        at_once = has_loops and bool(course.retries) and not course.resumes and not is_under_way
+        is_first_try = not course.resumes and not is_under_way
+        at_once = has_loops and bool(course.retries) and is_first_try
         first_pause = self._safe_points.begin_cell(request.ranks, at_once=at_once)
         return course._replace(ranks=request.ranks, has_safe_points=has_loops, first_pause=first_pause)
 
@@ -94,7 +95,8 @@ class Protection:
     def _autosave(self, pause: Pause, running: Step, is_exact: bool) -> None:
         """A save from which `resume` can go on is not replaced by one from which it cannot."""
         history = self._autosaver.history
-        if not is_exact and pause.is_in_loop and history.base_of == running.identity and history.has_progress:
+        has_resumable_save = history.base_of == running.identity and history.has_progress
+        if has_resumable_save and pause.is_in_loop and not is_exact:
             self._awaits_safe_point = True
             return
         self._awaits_safe_point = False

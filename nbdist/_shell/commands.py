@@ -63,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     parser = _parser()
     given, others = parser.parse_known_args()
-    if given.command == "exec" and given.code == "-" and len(others) == 1 and not others[0].startswith("--"):
+    lacks_code = given.command == "exec" and given.code == "-"
+    if lacks_code and len(others) == 1 and not others[0].startswith("--"):
         given.code = others.pop()  # argparse does not look for an optional positional after an option.
     if others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")

@@ -63,11 +63,11 @@ def list_worlds(*, as_json: bool) -> None:
         print_json(worlds)
         return
 
-    rows = [
-        [world["name"], world["state"], len(world["ranks"]), world["attached"] or "nobody", world["directory"]]
-        for world in worlds
-        if "message" not in world
-    ]
+    rows = []
+    for world in worlds:
+        if "message" not in world:
+            attached = world["attached"] or "nobody"
+            rows.append([world["name"], world["state"], len(world["ranks"]), attached, world["directory"]])
     print(html_page.text_table(["name", "state", "ranks", "attached", "directory"], rows) if rows else "No world runs.")
     for world in worlds:
         if "message" in world:
@@ -88,8 +88,10 @@ def status(name: str, *, as_json: bool) -> None:
     print(f"{report.cell} {verb} {text.duration(report.seconds)}.")
     if report.last_report:
         print("Last report:", ", ".join(f"{key}={value}" for key, value in report.last_report.items()))
-    for line in filter(None, [*report.notes, report.error]):
-        print(line)
+    for note in report.notes:
+        print(note)
+    if report.error:
+        print(report.error)
 
 
 def log(name: str, rank: int | None, *, follows: bool) -> None:

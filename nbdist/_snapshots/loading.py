@@ -196,11 +196,8 @@ class LoadingVariables(Loading):
             raise BadOption(f"{cause} {self.advice()}")
 
     def advice(self) -> str:
-        if (
-            self._links
-            or self._saved.is_from_snapshot
-            or not any(spread.has_weights for spread in self._saved.spreads.values())
-        ):
+        has_weights = any(spread.has_weights for spread in self._saved.spreads.values())
+        if self._links or self._saved.is_from_snapshot or not has_weights:
             return ""
         return (
             f"To get the weights, run the cells that build the model, and then: {into_line(self.folder, self._saved)}"

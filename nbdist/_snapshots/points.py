@@ -230,7 +230,8 @@ class Timeline:
     def before(self, cell: int) -> Point | None:
         """Return the point from just before the latest run of this cell that did not begin at one of its own points."""
         for point in reversed(self.points):
-            if point.ranks and point.inside is None and point.steps and point.steps[0].identity == cell:
+            is_between_cells = bool(point.ranks) and point.inside is None
+            if is_between_cells and point.steps and point.steps[0].identity == cell:
                 return point
         return None
 
