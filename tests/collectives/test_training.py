@@ -117,7 +117,9 @@ PARALLELISMS = {
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("kind", PARALLELISMS)
+@pytest.mark.parametrize(
+    "kind", [*sorted(PARALLELISMS.keys() - {"compiled"}), pytest.param("compiled", marks=pytest.mark.long)]
+)
 def test_parallel_training_matches_one_process(main, make_world, kind):
     main(SHARED)
     size = 2 if kind == "compiled" else 4  # each rank runs a C++ compiler
@@ -243,7 +245,7 @@ def twice_around_a_fault(world, source):
     with pytest.raises(nbdist.RankError, match="rank 1 raised AssertionError: tripped") as caught:
         on(world, source)
     # If the first run was long enough for a snapshot of its own, that has shown a trainer's counters to move in step.
-    assert str(caught.value).endswith(("are intact.", "`trainer` was brought in step with rank 0.")), caught.value
+    assert re.search("All variables are intact|`trainer` was brought in step with rank 0", str(caught.value))
     on(world, "def trip(): pass")
     return first + on(world, source)
 

@@ -150,7 +150,9 @@ def test_unsaved_work_is_left_behind_privately_and_goes_when_it_is_loaded(run, t
     assert not list(home.iterdir())
 
 
-def test_a_stopped_cell_keeps_its_results_and_is_exported_as_far_as_it_ran(kernel, run):
+def test_a_stopped_cell_keeps_its_results_and_is_exported_as_far_as_it_ran(new_kernel, run):
+    kernel = new_kernel  # An export has all of a kernel's history.
+    kernel.run("%load_ext nbdist\nimport torch")
     kernel.run(f"%%distributed -n 2\n{run.setup()}")
     run.hold()
     cell = kernel.start(f"%%distributed -o results{LOOP}")
