@@ -29,11 +29,13 @@ def test_every_notebook_is_run():
 
 
 # Other tests cover what these teach.
-LONG = [pytest.param(name, marks=pytest.mark.long) for name in ("finetune", "hosted", "overnight")]
+LONG = ("api", "faults", "finetune", "hosted", "overnight")
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", [*sorted(SHOWN.keys() - {"finetune", "hosted", "overnight"}), *LONG])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] if name in LONG else []) for name in SHOWN]
+)
 def test_a_notebook_runs_and_shows_what_it_teaches(name):
     if name == "finetune":
         try:

@@ -117,6 +117,7 @@ def test_neither_a_held_gil_nor_a_slow_link_is_a_fault_and_a_broken_one_costs_no
         assert not (tmp_path / "join file").exists()
 
 
+@pytest.mark.long
 def test_workers_that_torchrun_restarts_rejoin(tmp_path):
     with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
         kernel.run("%%distributed --launcher torchrun --elastic max_restarts=1\nmine = rank")
@@ -197,6 +198,7 @@ def test_torchrun_reads_every_elastic_field_from_the_command_that_is_shown(tmp_p
     assert {name: config[name] for name in given} == given
 
 
+@pytest.mark.long
 def test_ray_starts_a_cluster_of_its_own_and_ends_it(tmp_path):
     with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:
         assert kernel.ranks(SUM, "-n 3 --launcher ray") == [6] * 3
@@ -204,6 +206,7 @@ def test_ray_starts_a_cluster_of_its_own_and_ends_it(tmp_path):
         until(lambda: not alpha.files() and len(alpha.processes()) == 2)
 
 
+@pytest.mark.long
 def test_ray_shares_a_nodes_gpus_says_what_is_missing_and_gives_all_back(tmp_path):
     """The GPUs are only numbers that Ray was told of, so the ranks use the CPU."""
     with network("alpha") as (alpha,), alpha.kernel(tmp_path) as kernel:

@@ -94,6 +94,7 @@ def test_a_jump_host_a_stall_and_a_killed_kernel(site):
     until(lambda: all(map(is_clean, site.hosts)))
 
 
+@pytest.mark.long
 def test_a_named_world_is_retried_after_it_loses_its_kernel_and_then_a_node(site, world):
     laptop, _, b = site.hosts
     run = LongRun(site.folder)

@@ -316,7 +316,7 @@ WATCH_HEIGHTS = """area => {
 }"""
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 16])
+@pytest.mark.parametrize("ranks", [2, pytest.param(16, marks=pytest.mark.long)])
 def test_a_log_with_shared_lines_is_one_steady_box(lab, gate, ranks):
     lab.create(f"epochs{ranks}.ipynb", "%load_ext nbdist", EPOCHS.format(ranks=ranks))
     lab.run(0)

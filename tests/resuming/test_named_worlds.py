@@ -59,6 +59,7 @@ def test_training_outlives_its_kernels_and_is_retried_with_nobody_attached(world
         assert not list(third.temp.glob("nbdist-*"))
 
 
+@pytest.mark.long
 def test_a_kernel_restart_and_a_detach_leave_the_cell_running(run, shell):
     with notebook(shell) as kernel:
         kernel.run("import torch\nscale = 2\ntable = torch.ones(3)")

@@ -38,6 +38,7 @@ def torchrun(folder, size, script):
     return done.stdout
 
 
+@pytest.mark.long
 def test_the_exported_quickstart_trains_to_the_same_weights(new_kernel):
     notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/quickstart.ipynb", 4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
