@@ -29,7 +29,7 @@ def test_every_notebook_is_run():
 
 
 # Other tests cover what these teach.
-LONG = ("api", "faults", "finetune", "hosted", "overnight")
+LONG = ("api", "collectives", "faults", "finetune", "hosted", "overnight")
 
 
 @pytest.mark.timeout(600)

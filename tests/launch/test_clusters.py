@@ -88,6 +88,7 @@ def test_two_hosts_train_pull_and_report_a_cut_link(tmp_path):
         assert agents[0].wait() == 0 and not (tmp_path / "join file").exists()
 
 
+@pytest.mark.long
 def test_neither_a_held_gil_nor_a_slow_link_is_a_fault_and_a_broken_one_costs_nothing(tmp_path):
     with network("alpha", "beta", "gamma", "omega") as hosts, hosts[0].kernel(tmp_path) as kernel:
         _, beta, gamma, omega = hosts

@@ -76,6 +76,7 @@ def test_a_bad_host_is_named_with_its_fix_and_nothing_is_left(site):
     assert "must allow TCP forwarding" in site.fail(f"{START} -n 1 --hosts a").traceback
 
 
+@pytest.mark.long
 def test_a_jump_host_a_stall_and_a_killed_kernel(site):
     laptop = site.hosts[0]
     assert "4 ranks on cpu" in site.run(f"{START} --hosts a,behind").text

@@ -115,6 +115,7 @@ LOG = """
 
 
 @in_both_browsers
+@pytest.mark.long
 def test_the_view_holds_still_while_output_arrives(lab, gate):
     lab.create("still.ipynb", "%load_ext nbdist", LOG)
     lab.run(0)

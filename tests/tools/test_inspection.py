@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 
 def test_compare_says_where_replicas_first_differ(kernel):
     kernel.run(
@@ -51,6 +53,7 @@ def rows(cell):
     return [re.split(r"\s{2,}", line.strip()) for line in cell.text.splitlines()]
 
 
+@pytest.mark.long
 def test_show_and_compare_on_a_mesh_of_two_dimensions(kernel):
     kernel.run(LAYERS)
     for name in ("model", "opt"):
