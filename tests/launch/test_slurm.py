@@ -130,6 +130,7 @@ def test_a_preemption_costs_no_training(slurm, kernel):
     goes_on_from(kernel, cell.traceback)
 
 
+@pytest.mark.long
 def test_the_time_limit_is_announced_and_costs_no_training(slurm, kernel):
     kernel.run(f"{START} --slurm time=1")
     cell = looping(kernel)

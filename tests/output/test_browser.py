@@ -397,7 +397,8 @@ SLIDER = """
 """
 
 
-@pytest.mark.parametrize("verb", [pytest.param("stop", marks=pytest.mark.long), "restart"])
+@pytest.mark.long
+@pytest.mark.parametrize("verb", ["stop", "restart"])
 def test_a_slider_outlasts_a_reload_and_is_switched_off_with_its_rank(lab, verb):
     lab.create(name := f"slider-{verb}.ipynb", "%load_ext nbdist", SLIDER, f"%distributed {verb}")
     lab.run(0)

@@ -86,6 +86,7 @@ def test_a_kernel_restart_and_a_detach_leave_the_cell_running(run, shell):
         assert "running" in shell("status", "a")
 
 
+@pytest.mark.long
 def test_an_idle_world_saves_says_where_and_ends(shell):
     shell("start", "idle", "-n", "2", "--linger", "4s")
     shell("exec", "idle", "kept = torch.tensor(rank + 5)")

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from hosts import TEMP, join, network
 from safetensors.torch import load_file
 from support import on
@@ -26,6 +27,7 @@ def tensors_in(folder):
     return file
 
 
+@pytest.mark.long
 def test_only_a_node_with_another_disk_at_the_path_goes_by_way_of_the_notebook(tmp_path):
     with network("alpha", "beta") as hosts, hosts[0].kernel(tmp_path) as kernel:
         alpha, beta = hosts
