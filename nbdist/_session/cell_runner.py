@@ -361,6 +361,7 @@ class CellRunner:
             # A traceback in the notebook quotes the source.
             sources.remember(sources.cell_filename(serial), request.task.label, request.task.python)
         is_observed = self.startup.options.advice == "on" and request.is_users_run and not is_in_pause
+        spill_threshold = self.startup.spill().threshold
         runs = {}
         for rank in request.ranks:
             self.pool.job.set_state(rank, "running")
@@ -369,7 +370,7 @@ class CellRunner:
                 tally=self.groups.tally,
                 task=packed.by_rank[rank],
                 preamble=preambles[rank],
-                spill_threshold=self.startup.spill().threshold,
+                spill_threshold=spill_threshold,
                 keep=request.flags.keep,
                 check=request.flags.check,
                 profile=request.ranks if request.flags.profile else (),
