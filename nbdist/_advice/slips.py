@@ -72,7 +72,8 @@ def drift(step: Step) -> Slip | None:
     """Replicas are a wrapper's copies, and weights whose gradients the user's own code has made equal."""
     seen = step.values()
     first = _first(step)
-    is_averaged_by_hand = _all_equal(own.gradients for own in seen) and _all_equal(own.recipe for own in seen)
+    have_same_gradients = _all_equal(own.gradients for own in seen)
+    is_averaged_by_hand = have_same_gradients and _all_equal(own.recipe for own in seen)
     if first.wrapper == "none" and not is_averaged_by_hand:
         return None
     for name, digest in first.weights.items():

@@ -53,8 +53,9 @@ class _Series:
             self.by_step = None
 
     def mark_last(self, label: str) -> None:
-        for curve in filter(None, (self.by_step, self.by_count)):
-            curve.marks.append((curve.points[-1][0], label))
+        for curve in (self.by_step, self.by_count):
+            if curve:
+                curve.marks.append((curve.points[-1][0], label))
 
 
 class Metrics:

@@ -238,6 +238,8 @@ def _is_whole(point: Point) -> bool:
     """Whether it has variables, and no rank had lost any of them."""
     lost = set()
     for state in point.ranks.values():
-        lost |= {name for name, slot in state.slots.items() if slot.origin is Origin.LOST and not slot.resized}
+        for name, slot in state.slots.items():
+            if slot.origin is Origin.LOST and not slot.resized:
+                lost.add(name)
     has_variables = any(restoring.public(state.records) for state in point.ranks.values())
     return has_variables and not restoring.public(lost)

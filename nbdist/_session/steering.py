@@ -117,7 +117,11 @@ class PausedJob:
         writes = {rank: answer for rank, answer in answers.items() if isinstance(answer, m.Writes)}
         for rank in answers.keys() - writes.keys():
             pool.kill(rank, "after an internal error")
-        pool.wait(lambda: pool.dead() or all(pool.processes[rank].has_shown_all(marker) for rank in writes))
+
+        def has_all_output() -> bool:
+            return all(pool.processes[rank].has_shown_all(marker) for rank in writes)
+
+        pool.wait(lambda: pool.dead() or has_all_output())
         for rank, finished in self._record.finished.items():
             writes[rank] = finished.writes
             finished.writes = _NO_WRITES

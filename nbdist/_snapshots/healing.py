@@ -79,8 +79,10 @@ class Healing:
             lines.append(f"That undid {listed(steps)}.")
         if lost := self._lost(new):
             lines.append(f"They lost {text.names(lost)}.")
-        inside = self._point.inside  # The part of that cell which came before the point is not undone.
-        undone = [step for step in steps if inside is None or step.identity != inside.identity]
+        undone = list(steps)
+        inside = self._point.inside
+        if inside is not None:  # The part of that cell which came before the point is not undone.
+            undone = [step for step in steps if step.identity != inside.identity]
         return undo.TimelineMove(undone, [" ".join(lines)])
 
     def _note_deletions(self, new: Iterable[int], survivors: Mapping[int, RankState]) -> None:

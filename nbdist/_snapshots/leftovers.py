@@ -54,7 +54,9 @@ def announce(world_folder: str, point: Point, store: Store, autosave: str | None
     states = [point.ranks[rank] for rank in sorted(point.ranks)]
     ranks = list(map(_records_for_folder, states))
     names = {name for records in ranks for name in records}
-    written = {name for state in states for name in names if state.is_written(name)}
+    written: set[str] = set()
+    for state in states:
+        written.update(filter(state.is_written, names))
     chunks = chunks_of(record for records in ranks for record in records.values())
     leftover = os.path.join(_home(), _prefix() + os.path.basename(world_folder).removeprefix("nbdist-"))
     snapshot = LastSnapshot(

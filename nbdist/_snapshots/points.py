@@ -86,7 +86,8 @@ class RankState(NamedTuple):
     def chunks(self, names: Iterable[str] = ()) -> dict[int, int]:
         """Return the chunks of these variables, or of all if none is named, each with its size."""
         records = self.all_records()
-        return chunks_of(records[name] for name in names or records if name in records)
+        wanted = names or records
+        return chunks_of(records[name] for name in wanted if name in records)
 
     def all_records(self) -> dict[str, s.VariableRecord]:
         return {**self.copies, **self.records}
@@ -217,8 +218,12 @@ class Timeline:
 
     def automatic_points(self, cell: int) -> list[Point]:
         """Return those that this cell took, latest first."""
-        automatic = [point for point in reversed(self.points) if point.automatic is not None]
-        return [point for point in automatic if point.inside is not None and point.inside.identity == cell]
+        taken = []
+        for point in reversed(self.points):
+            is_inside = point.inside is not None and point.inside.identity == cell
+            if is_inside and point.automatic is not None:
+                taken.append(point)
+        return taken
 
     def safe_point(self, cell: int) -> Point | None:
         """Return the latest point from which this cell can go on."""
