@@ -72,6 +72,11 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
+def last_frame(line: str) -> str:
+    """Of a line in which a bar has drawn itself over and over, return what it drew last."""
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
 def shorten(text: str, limit: int) -> str:
     """Keep the head and the tail, and say how much lay between."""
     if len(text) <= limit:

@@ -138,7 +138,7 @@ class Transcript:
         for rank, pane in self.shown().items():
             for name, stream in pane.streams.items():
                 lines = str(stream).split("\n")[-_LINES_REPEATED - 1 : -1]
-                self.listener.add(rank, [line.rstrip("\r").rpartition("\r")[2] for line in lines], name)
+                self.listener.add(rank, list(map(text.last_frame, lines)), name)
 
     def begin_section(self) -> None:
         with self.lock:

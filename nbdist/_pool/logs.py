@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import IO
 
+from .._base.text import last_frame
 from .._protocol import spill
 
 TOTAL = 512 << 20  # bytes for one world
@@ -67,8 +68,7 @@ class LogReader:
         *lines, self._unfinished = (self._unfinished + more).split("\n")
         if is_last and self._unfinished:
             lines.append(self._unfinished)
-        # A bar has drawn itself over and over, and only its last frame is wanted.
-        return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        return list(map(last_frame, lines))
 
 
 def _path(folder: str, rank: int) -> str:
