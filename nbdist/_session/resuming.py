@@ -67,8 +67,9 @@ def _advice(runner: CellRunner, request: CellRequest, *, is_own_error: bool) -> 
         return "To go back to where it was last resumed, and go on"
     if point is not None and not is_own_error and seconds_after(runner, point) <= MOST_WORK_LOST:
         return "To run it again from the state before it"
-    if timeline.automatic_points(cell) and _has_lost_variables(runner):
-        return f"To take all ranks back to {timeline.automatic_points(cell)[0]}"
+    automatic = timeline.automatic_points(cell)
+    if automatic and _has_lost_variables(runner):
+        return f"To take all ranks back to {automatic[0]}"
     return None if is_own_error else ""
 
 

@@ -163,8 +163,8 @@ def _exec(given: argparse.Namespace) -> None:
     ranks = []
     for rank, pane in transcript.panes.items():
         output = results.outputs[rank]
-        shown = ["\n".join(html_page.as_text(shown, transcript) for shown in pane.displays if shown.result)]
-        texts = {"stdout": output.stdout, "stderr": output.stderr, "result": shown[0] or None}
+        result = "\n".join(html_page.as_text(shown, transcript) for shown in pane.displays if shown.result)
+        texts = {"stdout": output.stdout, "stderr": output.stderr, "result": result or None}
         ranks.append({"rank": rank, **texts, "metrics": results.metrics[rank]})
     error_fields = None if failure is None else _described(failure)
     reports.print_json({"ok": failure is None, "error": error_fields, "notes": transcript.notes, "ranks": ranks})
@@ -174,8 +174,9 @@ def _exec(given: argparse.Namespace) -> None:
 
 def _stop(given: argparse.Namespace) -> None:
     name = option_checks.world_name(given.world)
-    if name in registry.ended():
-        print(f"The world {name} {registry.ended()[name]}")
+    ended = registry.ended()
+    if name in ended:
+        print(f"The world {name} {ended[name]}")
         registry.remove(name, "ended")
         return
     facts = registry.find(name)
